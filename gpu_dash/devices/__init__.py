@@ -1,0 +1,1 @@
+"""Measuring memory: whole devices for the dashboard and admission, and single calls for their limits."""

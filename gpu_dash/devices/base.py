@@ -1,0 +1,37 @@
+"""What every kind of device reports."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+MB = 2**20
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One device at one moment. What could not be read is `None`."""
+
+    device: str
+    name: str
+    total_mb: float | None = None
+    used_mb: float | None = None
+    free_mb: float | None = None
+    """What a new call could get."""
+
+
+class Meter(Protocol):
+    """One call's working memory, on top of what was there when the meter was made."""
+
+    used_mb: float | None
+    peak_mb: float | None
+    loaded_mb: float | None
+    total_mb: float | None
+    shared: bool
+
+    def sample(self) -> None: ...
+
+    def refused(self, error: BaseException) -> bool:
+        """Whether this out-of-memory error came from our cap, and not from the device."""
+
+    def close(self) -> None: ...

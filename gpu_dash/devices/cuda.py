@@ -1,0 +1,154 @@
+"""A call's VRAM, from torch's caching allocator, and the cap that makes it refuse to go over.
+
+The allocator's cap and peak counter belong to the whole process. A call that runs alone gets an exact
+peak and a cap of its own. Calls that overlap share one cap, the sum of theirs.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from typing import Any, NamedTuple
+
+from .base import MB
+
+_SEGMENT_SLACK = 32 * MB
+"""The cap counts whole segments, of up to 20 MB for a small tensor. The exact peak holds the true limit."""
+
+
+def initialised_torch() -> Any:
+    """torch, if CUDA is already running in this process. Asking does not start it."""
+    cuda = _cuda()
+    return sys.modules["torch"] if cuda is not None and cuda.is_initialized() else None
+
+
+def _cuda() -> Any:
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return cuda if hasattr(cuda, "is_initialized") else None  # Another thread may be importing torch.
+
+
+def free_cache() -> None:
+    if (torch := initialised_torch()) is not None:
+        torch.cuda.empty_cache()
+
+
+def cached_mb(index: int) -> float:
+    """VRAM that this process holds but could use again."""
+    usage = _usage(index)
+    return (usage.reserved - usage.allocated) / MB
+
+
+class _Usage(NamedTuple):
+    allocated: int = 0
+    peak: int = 0
+    reserved: int = 0
+    pinned: int = 0
+    """Allocated bytes, and the gaps between them that the allocator cannot hand back."""
+
+
+def _usage(index: int) -> _Usage:
+    torch = initialised_torch()
+    stats = torch and torch.cuda.memory_stats_as_nested_dict(index)
+    if not stats:
+        return _Usage()
+    allocated = stats["allocated_bytes"]["all"]
+    gaps = stats["inactive_split_bytes"]["all"]["current"]
+    reserved = stats["reserved_bytes"]["all"]["current"]
+    return _Usage(allocated["current"], allocated["peak"], reserved, allocated["current"] + gaps)
+
+
+class _Ledger:
+    """The calls on one device, and the cap that they have set."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.lock = threading.Lock()
+        self.meters: list[CudaMeter] = []
+        self.base = 0
+        self.allowed: int | None = None
+        self._own_fraction = 1.0
+
+    def apply_cap(self) -> None:
+        cuda = _cuda()
+        caps = [meter.cap for meter in self.meters if meter.cap is not None]
+        if not caps or len(caps) < len(self.meters):
+            if self.allowed is not None:
+                cuda.set_per_process_memory_fraction(self._own_fraction, self.index)
+                self.allowed = None
+            return
+        if self.allowed is None and hasattr(cuda, "get_per_process_memory_fraction"):
+            self._own_fraction = float(cuda.get_per_process_memory_fraction(self.index))
+        total = cuda.get_device_properties(self.index).total_memory
+        self.allowed = self.base + sum(caps) + _SEGMENT_SLACK
+        cuda.set_per_process_memory_fraction(min(self._own_fraction, self.allowed / total), self.index)
+
+    def cap_is_nearest_bound(self) -> bool:
+        if self.allowed is None:
+            return False
+        free, total = _cuda().mem_get_info(self.index)
+        return bool(self.allowed <= min(free + _usage(self.index).reserved, self._own_fraction * total))
+
+
+_ledgers: dict[int, _Ledger] = {}
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_ledgers.clear)
+
+
+class CudaMeter:
+    def __init__(self, index: int, limit_mb: float | None) -> None:
+        self.cap = None if limit_mb is None else int(limit_mb * MB)
+        self.used_mb: float | None = None
+        self.peak_mb: float | None = None
+        self.total_mb: float | None = None
+        self._ledger = ledger = _ledgers.setdefault(index, _Ledger(index))
+        with ledger.lock:
+            usage = _usage(index)
+            self._before = usage.allocated
+            self.loaded_mb: float | None = usage.allocated / MB
+            self.shared = bool(ledger.meters)
+            for other in ledger.meters:
+                other._read(usage)
+                other.shared, other.used_mb = True, None
+            ledger.base = min(ledger.base, usage.pinned) if self.shared else usage.pinned
+            if not self.shared and initialised_torch():
+                _cuda().reset_peak_memory_stats(index)
+            ledger.meters.append(self)
+            try:
+                if _cuda() is not None:
+                    ledger.apply_cap()
+            except BaseException:
+                ledger.meters.remove(self)
+                raise
+
+    def sample(self) -> None:
+        ledger = self._ledger
+        if not initialised_torch():
+            return
+        with ledger.lock:
+            if self.total_mb is None:  # Only now, if the function imported torch itself.
+                self.total_mb = _cuda().get_device_properties(ledger.index).total_memory / MB
+                ledger.apply_cap()
+            self._read(_usage(ledger.index))
+
+    def _read(self, usage: _Usage) -> None:
+        if not self.shared and initialised_torch():
+            self.used_mb = max(0, usage.allocated - self._before) / MB
+            self.peak_mb = max(self.peak_mb or 0, (usage.peak - self._before) / MB)
+
+    def refused(self, error: BaseException) -> bool:
+        with self._ledger.lock:
+            return self._ledger.cap_is_nearest_bound()
+
+    def close(self) -> None:
+        ledger = self._ledger
+        with ledger.lock:
+            ledger.meters.remove(self)
+            if not initialised_torch():
+                return
+            if ledger.meters:
+                # The call may have left up to its cap behind, which must not count against the others.
+                pinned = _usage(ledger.index).pinned
+                ledger.base = pinned if self.cap is None else min(pinned, ledger.base + self.cap)
+            ledger.apply_cap()

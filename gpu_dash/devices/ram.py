@@ -1,0 +1,72 @@
+"""A call's RAM, from samples of the whole process.
+
+Pages cannot be traced to a thread. So growth is charged only to a call that runs alone, while memory
+that is freed is credited to all: the figure errs low, and no call is stopped on a guess.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+
+from . import host
+
+_TRIM_ABOVE_MB = 8
+
+
+class _Ledger:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.meters: list[RamMeter] = []
+        self._last_mb = 0.0
+
+    def update(self) -> None:
+        now_mb = host.process_mb()
+        change, self._last_mb = now_mb - self._last_mb, now_mb
+        alone = len(self.meters) == 1
+        for meter in self.meters:
+            if alone or (change < 0 and meter.used_mb is not None):
+                meter.used_mb = max(0.0, (meter.used_mb or 0.0) + change)
+                meter.peak_mb = max(meter.peak_mb or 0.0, meter.used_mb)
+
+
+_ledger = _Ledger()
+
+
+def _forget_parent() -> None:
+    global _ledger
+    _ledger = _Ledger()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parent)
+
+
+class RamMeter:
+    loaded_mb: float | None = None
+    total_mb: float | None = None
+
+    def __init__(self) -> None:
+        self.used_mb: float | None = None
+        self.peak_mb: float | None = None
+        self.shared = False
+        self._ledger = _ledger
+        with self._ledger.lock:
+            self._ledger.update()
+            self._ledger.meters.append(self)
+            if len(self._ledger.meters) > 1:
+                for meter in self._ledger.meters:
+                    meter.shared = True
+
+    def sample(self) -> None:
+        with self._ledger.lock:
+            self._ledger.update()
+
+    def refused(self, error: BaseException) -> bool:
+        return False
+
+    def close(self) -> None:
+        if (self.used_mb or 0) > _TRIM_ABOVE_MB:
+            host.trim()
+        with self._ledger.lock:
+            self._ledger.meters.remove(self)

@@ -1,0 +1,35 @@
+"""Where this process runs. Only environment variables are read, so CUDA is never initialised."""
+
+from __future__ import annotations
+
+import os
+from typing import Literal
+
+EMULATOR_VARIABLE = "_GPU_DASH_EMULATOR"
+
+Platform = Literal["zerogpu", "space", "local"]
+
+
+def is_zerogpu() -> bool:
+    """Whether `spaces.GPU` will fork workers here. The spellings are the ones that `spaces` accepts."""
+    return os.environ.get("SPACES_ZERO_GPU", "").lower() in ("1", "t", "true")
+
+
+def is_emulated() -> bool:
+    return is_zerogpu() and EMULATOR_VARIABLE in os.environ
+
+
+def is_space() -> bool:
+    return bool(os.environ.get("SPACE_ID"))
+
+
+def platform() -> Platform:
+    if is_zerogpu():
+        return "zerogpu"
+    return "space" if is_space() else "local"
+
+
+def label() -> str:
+    if is_zerogpu():
+        return "ZeroGPU (emulated)" if is_emulated() else "ZeroGPU"
+    return "Space" if is_space() else "Local"

@@ -1,0 +1,107 @@
+"""Why a call failed, as plain data that can cross from a worker, and the error its caller gets."""
+
+from __future__ import annotations
+
+import os
+import traceback
+from types import FrameType
+from typing import NamedTuple
+
+from . import errors
+from .records import Outcome
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+_MAX_MESSAGE = 2000
+_MAX_FRAMES = 30
+_MAX_CAUSES = 3
+
+_OURS: dict[Outcome, tuple[type[errors.GPUDashError], str]] = {
+    "time_limit": (errors.TimeLimitExceeded, "Time limit"),
+    "memory_limit": (errors.MemoryLimitExceeded, "Memory limit"),
+    "busy": (errors.ResourcesUnavailable, "Busy"),
+    "cancelled": (errors.CallCancelled, "Cancelled"),
+    "worker_died": (errors.WorkerDied, "Worker stopped"),
+    "unpicklable": (errors.Unpicklable, "App error"),
+}
+
+
+class Failure(NamedTuple):
+    outcome: Outcome
+    error_type: str | None
+    message: str
+    traceback: str | None = None
+    toast: str | None = None
+    """What the visitor is told. Set only where the error is one of ours."""
+
+    def as_error(self) -> errors.GPUDashError:
+        kind, title = _OURS[self.outcome]
+        return errors.visible(kind, self.message, title, self.toast or self.message)
+
+
+def ours(outcome: Outcome, message: str, toast: str, frames: str | None = None) -> Failure:
+    return Failure(outcome, _OURS[outcome][0].__name__, message, frames, toast)
+
+
+def time_limit(name: str, seconds: float, advice: str, frames: str | None = None) -> Failure:
+    fact = f"ran past its {seconds:g} s time limit and was stopped."
+    return ours("time_limit", f"{name} {fact} {advice}", f"This request {fact}", frames)
+
+
+def memory_limit(name: str, limit_mb: float, advice: str, frames: str | None = None) -> Failure:
+    fact = f"went over its {limit_mb:g} MB memory limit and was stopped."
+    return ours("memory_limit", f"{name} {fact} {advice}", f"This request {fact}", frames)
+
+
+def busy(message: str) -> Failure:
+    return ours("busy", message, "The app has no room for this request right now. Try again in a moment.")
+
+
+def cancelled(name: str, why: str) -> Failure:
+    return ours("cancelled", f"{name} was cancelled: {why}.", "This request was cancelled.")
+
+
+def unpicklable(name: str, what: str, error: Exception) -> Failure:
+    fact = f"{what} of {name} cannot be pickled, so it cannot cross to or from the worker process"
+    return ours("unpicklable", f"{fact}. {type(error).__name__}: {message_of(error)}", f"{fact}.")
+
+
+def raised(error: BaseException, outcome: Outcome = "error") -> Failure:
+    return Failure(outcome, type(error).__name__, message_of(error), frames_of(error))
+
+
+def message_of(error: BaseException) -> str:
+    try:
+        message = getattr(error, "message", None)  # str() of a gr.Error adds quotes.
+        return clip(str(message if isinstance(message, str) else error))
+    except Exception:
+        return "(the error's message could not be read)"
+
+
+def clip(text: str) -> str:
+    """Make text short enough to keep, and free of the lone surrogates that UTF-8 cannot hold."""
+    text = text if len(text) <= _MAX_MESSAGE else text[:_MAX_MESSAGE] + "…"
+    return text.encode(errors="backslashreplace").decode()
+
+
+def frames_of(error: BaseException) -> str | None:
+    """Format the frames of an error and its causes, oldest first, without their messages."""
+    parts: list[str] = []
+    link: BaseException | None = error
+    while link is not None and len(parts) < _MAX_CAUSES:
+        parts.append(_format(traceback.extract_tb(link.__traceback__)) + type(link).__name__)
+        link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
+    return "\n\nwhich led to:\n\n".join(reversed(parts))
+
+
+def frames_at(frame: FrameType | None) -> str | None:
+    """Format where a running thread is."""
+    if frame is None:
+        return None
+    stack = traceback.extract_stack(frame)
+    entry = next((i for i, f in enumerate(stack) if f.filename.startswith(_PACKAGE)), 0)
+    return _format(stack[entry:]).rstrip() or None
+
+
+def _format(frames: list[traceback.FrameSummary]) -> str:
+    theirs = [frame for frame in frames if not frame.filename.startswith(_PACKAGE)]
+    return "".join(traceback.format_list(theirs[-_MAX_FRAMES:]))

@@ -1,0 +1,60 @@
+"""Reading numbers, sizes, times and switches as people write them. A bad value raises ValueError."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import re
+from collections.abc import Mapping
+from datetime import timedelta
+
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_MEGABYTES = {"": 1, "m": 1, "mb": 1, "mib": 1, "g": 1024, "gb": 1024, "gib": 1024}
+_QUANTITY = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+|inf))\s*([a-z]*)")
+_ON = ("1", "t", "true", "y", "yes", "on")
+_OFF = ("0", "f", "false", "n", "no", "off")
+
+
+def seconds(value: object, *, zero: bool = False) -> float:
+    """A positive time, which may be infinite."""
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    amount = _amount(value, _SECONDS)
+    if not (amount > 0 or (zero and amount == 0)):
+        least = "0 or more" if zero else "above 0"
+        raise ValueError(f'must be a number of seconds {least}, such as 90 or "2m"')
+    return amount
+
+
+def megabytes(value: object, *, zero: bool = False) -> float:
+    amount = _amount(value, _MEGABYTES)
+    if not (0 < amount < math.inf or (zero and amount == 0)):
+        raise ValueError('must be a number of MB above 0, such as 512 or "4GB"')
+    return amount
+
+
+def count(value: object, *, least: int = 1) -> int:
+    amount = _amount(value, {"": 1})
+    if not (least <= amount < math.inf and amount == int(amount)):
+        raise ValueError(f"must be a whole number, {least} or more")
+    return int(amount)
+
+
+def switch(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in _ON + _OFF:
+        raise ValueError("must be true or false")
+    return word in _ON
+
+
+def _amount(value: object, units: Mapping[str, float]) -> float:
+    """NaN, which fails every comparison, stands for a value that is no quantity."""
+    if isinstance(value, str):
+        match = _QUANTITY.fullmatch(value.strip().lower())
+        if match is None or match[2] not in units:
+            return math.nan
+        value = float(match[1]) * units[match[2]]
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return math.nan
+    amount = float(value)
+    return int(amount) if amount.is_integer() else amount
