@@ -1,0 +1,162 @@
+"""One call in flight: the meeting point of its caller, its runner and whoever may stop it."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+from . import failures
+from .failures import Failure
+from .records import CallRecord, Outcome, Source
+from .status import Status, Terms
+
+log = logging.getLogger("gpu_dash")
+
+_RELEASE_WAIT_S = {"time_limit": 0.02, "cancelled": 0.02, "memory_limit": 0.5}
+"""How long a stopped call's caller lingers, so that its next call usually finds the slot and memory free."""
+
+
+class Item(NamedTuple):
+    value: Any
+
+
+class Ending(NamedTuple):
+    failure: Failure | None = None
+    value: Any = None
+    error: BaseException | None = None
+    """The function's or the platform's exception, which the caller gets unchanged."""
+
+
+class Call:
+    """A call is *settled* when its outcome is known, and *released* when its work has really ended.
+
+    A thread that will not stop is settled long before it is released. Settling takes no blocking lock,
+    since the garbage collector can close a stream on any thread, at any point.
+    """
+
+    def __init__(self, terms: Terms, source: Source, keep: Callable[[CallRecord], None]) -> None:
+        self.id = os.urandom(8).hex()
+        self.terms = terms
+        self.source = source
+        self.started_at = time.time()
+        self.made_at = time.monotonic()
+        self.status = Status()
+        self.admitted = False
+        self.size: str | None = None
+        self.requested_s: int | None = None
+        self.in_worker = False
+        self.instead: Callable[[], None] | None = None
+        """Starts the work on the CPU, if that is what should happen when no GPU can be had."""
+        self.fallback_reason: Outcome | None = None
+        self.record: CallRecord | None = None
+        self.released = threading.Event()
+        self.resume: SimpleQueue[None] = SimpleQueue()
+        """Lets a stream that is parked at a `yield` take its next step, or notice that it is stopped."""
+        self._inbox: SimpleQueue[Item | None] = SimpleQueue()
+        self._ending = Ending()
+        self._first_output_at: float | None = None
+        self._unsettled = threading.Lock()
+        self._keep = keep
+
+    @property
+    def settled(self) -> bool:
+        return self._unsettled.locked()
+
+    @property
+    def state(self) -> str:
+        if self.settled:
+            return "overdue"
+        if not self.admitted:
+            return "waiting"
+        return "starting" if self.status.started_at is None else "running"
+
+    def emit(self, value: Any) -> None:
+        self._first_output_at = self._first_output_at or time.monotonic()
+        self._inbox.put(Item(value))
+
+    def settle(self, ending: Ending) -> bool:
+        """Make the call's one record and wake its caller. The first ending wins."""
+        if not self._unsettled.acquire(blocking=False):
+            return False
+        self.record = self._record(ending.failure)
+        if self.record.outcome == "cancelled":
+            self.status.cancelled_at = time.monotonic()
+        self._keep(self.record)
+        self._ending = ending
+        self._inbox.put(None)
+        self.resume.put(None)
+        return True
+
+    def fail(self, failure: Failure) -> bool:
+        return self.settle(Ending(failure))
+
+    def refuse(self, ending: Ending) -> None:
+        """There is no room or no GPU: fall back once if the call can, or else end it."""
+        instead, self.instead = self.instead, None
+        if instead is None or ending.failure is None or self.settled:
+            self.released.set()
+            self.settle(ending)
+        else:
+            self.fallback_reason = ending.failure.outcome
+            instead()
+
+    def cancel(self, why: str) -> bool:
+        return not self.settled and self.fail(failures.cancelled(self.terms.name, why))
+
+    def receive(self) -> Item | None:
+        """Wait for the next item, or `None` once the call is settled and `conclude` is due."""
+        while (item := self._inbox.get()) is not None:
+            # A slow caller is not made to read the backlog of a stream that was stopped.
+            if self.record is None or self.record.outcome not in ("time_limit", "cancelled"):
+                return item
+        return None
+
+    def conclude(self) -> Any:
+        """Return or raise what the caller is due."""
+        (failure, value, error), self._ending = self._ending, Ending()
+        if failure is not None and failure.toast is not None:
+            self.released.wait(_RELEASE_WAIT_S.get(failure.outcome, 0))
+            error = failure.as_error()
+            if failure.outcome != "cancelled":
+                log.warning("%s", failure.message)
+        if error is None:
+            return value
+        try:
+            raise error
+        finally:
+            del error  # This frame is in its traceback, and a cycle would keep the call's tensors alive.
+
+    def _record(self, failure: Failure | None) -> CallRecord:
+        now, status, terms = time.monotonic(), self.status, self.terms
+        started, forked = status.started_at, status.forked_at
+        startup_s = None
+        if self.in_worker and started is not None:
+            startup_s = 0.0 if forked is None else started - forked
+        first_output_at = self._first_output_at or (now if failure is None else None)
+        return CallRecord(
+            id=self.id,
+            function=terms.name,
+            outcome="ok" if failure is None else failure.outcome,
+            priority=terms.priority,
+            device=terms.device if self.admitted else None,
+            size=self.size,
+            started_at=self.started_at,
+            wait_s=max(0.0, (forked or started or now) - self.made_at),
+            startup_s=startup_s,
+            run_s=None if started is None else (status.ended_at or now) - started,
+            first_output_s=None if first_output_at is None else first_output_at - self.made_at,
+            cold=None if startup_s is None else forked is not None,
+            requested_s=self.requested_s,
+            peak_memory_mb=status.peak_mb,
+            memory_shared=bool(status.shared),
+            fallback_reason=self.fallback_reason,
+            source=self.source,
+            error_type=None if failure is None else failure.error_type,
+            error=None if failure is None else failure.message,
+            traceback=None if failure is None else failure.traceback,
+        )

@@ -1,0 +1,106 @@
+"""`zerogpu_decorator`, the one line that replaces `@spaces.GPU`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar, overload
+
+from . import _spaces
+from .errors import SettingsError
+from .functions import Function
+from .manager import GPUResourceManager, get_gpu_manager
+from .options import Duration, Options, Seconds
+from .records import Priority
+from .tasks import Task
+
+R = TypeVar("R")
+
+
+@overload
+def zerogpu_decorator(
+    function: Callable[..., R],
+    /,
+    *,
+    priority: Priority = "normal",
+    time_limit: Seconds | None = None,
+    memory_mb: float | None = None,
+    duration: Duration | None = None,
+    size: Literal["large", "xlarge"] | None = None,
+    name: str | None = None,
+    manager: GPUResourceManager | None = None,
+    enable_queue: bool | None = None,
+) -> Callable[..., R]: ...
+@overload
+def zerogpu_decorator(
+    *,
+    priority: Priority = "normal",
+    time_limit: Seconds | None = None,
+    memory_mb: float | None = None,
+    duration: Duration | None = None,
+    size: Literal["large", "xlarge"] | None = None,
+    name: str | None = None,
+    manager: GPUResourceManager | None = None,
+    enable_queue: bool | None = None,
+) -> Callable[[Callable[..., R]], Callable[..., R]]: ...
+def zerogpu_decorator(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    priority: Priority = "normal",
+    time_limit: Seconds | None = None,
+    memory_mb: float | None = None,
+    duration: Duration | None = None,
+    size: Literal["large", "xlarge"] | None = None,
+    name: str | None = None,
+    manager: GPUResourceManager | None = None,
+    enable_queue: bool | None = None,
+) -> Callable[..., Any]:
+    """Run a function or generator on a GPU under time and memory limits, and record every call.
+
+        @zerogpu_decorator(time_limit=30, memory_mb=4096)
+        def generate(prompt, gpu_context): ...
+
+    A `gpu_context` parameter is optional. It receives the call's GPUContext, and callers never see it.
+
+    Args:
+        priority: Order among waiting calls, and which default limits apply.
+        time_limit: Seconds that the function may run, without waiting and cold start. `math.inf` for none.
+        memory_mb: Working memory on top of what was loaded before the call: VRAM on a GPU, RAM on a CPU.
+        duration: The ZeroGPU reservation, or a callable that works it out from the same arguments.
+        size: The ZeroGPU size, as for `spaces.GPU`.
+        name: The label in the stats, in place of the function's qualified name.
+        manager: The manager to use, in place of the shared one.
+        enable_queue: Ignored, as `spaces.GPU` ignores it.
+    """
+    options = Options.checked(
+        priority=priority, time_limit=time_limit, memory_mb=memory_mb, duration=duration, size=size, name=name
+    )
+    if manager is not None and not isinstance(manager, GPUResourceManager):
+        raise SettingsError(f"manager must be a GPUResourceManager, not {manager!r}.")
+
+    def decorate(target: Callable[..., Any]) -> Callable[..., Any]:
+        if not callable(target):
+            raise TypeError(
+                f"zerogpu_decorator takes a function, and its options by keyword, but it was given "
+                f"{target!r}. Say which you mean: duration=…, time_limit=…, memory_mb=… or size=…."
+            )
+        if inspect.iscoroutinefunction(target) or inspect.isasyncgenfunction(target):
+            raise TypeError("zerogpu_decorator takes plain functions and generators, as spaces.GPU does.")
+        return _wrap(Task(Function(target), options, (manager or get_gpu_manager())._engine))
+
+    return decorate if function is None else decorate(function)
+
+
+def _wrap(task: Task) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return task.call(args, kwargs)
+
+    def stream(*args: Any, **kwargs: Any) -> Any:
+        return (yield from task.stream(args, kwargs))
+
+    # Gradio streams only from a real generator function.
+    wrapper = stream if task.function.streams else call
+    task.function.disguise(wrapper)
+    _spaces.exempt_from_auto_wrap(wrapper)
+    return wrapper

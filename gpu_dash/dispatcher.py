@@ -1,0 +1,119 @@
+"""The calls in flight of one manager: lets them in, starts them, and takes their room back."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+from . import failures
+from .admission import Admission, LineFull, NeverFits, Pool, Request
+from .calls import Call, Ending
+from .devices.base import Reading
+from .runners import watchdog
+
+
+class _Entry(NamedTuple):
+    call: Call
+    request: Request
+    start: Callable[[], None]
+    give_up_at: float
+
+
+class Dispatcher:
+    def __init__(self, readings: list[Reading], slots: float, max_waiting: int) -> None:
+        pools = {reading.device: Pool(slots) for reading in readings}
+        self._admission = Admission(pools, max_waiting)
+        self._lock = threading.Lock()
+        self._entries: dict[str, _Entry] = {}
+        self.measure(readings)
+
+    def submit(
+        self,
+        call: Call,
+        start: Callable[[], None],
+        *,
+        devices: tuple[str, ...],
+        wait_s: float,
+        must_fit: bool = False,
+    ) -> None:
+        """Have `start` called once there is room, or settle the call as busy. Never blocks.
+
+        `start` must not block either, and `release` must follow it.
+        """
+        terms = call.terms
+        request = Request(call.id, terms.priority, terms.memory_mb or 0, devices, call.made_at, must_fit)
+        try:
+            with self._lock:
+                admitted = self._admission.arrive(request)
+                self._entries[call.id] = _Entry(call, request, start, call.made_at + wait_s)
+                if request.granted is None:
+                    watchdog.watch(self._check_waiting)
+        except NeverFits:
+            largest = max(self._admission.pools[device].total_mb for device in devices)
+            why = f"reserves {request.memory_mb:g} MB, but the device has {largest:.0f} MB in all."
+            self._refuse(call, f"{why} Ask for less, or lower its priority's ceiling in the settings.")
+        except LineFull:
+            self._refuse(call, "was refused, as too many calls are waiting. GPU_DASH_MAX_WAITING sets that.")
+        else:
+            self._start(admitted)
+
+    def release(self, call: Call) -> None:
+        with self._lock:
+            entry = self._entries.pop(call.id, None)
+            admitted = [] if entry is None else self._admission.leave(entry.request)
+        call.released.set()
+        self._start(admitted)
+
+    def measure(self, readings: list[Reading]) -> None:
+        admitted = []
+        with self._lock:
+            for reading in readings:
+                if reading.device in self._admission.pools and reading.total_mb is not None:
+                    free_mb = reading.total_mb if reading.free_mb is None else reading.free_mb
+                    admitted += self._admission.measure(reading.device, reading.total_mb, free_mb)
+        self._start(admitted)
+
+    def calls(self) -> list[Call]:
+        """Every call that waits or holds room, oldest first."""
+        with self._lock:
+            return [entry.call for entry in self._entries.values()]
+
+    def reserved_mb(self, device: str) -> float:
+        with self._lock:
+            pool = self._admission.pools.get(device)
+            return 0 if pool is None else pool.reserved_mb
+
+    def _start(self, admitted: list[Request]) -> None:
+        for request in admitted:
+            entry = self._entries.get(request.id)
+            if entry is None or request.granted is None:
+                continue  # Its caller has already given the room back.
+            call = entry.call
+            if request.granted != call.terms.device:
+                call.terms = call.terms._replace(device=request.granted)
+            call.admitted = True
+            try:
+                entry.start()
+            except Exception as error:  # No new thread could be started, say.
+                self.release(call)
+                call.settle(Ending(failures.raised(error), error=error))
+
+    def _check_waiting(self, now: float) -> None:
+        admitted, gone = [], []
+        with self._lock:
+            for request in list(self._admission.waiting):
+                entry = self._entries[request.id]
+                if request.granted is None and (entry.call.settled or now >= entry.give_up_at):
+                    del self._entries[request.id]
+                    admitted += self._admission.leave(request)
+                    gone.append(entry)
+            if not self._admission.waiting:
+                watchdog.unwatch(self._check_waiting)
+        self._start(admitted)
+        for call, _, _, give_up_at in gone:
+            waited = f"found no room within {round(give_up_at - call.made_at, 3):g} s."
+            self._refuse(call, f"{waited} GPU_DASH_MAX_WAIT_S and GPU_DASH_MAX_CONCURRENT change that.")
+
+    def _refuse(self, call: Call, why: str) -> None:
+        call.refuse(Ending(failures.busy(f"{call.terms.name} {why}")))

@@ -1,0 +1,131 @@
+"""What stands behind a manager: its devices, its dispatcher and its history, each set up on first use."""
+
+from __future__ import annotations
+
+import atexit
+import math
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+
+from . import _gradio, environment
+from .calls import Call
+from .devices import host, inventory
+from .devices.base import Reading
+from .dispatcher import Dispatcher
+from .history import History, Sample
+from .settings import Settings
+from .status import Terms
+
+_DEFAULT_SLOTS = 3
+_EXIT_WAIT_S = 1.0
+
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+
+class Engine:
+    def __init__(self, settings: Settings, enable_gpu: bool) -> None:
+        self.settings = settings
+        self.on_zerogpu = enable_gpu and environment.is_zerogpu()
+        self.max_concurrent = settings.max_concurrent or (None if self.on_zerogpu else _DEFAULT_SLOTS)
+        self._enable_gpu = enable_gpu
+        self._reset()
+        _engines.add(self)
+
+    def _reset(self) -> None:
+        self._setting_up = threading.Lock()
+        self._dispatcher: Dispatcher | None = None
+        self._gpus: tuple[str, ...] = ()
+        self._counting = threading.Lock()
+        self.total_requests = 0
+        name = "history-emulated.sqlite3" if environment.is_emulated() else "history.sqlite3"
+        self.history = History(self.settings.home / name, self.settings, _weakly(self.samples))
+
+    @property
+    def dispatcher(self) -> Dispatcher:
+        if self._dispatcher is None:
+            with self._setting_up:
+                if self._dispatcher is None:
+                    readings = self._read_devices([])
+                    self._gpus = tuple(r.device for r in readings if r.device != "cpu")
+                    slots = self.max_concurrent or math.inf
+                    self._dispatcher = Dispatcher(readings, slots, self.settings.max_waiting)
+        return self._dispatcher
+
+    @property
+    def gpus(self) -> tuple[str, ...]:
+        return self._gpus if self.dispatcher else ()
+
+    @property
+    def default_device(self) -> str:
+        return self.gpus[0] if self.gpus else "cpu"
+
+    def open(self, terms: Terms) -> Call:
+        self.history.start()
+        with self._counting:
+            self.total_requests += 1
+        return Call(terms, _gradio.request_source(), self.history.add)
+
+    def calls(self) -> list[Call]:
+        return [] if self._dispatcher is None else self._dispatcher.calls()
+
+    def readings(self) -> list[Reading]:
+        """Read every device now, GPUs first, and tell admission what is free."""
+        readings = self._read_devices(self.calls())
+        # ZeroGPU gives each call a GPU of its own, so there is no memory to share out.
+        self.dispatcher.measure([r for r in readings if r.device == "cpu" or not self.on_zerogpu])
+        return readings
+
+    def samples(self) -> list[Sample]:
+        now = time.time()
+        return [
+            Sample(now, reading.device, reading.used_mb, self.dispatcher.reserved_mb(reading.device))
+            for reading in self.readings()
+        ]
+
+    def _read_devices(self, calls: list[Call]) -> list[Reading]:
+        if self.on_zerogpu:
+            return [self._read_workers(calls), host.read()]
+        return [*(inventory.read_gpus() if self._enable_gpu else []), host.read()]
+
+    def _read_workers(self, calls: list[Call]) -> Reading:
+        """The web process's view of CUDA is made up by `spaces`, so only workers can tell."""
+        statuses = [call.status for call in calls if call.in_worker and call.status.started_at is not None]
+        used_mb = sum((status.loaded_mb or 0) + (status.used_mb or 0) for status in statuses)
+        total_mb = sum(status.total_mb or 0 for status in statuses) or None
+        return Reading("cuda:0", environment.label(), total_mb, used_mb)
+
+
+def _weakly(method: Callable[[], list[Sample]]) -> Callable[[], list[Sample] | None]:
+    """History's thread must not keep a dropped manager alive: it ends when this gives `None`."""
+    reference = weakref.WeakMethod(method)
+    return lambda: None if (alive := reference()) is None else alive()
+
+
+@atexit.register
+def _wind_down() -> None:
+    """A daemon thread that is inside torch when the interpreter ends aborts the process."""
+    calls = [call for engine in list(_engines) for call in engine.calls()]
+    for call in calls:
+        call.cancel("the program is exiting")
+    deadline = time.monotonic() + _EXIT_WAIT_S
+    for call in calls:
+        call.released.wait(max(0, deadline - time.monotonic()))
+    for engine in list(_engines):
+        engine.history.close()
+
+
+_inherited: list[History] = []
+
+
+def _forget_parent() -> None:
+    """A forked child has none of the parent's threads, and must not use or close its database."""
+    for engine in list(_engines):
+        _inherited.append(engine.history)
+        engine._reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parent)

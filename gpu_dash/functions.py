@@ -1,0 +1,65 @@
+"""A user's function as we call it: with its `gpu_context` filled in, which callers never see."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from .context import GPUContext
+
+PARAMETER = "gpu_context"
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+class Function:
+    def __init__(self, target: Callable[..., Any]) -> None:
+        self.target = target
+        self.streams = inspect.isgeneratorfunction(target)
+        try:
+            self._signature: inspect.Signature | None = inspect.signature(target)
+        except ValueError:  # Some built-ins have none.
+            self._signature = None
+        parameters = [] if self._signature is None else list(self._signature.parameters.values())
+        self._visible = [p for p in parameters if p.name != PARAMETER]
+        self._context = next((p for p in parameters if p.name == PARAMETER), None)
+        self._position = parameters.index(self._context) if self._context else 0
+
+    @property
+    def name(self) -> str:
+        target = self.target
+        while isinstance(target, functools.partial):
+            target = target.func
+        return str(getattr(target, "__qualname__", type(target).__qualname__))
+
+    def bind(self, args: Args, kwargs: Kwargs, context: GPUContext | None) -> Callable[[], Any]:
+        parameter, at = self._context, self._position
+        if parameter is not None:
+            kwargs = {key: value for key, value in kwargs.items() if key != PARAMETER}
+            if parameter.kind is parameter.POSITIONAL_ONLY:
+                args += tuple(p.default for p in self._visible[len(args) : at] if p.default is not p.empty)
+            if parameter.kind is parameter.KEYWORD_ONLY or len(args) < at:
+                kwargs[PARAMETER] = context
+            else:
+                args = (*args[:at], context, *args[at:])
+        return functools.partial(self.target, *args, **kwargs)
+
+    def name_arguments(self, args: Args, kwargs: Kwargs) -> Kwargs:
+        """Each argument under the name that its author knows it by."""
+        names = [p.name for p in self._visible if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        names += [f"number {position + 1}" for position in range(len(names), len(args))]
+        return dict(zip(names, args, strict=False)) | kwargs
+
+    def disguise(self, wrapper: Callable[..., Any]) -> None:
+        """Give `wrapper` the name, signature and hints from which Gradio builds its API."""
+        target = self.target
+        functools.update_wrapper(wrapper, target, updated=("__dict__",) if inspect.isroutine(target) else ())
+        if not hasattr(target, "__name__"):
+            wrapper.__name__ = wrapper.__qualname__ = type(target).__name__
+        hints = getattr(target, "__annotations__", {}) if inspect.isroutine(target) else {}
+        wrapper.__annotations__ = {key: hint for key, hint in hints.items() if key != PARAMETER}
+        if self._signature is not None:
+            vars(wrapper)["__signature__"] = self._signature.replace(parameters=self._visible)

@@ -1,0 +1,134 @@
+"""The public face of the limits: reserving a device by hand, cancelling, and asking what is going on."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+import time
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+from . import environment, options, quantities
+from .allocation import Allocation
+from .context import GPUContext, current_context, enclosing_context
+from .devices import cuda
+from .engine import Engine
+from .errors import ResourcesUnavailable
+from .records import CallRecord, Priority
+from .settings import Settings
+
+
+class GPUResourceManager:
+    """Admits calls, enforces their limits and keeps their records.
+
+    Most apps never make one: decorators and the Stats tab share `get_gpu_manager()`.
+
+    Args:
+        enable_gpu: With `False`, everything runs on the CPU.
+        auto_cleanup: Interrupt an `acquire_resources` block that outlasts its priority's time limit.
+        max_concurrent: Calls at once on each device, in place of the setting of that name.
+    """
+
+    def __init__(
+        self,
+        enable_gpu: bool = True,
+        auto_cleanup: bool = True,
+        max_concurrent: int | None = None,
+        *,
+        settings: Settings | None = None,
+    ) -> None:
+        settings = settings or Settings()
+        if max_concurrent is not None:
+            settings = dataclasses.replace(settings, max_concurrent=max_concurrent)
+        self._auto_cleanup = auto_cleanup
+        self._engine = Engine(settings, enable_gpu)
+
+    @property
+    def settings(self) -> Settings:
+        return self._engine.settings
+
+    def acquire_resources(
+        self,
+        priority: Priority = "normal",
+        memory_required: float = 2048,
+        *,
+        wait: float = 0,
+        cpu_fallback: bool = True,
+    ) -> AbstractContextManager[GPUContext]:
+        """Reserve `memory_required` MB for a `with` block, on the GPU with most room.
+
+        If no GPU has room within `wait` seconds the block gets the CPU or, without `cpu_fallback`,
+        ResourcesUnavailable is raised. Inside a decorated call it yields that call's context.
+
+            with manager.acquire_resources("high", 4096) as context:
+                model.to(context.device)
+        """
+        priority = options.read("priority", priority, options.priority)
+        memory_mb = options.read("memory_required", memory_required, partial(quantities.megabytes, zero=True))
+        wait_s = options.read("wait", wait, partial(quantities.seconds, zero=True))
+        options.check_ceiling("memory_required", memory_mb, priority, self.settings)
+        if (context := enclosing_context()) is not None:
+            return nullcontext(context)
+        if self._engine.on_zerogpu:
+            raise ResourcesUnavailable(
+                "On ZeroGPU a GPU exists only inside a decorated function. "
+                "Move this block into one with @zerogpu_decorator."
+            )
+        return Allocation(self._engine, priority, memory_mb, wait_s, cpu_fallback, self._auto_cleanup)
+
+    def get_device_string(self, context: GPUContext | None = None) -> str:
+        """The device of `context`, or of the current call, or else the one that calls will run on."""
+        context = context or current_context()
+        return self._engine.default_device if context is None else context.device
+
+    def cancel(self, call_id: str) -> bool:
+        """Stop a waiting or running call, whose caller gets CallCancelled. False if it has ended."""
+        calls = self._engine.calls()
+        return any(call.cancel("the manager was told to stop it") for call in calls if call.id == call_id)
+
+    def cleanup_all(self) -> None:
+        """Cancel every call, and hand the VRAM that torch has cached back to the device."""
+        calls = self._engine.calls()
+        for call in reversed(calls):  # Those that wait go first, or they would take the freed slots.
+            call.cancel("cleanup_all() was called")
+        deadline = time.monotonic() + 1
+        for call in calls:
+            call.released.wait(max(0, deadline - time.monotonic()))
+        cuda.free_cache()
+
+    def get_statistics(self) -> dict[str, Any]:
+        """The state right now, ready for JSON. `calls` has the ids that `cancel` takes."""
+        engine, now = self._engine, time.monotonic()
+        calls = [call for call in engine.calls() if call.admitted or not call.settled]
+        active = [call for call in calls if call.admitted]
+        return {
+            "gpu_enabled": bool(engine.gpus),
+            "is_zerogpu": environment.is_zerogpu(),
+            "active_contexts": len(active),
+            "waiting": len(calls) - len(active),
+            "total_memory_used_mb": sum(call.terms.memory_mb or 0 for call in active),
+            "total_requests": engine.total_requests,
+            "max_concurrent": engine.max_concurrent,
+            "active_priorities": [call.terms.priority for call in active],
+            "oldest_context_age_s": max((now - call.made_at for call in active), default=None),
+            "calls": [{"id": call.id, "function": call.terms.name, "state": call.state} for call in calls],
+            "dropped_records": engine.history.dropped,
+        }
+
+    def recent_calls(self, limit: int = 100) -> list[CallRecord]:
+        """This manager's latest finished calls, newest first. It keeps 1,000."""
+        return self._engine.history.recent(options.read("limit", limit, partial(quantities.count, least=0)))
+
+
+_shared: GPUResourceManager | None = None
+_making = threading.Lock()
+
+
+def get_gpu_manager() -> GPUResourceManager:
+    """The manager that decorators and the Stats tab use unless they are given another."""
+    global _shared
+    if _shared is None:
+        with _making:
+            _shared = _shared or GPUResourceManager()
+    return _shared

@@ -1,0 +1,85 @@
+"""Shared memory, made before any fork, through which workers report on their calls.
+
+It needs no lock and no reply, so live figures exist and a killed worker still leaves its last word.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import mmap
+import struct
+from collections import deque
+from collections.abc import MutableSequence
+from typing import cast
+
+from ..failures import Failure
+from ..status import Status
+
+SLOTS = 1024
+_SLOT_BYTES = 64 * 1024
+_CELL_BYTES = 8 * Status.SIZE
+_LENGTH = struct.Struct("I")
+_MAX_TRACEBACK = 6000
+"""Characters. With a clipped message, the longest report fits its slot even at six bytes to each."""
+
+
+class SharedStatus(Status):
+    def __init__(self, slot: int, memory: memoryview) -> None:
+        super().__init__()
+        self.slot = slot
+        self.cells = cast("MutableSequence[float]", memory[:_CELL_BYTES].cast("d"))
+        self._report: memoryview | None = memory[_CELL_BYTES:]
+
+    def fail(self, failure: Failure, now: float) -> None:
+        if self._report is not None:
+            frames = failure.traceback and failure.traceback[-_MAX_TRACEBACK:]
+            data = json.dumps(failure._replace(traceback=frames), ensure_ascii=False).encode(errors="replace")
+            self._report[_LENGTH.size : _LENGTH.size + len(data)] = data
+            _LENGTH.pack_into(self._report, 0, len(data))
+        super().fail(failure, now)
+
+    def failure(self) -> Failure | None:
+        report = self._report
+        if self._failure is None and report is not None and self.failed_at is not None:
+            (length,) = _LENGTH.unpack_from(report)
+            self._failure = Failure(*json.loads(bytes(report[_LENGTH.size : _LENGTH.size + length])))
+        return self._failure
+
+    def detach(self) -> None:
+        """Keep a private copy, as the slot will serve another call."""
+        self.failure()
+        self.cells, self._report = list(self.cells), None
+
+
+class Board:
+    def __init__(self) -> None:
+        self._memory = memoryview(mmap.mmap(-1, SLOTS * _SLOT_BYTES))
+        self._free = deque(range(SLOTS))
+
+    def take(self) -> SharedStatus | None:
+        try:
+            status = self.attach(self._free.popleft())
+        except IndexError:
+            return None
+        for index in range(Status.SIZE):
+            status.cells[index] = math.nan
+        return status
+
+    def attach(self, slot: int) -> SharedStatus:
+        return SharedStatus(slot, self._memory[slot * _SLOT_BYTES : (slot + 1) * _SLOT_BYTES])
+
+    def give_back(self, status: SharedStatus) -> None:
+        status.detach()
+        # Last in line, so that a late write to the slot meets no other call.
+        self._free.append(status.slot)
+
+
+_boards: list[Board] = []
+
+
+def shared() -> Board:
+    """The one board. Call this before forking."""
+    if not _boards:
+        _boards.append(Board())
+    return _boards[0]

@@ -1,0 +1,64 @@
+"""Arguments and results on their way to and from a worker.
+
+`spaces` hangs, with the GPU still held, if a value fails to unpickle or if the worker is killed part-way
+through sending it. So values are pickled here, and a large one travels in a temporary file: all that
+enters the pipe is a message short enough to be written whole or not at all.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import pickle
+import tempfile
+from typing import Any
+
+_ATOMIC_BYTES = 2048
+"""A pipe takes 4,096 bytes in one piece. The rest is left for the envelope."""
+
+Parcel = bytes | str
+"""A pickle, or the path of a file that holds one."""
+
+
+def dumps(value: object) -> bytes:
+    return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+
+
+def pack(data: bytes, call_id: str) -> Parcel:
+    if len(data) <= _ATOMIC_BYTES:
+        return data
+    path = None
+    try:
+        descriptor, path = tempfile.mkstemp(prefix=_prefix(call_id))
+        with open(descriptor, "wb") as file:
+            file.write(data)
+        return path
+    except OSError:  # A full disk must not fail the call.
+        discard(path)
+        return data
+
+
+def unpack(parcel: Parcel) -> Any:
+    if isinstance(parcel, bytes):
+        return pickle.loads(parcel)
+    with open(parcel, "rb") as file:
+        os.unlink(parcel)
+        return pickle.load(file)
+
+
+def discard(parcel: Parcel | None) -> None:
+    if isinstance(parcel, str):
+        with contextlib.suppress(OSError):
+            os.unlink(parcel)
+
+
+def sweep(call_id: str) -> None:
+    """Remove what a call that ended early left on its way."""
+    with contextlib.suppress(OSError):
+        for path in glob.glob(os.path.join(glob.escape(tempfile.gettempdir()), _prefix(call_id) + "*")):
+            discard(path)
+
+
+def _prefix(call_id: str) -> str:
+    return f"gpu-dash-{call_id}-"
