@@ -1,0 +1,28 @@
+"""The app's process under the emulator: set the stage, then run the app as Python would."""
+
+from __future__ import annotations
+
+import os
+import runpy
+import sys
+
+from ..environment import EMULATOR_VARIABLE
+from . import stand_ins
+
+
+def main(arguments: list[str]) -> None:
+    # Only now: on ZeroGPU, importing this package imports `spaces`, which must wait for the stand-ins.
+    os.environ["SPACES_ZERO_GPU"] = "true"
+    stand_ins.install(cold_start_s=float(os.environ[EMULATOR_VARIABLE]))
+    if arguments[0] == "-m":
+        sys.argv = arguments[1:]
+        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = arguments
+        path = os.path.abspath(arguments[0])
+        sys.path[0] = os.path.dirname(path)
+        runpy.run_path(path, run_name="__main__")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

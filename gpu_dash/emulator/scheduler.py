@@ -1,0 +1,154 @@
+"""The emulator's stand-in for ZeroGPU's scheduler. docs/emulator.md says which rules are assumed."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import threading
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import psutil
+
+from .quota import TIERS, Quota
+
+IDLE_WORKER_S = 60.0
+
+
+@dataclass(frozen=True)
+class Rules:
+    tier: str = "free"
+    quota_s: float | None = None
+    cold_start_s: float = 1
+    gpus: int = 2
+    queue_timeout_s: float = 60
+    max_duration_s: float = 2400
+
+    @property
+    def daily_s(self) -> float:
+        return TIERS[self.tier] if self.quota_s is None else self.quota_s
+
+
+class Refusal(NamedTuple):
+    reason: str
+    left_s: float
+    wait_s: float
+    """Negative when no wait would help."""
+
+
+@dataclass(eq=False)
+class Lease:
+    """A request for a GPU: waiting until `gpu` is set."""
+
+    task: str
+    visitor: str | None
+    duration_s: float
+    price: int
+    token: str = field(default_factory=lambda: secrets.token_hex(16))
+    granted: threading.Event = field(default_factory=threading.Event)
+    gpu: int | None = None
+    granted_at: float = 0.0
+    worker: psutil.Process | None = None
+    warm: bool = False
+
+
+class Scheduler:
+    def __init__(self, rules: Rules) -> None:
+        self.rules = rules
+        self._lock = threading.Lock()
+        self._quotas: dict[str | None, Quota] = defaultdict(lambda: Quota(rules.daily_s))
+        self._line: list[Lease] = []
+        self._held: dict[str, Lease] = {}
+        self._idle: dict[tuple[str, int | None], tuple[psutil.Process, float]] = {}
+        self._requests = 0
+
+    def request(self, task: str, visitor: str | None, duration_s: float, size: str | None) -> Lease | Refusal:
+        lease, now = Lease(task, visitor, duration_s, 2 if size == "xlarge" else 1), time.monotonic()
+        with self._lock:
+            self._requests += 1
+            quota = self._quotas[visitor]
+            if duration_s * lease.price > self.rules.max_duration_s:
+                return Refusal("illegal-duration", quota.left_s(now), -1)
+            if duration_s * lease.price > quota.left_s(now):
+                return Refusal("quota-exceeded", quota.left_s(now), quota.renews_in_s(now))
+            self._line.append(lease)
+            self._grant(now)
+        return lease
+
+    def withdraw(self, lease: Lease) -> None:
+        """Its client has stopped waiting, perhaps just as it was granted."""
+        with self._lock:
+            if lease in self._line:
+                self._line.remove(lease)
+            elif lease.token in self._held:
+                self._end(lease, keep_worker=True)
+
+    def allow(self, token: str, pid: int) -> bool:
+        """A new worker reports in. Only a process of our own app is taken, since we may kill it."""
+        try:
+            worker = psutil.Process(pid)
+            if os.getpid() not in [parent.pid for parent in worker.parents()]:
+                return False
+        except (psutil.Error, ValueError):
+            return False
+        with self._lock:
+            lease = self._held.get(token)
+            if lease is None:  # Its reservation ran out before it got this far.
+                _kill(worker)
+                return False
+            _kill(lease.worker)
+            lease.worker = worker
+        return True
+
+    def release(self, token: str, failed: bool) -> bool:
+        with self._lock:
+            lease = self._held.get(token)
+            if lease is not None:
+                self._end(lease, keep_worker=not failed)
+            return lease is not None
+
+    def expire(self) -> None:
+        """Kill the workers that have outlasted their reservation, or been idle for too long."""
+        now = time.monotonic()
+        with self._lock:
+            for lease in list(self._held.values()):
+                if now >= lease.granted_at + lease.duration_s:
+                    self._end(lease, keep_worker=False)
+            for key, (worker, since) in list(self._idle.items()):
+                if now >= since + IDLE_WORKER_S:
+                    _kill(worker)
+                    del self._idle[key]
+
+    def state(self) -> dict[str, Any]:
+        with self._lock:
+            return {"held": len(self._held), "waiting": len(self._line), "requests": self._requests}
+
+    def _end(self, lease: Lease, keep_worker: bool) -> None:
+        now = time.monotonic()
+        del self._held[lease.token]
+        self._quotas[lease.visitor].charge((now - lease.granted_at) * lease.price, now)
+        if keep_worker and lease.worker is not None:
+            self._idle[lease.task, lease.gpu] = lease.worker, now
+        else:
+            _kill(lease.worker)
+        self._grant(now)
+
+    def _grant(self, now: float) -> None:
+        while self._line and len(self._held) < self.rules.gpus:
+            lease = self._line.pop(0)
+            taken = {other.gpu for other in self._held.values()}
+            free = [gpu for gpu in range(self.rules.gpus) if gpu not in taken]
+            lease.gpu = next((gpu for gpu in free if (lease.task, gpu) in self._idle), free[0])
+            lease.worker, _ = self._idle.pop((lease.task, lease.gpu), (None, 0))
+            lease.warm, lease.granted_at = lease.worker is not None, now
+            self._held[lease.token] = lease
+            lease.granted.set()
+
+
+def _kill(worker: psutil.Process | None) -> None:
+    if worker is not None:
+        with contextlib.suppress(psutil.Error):  # psutil also notices a pid that has been reused.
+            worker.kill()

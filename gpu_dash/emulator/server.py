@@ -1,0 +1,119 @@
+"""The scheduler's HTTP routes on loopback, as `spaces/zero/api.py` calls them."""
+
+from __future__ import annotations
+
+import json
+import time
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, urlsplit
+
+from .scheduler import Lease, Refusal, Scheduler
+
+_PING_S = 0.5
+_AUTH_LEVELS = {"free": "regular", "pro": "pro"}
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 128
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.scheduler = scheduler
+        self.url = f"http://127.0.0.1:{self.server_port}"
+
+    def service_actions(self) -> None:
+        self.scheduler.expire()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Server
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, format: str, *args: object) -> None:
+        pass
+
+    def do_GET(self) -> None:
+        state = self.server.scheduler.state()
+        answers = {"/queue-size": state["waiting"], "/state": state}
+        self._reply(HTTPStatus.OK if self.path in answers else HTTPStatus.NOT_FOUND, answers.get(self.path))
+
+    def do_POST(self) -> None:
+        url, scheduler = urlsplit(self.path), self.server.scheduler
+        query = dict(parse_qsl(url.query))
+        try:
+            if url.path == "/schedule":
+                return self._schedule(query)
+            if url.path == "/allow":
+                found = scheduler.allow(query["allowToken"], int(query["pid"]))
+            elif url.path == "/release":
+                found = scheduler.release(query["allowToken"], query.get("fail") == "true")
+            else:
+                found = url.path == "/startup-report"
+            self._reply(HTTPStatus.OK if found else HTTPStatus.NOT_FOUND, None)
+        except (KeyError, ValueError) as error:
+            self._reply(HTTPStatus.BAD_REQUEST, {"detail": repr(error)})
+        except ConnectionError:
+            pass  # A worker that was killed as it reported in.
+
+    def _schedule(self, query: dict[str, str]) -> None:
+        scheduler, visitor = self.server.scheduler, query.get("token")
+        level = _AUTH_LEVELS.get(scheduler.rules.tier) if visitor else None
+        headers = {} if level is None else {"X-Authenticated": level}
+        duration_s = float(query.get("durationSeconds", 60))
+        answer = scheduler.request(query["taskId"], visitor, duration_s, query.get("gpuSize"))
+        if isinstance(answer, Refusal):
+            body = {"left": int(answer.left_s), "wait": int(answer.wait_s) or 1}
+            self._reply(HTTPStatus.TOO_MANY_REQUESTS, body, headers | {"X-Approve-Result": answer.reason})
+        elif answer.granted.is_set():
+            self._reply(HTTPStatus.OK, _grant(answer), headers)
+        else:
+            self._queue(answer, headers)
+
+    def _queue(self, lease: Lease, headers: dict[str, str]) -> None:
+        scheduler = self.server.scheduler
+        give_up_at = time.monotonic() + scheduler.rules.queue_timeout_s
+        stream = {"Content-Type": "text/event-stream", "Transfer-Encoding": "chunked"}
+        try:
+            self._begin(HTTPStatus.OK, headers | stream | {"X-Queuing-Reason": "node"})
+            while not lease.granted.wait(min(_PING_S, give_up_at - time.monotonic())):
+                if time.monotonic() >= give_up_at:
+                    scheduler.withdraw(lease)
+                    self._event("event: failed")
+                    break
+                self._event("event: ping")
+            else:
+                self._event(f"event: succeeded\ndata: {json.dumps(_grant(lease))}")
+        except ConnectionError:
+            scheduler.withdraw(lease)
+        else:
+            self.wfile.write(b"0\r\n\r\n")
+
+    def _event(self, text: str) -> None:
+        """One chunk for each event, since the client parses chunk by chunk."""
+        data = f"{text}\n\n".encode()
+        self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
+
+    def _reply(self, status: HTTPStatus, body: object, headers: dict[str, str] | None = None) -> None:
+        data = json.dumps(body).encode()
+        self._begin(
+            status, {"Content-Type": "application/json", "Content-Length": str(len(data))} | (headers or {})
+        )
+        self.wfile.write(data)
+
+    def _begin(self, status: HTTPStatus, headers: dict[str, str]) -> None:
+        self.send_response(status)
+        # The client makes a connection for each request and never closes it.
+        for name, value in (headers | {"Connection": "close"}).items():
+            self.send_header(name, value)
+        self.end_headers()
+
+
+def _grant(lease: Lease) -> dict[str, object]:
+    return {
+        "idle": lease.warm,
+        "nvidiaIndex": lease.gpu,
+        "nvidiaUUID": f"GPU-emulated-{lease.gpu}",
+        "allowToken": lease.token,
+    }
