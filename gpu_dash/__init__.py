@@ -1,0 +1,42 @@
+"""Time and memory limits, named failures and a live Stats tab for Hugging Face Spaces.
+
+The names in `__all__` are the public interface. Every submodule is private.
+"""
+
+from . import _spaces, environment
+from .context import GPUContext, current_context
+from .dashboard import stats_tab
+from .decorator import zerogpu_decorator
+from .errors import (
+    CallCancelled,
+    GPUDashError,
+    MemoryLimitExceeded,
+    ResourcesUnavailable,
+    SettingsError,
+    TimeLimitExceeded,
+    WorkerDied,
+)
+from .manager import GPUResourceManager, get_gpu_manager
+from .records import CallRecord
+from .settings import Settings
+
+__all__ = [
+    "CallCancelled",
+    "CallRecord",
+    "GPUContext",
+    "GPUDashError",
+    "GPUResourceManager",
+    "MemoryLimitExceeded",
+    "ResourcesUnavailable",
+    "Settings",
+    "SettingsError",
+    "TimeLimitExceeded",
+    "WorkerDied",
+    "current_context",
+    "get_gpu_manager",
+    "stats_tab",
+    "zerogpu_decorator",
+]
+
+if environment.is_zerogpu():
+    _spaces.load()  # It has to patch torch before the app touches CUDA.

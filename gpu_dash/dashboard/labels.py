@@ -1,0 +1,56 @@
+"""How outcomes and figures are spelled and coloured, the same everywhere in the tab."""
+
+from __future__ import annotations
+
+import math
+
+from ..records import Outcome
+
+DASH = "\N{EN DASH}"
+
+# The common outcomes take Okabe and Ito's colour-blind-safe set, and the rest Paul Tol's muted one.
+# A colour never stands without its name.
+COLOURS: dict[Outcome, str] = {
+    "ok": "#009e73",
+    "error": "#d55e00",
+    "time_limit": "#e69f00",
+    "memory_limit": "#cc79a7",
+    "busy": "#56b4e9",
+    "quota_exceeded": "#0072b2",
+    "cancelled": "#999999",
+    "rejected": "#ddcc77",
+    "out_of_memory": "#aa4499",
+    "illegal_duration": "#6655bb",
+    "no_gpu": "#44aa99",
+    "reservation_exceeded": "#999933",
+    "unpicklable": "#cc6677",
+    "worker_died": "#b02a4c",
+}
+
+
+def colour(outcome: Outcome) -> str:
+    return COLOURS.get(outcome, COLOURS["error"])
+
+
+def outcome(value: Outcome) -> str:
+    return value.replace("_", " ").replace("gpu", "GPU")
+
+
+def device(value: str) -> str:
+    return "RAM" if value == "cpu" else value
+
+
+def seconds(value: float | None) -> str:
+    if value is None:
+        return DASH
+    if value == math.inf:
+        return "no limit"
+    if value < 0.9995:
+        return f"{value * 1000:.0f} ms"
+    return f"{value:.1f} s".replace(".0 ", " ") if value < 100 else f"{value:,.0f} s"
+
+
+def megabytes(value: float | None) -> str:
+    if value is None:
+        return DASH
+    return f"{value:,.0f} MB" if value < 10_240 else f"{value / 1024:,.1f} GB"
