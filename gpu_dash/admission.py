@@ -101,7 +101,7 @@ class Admission:
         for request in list(self.waiting):
             free = [d for d in request.devices if d not in held_for_earlier and self.pools[d].fits(request)]
             if free:
-                request.granted = max(free, key=lambda device: self.pools[device].room_mb)
+                request.granted = max(free, key=self._known_room_mb)
                 self.pools[request.granted].holders.append(request)
                 self.waiting.remove(request)
                 admitted.append(request)
@@ -109,6 +109,11 @@ class Admission:
                 # Small requests may not slip past, or a large one could wait for ever.
                 held_for_earlier.update(d for d in request.devices if self._worth_holding(d, request))
         return admitted
+
+    def _known_room_mb(self, device: str) -> float:
+        """A device whose memory cannot be read is chosen last."""
+        room_mb = self.pools[device].room_mb
+        return room_mb if room_mb < math.inf else -1
 
     def _worth_holding(self, device: str, request: Request) -> bool:
         """Whether the request would fit there once the calls now running have left."""
