@@ -1,0 +1,42 @@
+# Each target sets up what it needs in $(VENV), the first time.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+
+# On Linux, plain `torch` is a CUDA build of several GB. Without a card, the CPU build is enough.
+CPU_TORCH ?= $(shell [ "$$(uname)" = Linux ] && ! command -v nvidia-smi >/dev/null && echo yes)
+
+.PHONY: run emulate test lint
+
+run: $(VENV)/.app
+	$(BIN)/python app.py
+
+emulate: $(VENV)/.app
+	$(BIN)/gpu-dash emulate app.py
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --upgrade pip
+ifeq ($(CPU_TORCH),yes)
+	$(PIP) 'torch==2.13.0+cpu' 2>/dev/null \
+		|| $(PIP) --retries 1 --index-url https://download.pytorch.org/whl/cpu torch \
+		|| echo "No CPU build of torch could be had, so the default build will be installed."
+endif
+	touch $@
+
+$(VENV)/.app: $(VENV)/.torch pyproject.toml requirements.txt
+	$(PIP) --requirement requirements.txt --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.app
+	$(PIP) --editable '.[test,lint]'
+	touch $@

@@ -1,0 +1,63 @@
+"""app.py as a newcomer meets it."""
+
+import re
+import sys
+
+import pytest
+from gradio_client import Client
+from PIL import Image
+from playwright.sync_api import expect
+from support.processes import EMULATE, ROOT, serving
+from support.stats import open_tab, row, wait_for_chart
+
+pytestmark = [pytest.mark.torch, pytest.mark.timeout(600)]
+
+APP = str(ROOT / "app.py")
+
+
+@pytest.mark.browser
+@pytest.mark.parametrize(
+    ("runner", "title"),
+    [([sys.executable], "Local · CPU"), ([*EMULATE, "--cold-start=0.3"], "ZeroGPU (emulated)")],
+    ids=["cpu", "emulated"],
+)
+def test_calls_made_in_the_demo_are_found_in_the_table_and_the_charts(page, runner, title):
+    with serving([*runner, APP], CUDA_VISIBLE_DEVICES="") as link:
+        page.goto(link.partition("#")[0])
+        page.get_by_role("textbox").first.fill("What is the capital of France? Answer in one word.")
+        page.keyboard.press("Enter")
+        expect(page.get_by_test_id("bot")).to_contain_text("Paris")
+        open_tab(page)
+        expect(row(page, "reply")).to_contain_text("ok")
+
+        open_tab(page, "Render")
+        page.get_by_role("button", name="Draw").click()
+        expect(page.locator("img[src*='file=']")).to_be_visible()
+        open_tab(page, "Try the limits")
+        page.get_by_role("button", name="Go over time").click()
+        expect(page.get_by_text("ran past its 2 s time limit")).to_be_visible()
+        page.get_by_role("button", name="Go over memory").click()
+        expect(page.get_by_text("went over its 256 MB memory limit")).to_be_visible()
+        page.get_by_role("button", name="Send a burst").click()
+        expect(page.get_by_label("Result")).to_have_value(re.compile(r"order: (\w+, ){8}\w+\.$"))
+
+        open_tab(page)
+        expect(page.locator(".gd-title h2")).to_have_text(title)
+        expect(page.locator(".gd-call")).to_have_count(13)
+        expect(row(page, "render")).to_contain_text(re.compile(r"ok.*[1-9]\d MB"))
+        expect(row(page, "too_slow")).to_contain_text("time limit")
+        expect(row(page, "too_large")).to_contain_text("memory limit")
+        totals = "traces.map((t) => `${t.name} ${t.y.reduce((a, b) => a + b)}`).join()"
+        wait_for_chart(page, "calls", f"{totals} === 'ok 11,time limit 1,memory limit 1'")
+        wait_for_chart(page, "time", "traces.some((t) => t.text[0] === 'too_slow' && t.y[0] >= 2)")
+        wait_for_chart(page, "peak", "traces.some((t) => t.text[0] === 'too_large' && t.y[0] > 256)")
+        wait_for_chart(page, "memory", "traces.some((t) => t.name === 'RAM used' && t.y.at(-1) > 100)")
+
+
+def test_without_its_model_the_demo_starts_says_why_and_still_renders():
+    with serving([sys.executable, APP], DEMO_MODEL="no/such-model", HF_HUB_OFFLINE="1") as link:
+        client = Client(link.partition("#")[0], verbose=False)
+
+        assert "`no/such-model` could not be downloaded" in client.predict("Hello", api_name="/chat")
+        with Image.open(client.predict(api_name="/render")) as image:
+            assert image.size == (768, 768) and len(image.getcolors(768**2)) > 100

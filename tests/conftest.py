@@ -1,0 +1,77 @@
+import os
+import shutil
+
+import pytest
+
+os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+
+from gpu_dash import GPUResourceManager, environment
+from gpu_dash import manager as manager_module
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`pytest -m gpu` imports nothing else, so that it runs where Gradio is not installed."""
+    if config.option.markexpr == "gpu" and collection_path.is_file():
+        return collection_path.parent.name != "gpu" or None
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    def runs_here(item):
+        marks = {mark.name for mark in item.iter_markers()}
+        return (
+            bool(marks & {"zerogpu", "everywhere"}) if environment.is_emulated() else "zerogpu" not in marks
+        )
+
+    config.hook.pytest_deselected(items=[item for item in items if not runs_here(item)])
+    items[:] = filter(runs_here, items)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"Only GPU tests may skip under CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def own_settings(tmp_path, monkeypatch):
+    """No test sees the demo's settings file, the developer's variables or another test's history."""
+    for name in list(os.environ):
+        if name.startswith("GPU_DASH_") or name == "SPACE_ID":
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("GPU_DASH_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(manager_module, "_shared", None)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def manager():
+    """The shared manager. Its GPU is the emulator's, or none, whatever this machine has."""
+    manager_module._shared = made = GPUResourceManager(enable_gpu=environment.is_emulated())
+    yield made
+    made.cleanup_all()
+
+
+@pytest.fixture
+def launch():
+    """Serve a Blocks on loopback until the test ends, and give its URL."""
+    served = []
+
+    def launch(blocks, **options):
+        served.append(blocks)
+        return blocks.launch(prevent_thread_lock=True, quiet=True, server_name="127.0.0.1", **options)[1]
+
+    yield launch
+    for blocks in served:
+        blocks.close(verbose=False)
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    names = [os.environ.get("CHROMIUM", ""), "chromium", "chromium-browser", "google-chrome"]
+    path = next(filter(None, map(shutil.which, names)), None)
+    if path is None:
+        pytest.skip("no Chromium on PATH: install it, or set CHROMIUM to its path")
+    return path

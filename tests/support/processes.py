@@ -1,0 +1,62 @@
+import contextlib
+import os
+import re
+import socket
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+from .waiting import eventually
+
+ROOT = Path(__file__).parents[2]
+EMULATE = [sys.executable, "-m", "gpu_dash", "emulate"]
+
+
+def environment(**extra):
+    return os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])} | extra
+
+
+def run(command, timeout=150, **extra):
+    """Output goes to a file, as a pipe would stay open for as long as any forked worker lives."""
+    with open("output.log", "w+") as log:
+        status = subprocess.call(command, stdout=log, stderr=log, env=environment(**extra), timeout=timeout)
+        log.seek(0)
+        return status, log.read()
+
+
+def script(source):
+    Path("script.py").write_text(textwrap.dedent(source))
+    return "script.py"
+
+
+def python(source, runner=(sys.executable,), **extra):
+    """Run a script that must succeed, and return what it printed."""
+    status, output = run([*runner, script(source)], **extra)
+    assert status == 0, output
+    return output
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@contextlib.contextmanager
+def serving(command, **extra):
+    """Run an app with a Stats tab, and give the maintainer's link that it prints."""
+    log = Path("app.log")
+    with log.open("w") as file:
+        extra |= {"GRADIO_SERVER_PORT": str(free_port())}
+        process = subprocess.Popen(command, stdout=file, stderr=file, env=environment(**extra))
+
+    def link():
+        assert process.poll() is None, log.read_text()
+        return re.search(r"as a maintainer: (\S+)\n", log.read_text())
+
+    try:
+        yield eventually(link, timeout=300)[1]
+    finally:
+        process.terminate()
+        process.wait(30)
+        print(log.read_text())

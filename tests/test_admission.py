@@ -1,0 +1,120 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gpu_dash.admission import AGEING_S, Admission, LineFull, NeverFits, Pool, Request
+from gpu_dash.records import PRIORITIES
+
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
+
+pools = st.lists(st.tuples(st.integers(1, 4), st.integers(100, 1000)), min_size=1, max_size=3)
+arrival = st.tuples(st.sampled_from(PRIORITIES), st.integers(0, 1100), st.booleans(), st.integers(1, 7))
+steps = st.lists(st.tuples(st.floats(0, 15), arrival | st.integers(0, 50)), max_size=80)
+
+
+def one_device(slots=1, total_mb=1000, max_waiting=1000):
+    return Admission({"gpu": Pool(slots, total_mb)}, max_waiting)
+
+
+def request(priority="normal", memory_mb=0, at=0.0, must_fit=False):
+    return Request("id", priority, memory_mb, ("gpu",), at, must_fit)
+
+
+def play(sizes, script):
+    """Yield the state, and who is in it, after each step: an arrival, or the index of one who leaves."""
+    admission = Admission({str(i): Pool(slots, mb) for i, (slots, mb) in enumerate(sizes)}, max_waiting=6)
+    present, now = [], 0.0
+    for pause, step in script:
+        now += pause
+        if isinstance(step, int):
+            if present:
+                admission.leave(present.pop(step % len(present)))
+        else:
+            priority, memory_mb, must_fit, mask = step
+            devices = tuple(d for d in admission.pools if mask >> int(d) & 1) or ("0",)
+            arriving = Request("id", priority, memory_mb, devices, now, must_fit)
+            try:
+                admission.arrive(arriving)
+                present.append(arriving)
+            except NeverFits:
+                assert all(memory_mb > admission.pools[device].total_mb for device in devices)
+            except LineFull:
+                assert len(admission.waiting) == 6
+        yield admission, present
+
+
+@seeded
+@given(pools, steps)
+def test_it_is_never_over_its_slots_its_memory_or_its_line(sizes, script):
+    for admission, present in play(sizes, script):
+        for device, pool in admission.pools.items():
+            holders = [r for r in present if r.granted == device]
+            assert len(holders) <= pool.slots
+            assert sum(r.memory_mb for r in holders) == pool.reserved_mb <= pool.total_mb
+            assert all(device in r.devices for r in holders)
+        assert sum(r.granted is None for r in present) == len(admission.waiting) <= 6
+
+
+@seeded
+@given(pools, steps)
+def test_everyone_is_served_in_the_end_and_everything_comes_back(sizes, script):
+    for admission, present in list(play(sizes, script))[-1:]:
+        while present:
+            holder = next(r for r in present if r.granted)  # StopIteration would mean a deadlock.
+            present.remove(holder)
+            admission.leave(holder)
+            admission.leave(holder)
+        assert not admission.waiting
+        assert all(not pool.holders and pool.room_mb == pool.total_mb for pool in admission.pools.values())
+
+
+@seeded
+@given(st.lists(st.tuples(st.sampled_from(PRIORITIES), st.integers(0, 1000)), max_size=20))
+def test_the_order_is_priority_then_arrival(arrivals):
+    admission, running = one_device(), request()
+    admission.arrive(running)
+    waiters = [request(priority, mb, at=i / 10) for i, (priority, mb) in enumerate(arrivals)]
+    for waiter in waiters:
+        admission.arrive(waiter)
+
+    for expected in sorted(waiters, key=lambda waiter: PRIORITIES.index(waiter.priority)):
+        (running,) = admission.leave(running)
+        assert running is expected
+
+
+@seeded
+@given(st.integers(1, 3), st.integers(1, 1000), st.lists(st.integers(0, 300), min_size=1, max_size=5))
+def test_a_large_low_request_is_not_starved_by_a_flood_of_small_high_ones(slots, memory_mb, sizes):
+    admission = one_device(slots)
+    for _ in range(slots):
+        admission.arrive(request("high", sizes[0]))
+    low = request("low", memory_mb)
+    admission.arrive(low)
+    ahead, second = slots, 0
+
+    while low.granted is None:  # Two arrive each second, and one ends.
+        second += 1
+        for size in (sizes[second % len(sizes)], sizes[0]):
+            admission.arrive(request("high", size, at=second))
+            ahead += second < 2 * AGEING_S
+        admission.leave(admission.pools["gpu"].holders[0])
+        assert second <= ahead
+
+
+def test_loaded_weights_shrink_the_room_but_a_lone_cap_may_exceed_it():
+    admission = one_device(slots=3)
+    admission.measure("gpu", total_mb=1000, free_mb=300)
+    need, cap, second = request(memory_mb=500, must_fit=True), request(memory_mb=500), request(memory_mb=100)
+
+    assert [admission.arrive(r) for r in (need, cap, second)] == [[], [cap], []]
+    assert admission.leave(cap) == [second]
+    admission.leave(second)
+    assert admission.measure("gpu", total_mb=1000, free_mb=600) == [need]
+
+
+def test_a_line_of_no_length_admits_or_refuses_at_once():
+    admission = one_device(max_waiting=0)
+    admission.arrive(request())
+
+    with pytest.raises(LineFull):
+        admission.arrive(request("high"))

@@ -1,0 +1,166 @@
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+from support.processes import ROOT, python
+
+from gpu_dash import environment
+from gpu_dash.devices import host
+
+GB = 2**30
+
+
+@pytest.mark.parametrize(
+    ("variables", "label"),
+    [
+        ({}, "Local"),
+        ({"SPACES_ZERO_GPU": "false"}, "Local"),
+        ({"SPACE_ID": "owner/app"}, "Space"),
+        ({"SPACE_ID": "owner/app", "SPACES_ZERO_GPU": "T"}, "ZeroGPU"),
+        ({"SPACES_ZERO_GPU": "1", environment.EMULATOR_VARIABLE: "0"}, "ZeroGPU (emulated)"),
+    ],
+)
+def test_the_environment_is_told_from_its_variables(monkeypatch, variables, label):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+
+    assert environment.label() == label
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    """The variables under which the real NVML binding loads the stand-in library."""
+    if shutil.which("cc") is None:
+        pytest.skip("no C compiler for the stand-in NVML library")
+    folder = tmp_path_factory.mktemp("nvml")
+    source = ROOT / "tests/support/nvml.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
+    return {"LD_LIBRARY_PATH": os.pathsep.join([str(folder), os.environ.get("LD_LIBRARY_PATH", "")])}
+
+
+def test_every_form_of_cuda_visible_devices(driver):
+    cases = {
+        "": [],
+        "1": ["Large"],
+        "2, 0": ["Sealed", "Small"],
+        "0,7,1": ["Small"],
+        "-1": [],
+        "0,0": [],
+        "GPU-bbbb-2222,GPU-aa": ["Large", "Small"],
+        "GPU-bb": [],
+        "MIG-dddd-4444": ["Slice"],
+        "MIG-none": [],
+    }
+    output = python(
+        f"""
+        import json, os
+        from gpu_dash.devices import nvml
+        seen = {{}}
+        for os.environ["CUDA_VISIBLE_DEVICES"] in {list(cases)!r}:
+            seen[os.environ["CUDA_VISIBLE_DEVICES"]] = [card.name for card in nvml.visible_cards()]
+        print(json.dumps(seen))
+        """,
+        **driver,
+    )
+    assert json.loads(output) == cases
+
+
+def test_cards_are_read_and_blocks_placed_without_starting_cuda(driver):
+    python(
+        """
+        import sys
+        from types import SimpleNamespace as Names
+        # A CUDA build of torch on which any other call is an error.
+        sys.modules["torch"] = Names(version=Names(cuda="12.8"), cuda=Names(is_initialized=lambda: False))
+        from gpu_dash import GPUResourceManager
+        manager = GPUResourceManager()
+        assert manager.get_device_string() == "cuda:0" and manager.get_statistics()["gpu_enabled"]
+        assert [(r.device, r.name, r.total_mb, r.used_mb) for r in manager._engine.readings()[:3]] == [
+            ("cuda:0", "Small", 8192, 1024),
+            ("cuda:1", "Large", 49152, 2048),
+            ("cuda:2", "Sealed", None, None),
+        ]
+        del sys.modules["torch"]
+        with manager.acquire_resources(memory_required=4000) as context:
+            assert (context.device, context.device_id) == ("cuda:1", 1)
+        """,
+        CUDA_VISIBLE_DEVICES="0,1,2",
+        **driver,
+    )
+
+
+def test_a_block_falls_back_to_the_cpu_when_no_card_has_room(driver):
+    python(
+        """
+        import sys
+        sys.modules["torch"] = None
+        from gpu_dash import GPUResourceManager
+        manager = GPUResourceManager()
+        for megabytes, device in [(7000, "cuda:0"), (7500, "cpu")]:
+            with manager.acquire_resources(memory_required=megabytes, wait=0.05) as context:
+                assert context.device == device
+        assert [r.fallback_reason for r in manager.recent_calls()] == ["busy", None]
+        """,
+        CUDA_VISIBLE_DEVICES="0",
+        **driver,
+    )
+
+
+def test_cards_are_matched_to_cudas_order_by_uuid(driver):
+    python(
+        """
+        import sys
+        from support.allocator import Card
+        from gpu_dash.devices.inventory import read_gpus
+        sys.modules["torch"] = Card(49152, uuid="bbbb-2222").as_torch()
+        assert [(r.device, r.name) for r in read_gpus()] == [("cuda:0", "Large")]
+        """,
+        CUDA_VISIBLE_DEVICES="0,1",
+        **driver,
+    )
+
+
+def test_a_cpu_build_of_torch_means_the_cpu_whatever_cards_there_are(driver):
+    python(
+        """
+        import sys
+        from types import SimpleNamespace as Names
+        sys.modules["torch"] = Names(version=Names(cuda=None))
+        from gpu_dash import get_gpu_manager
+        assert get_gpu_manager().get_device_string() == "cpu"
+        """,
+        **driver,
+    )
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        (
+            "0::/pod/app",
+            {
+                "pod/app/memory.max": "max",
+                "pod/memory.max": 4 * GB,
+                "pod/memory.current": 3 * GB,
+                "pod/memory.stat": f"anon 1\ninactive_file {GB}\nactive_file {GB}",
+            },
+        ),
+        (
+            "5:cpu:/other\n4:memory:/seen/from/the/host",
+            {
+                "memory/memory.limit_in_bytes": 4 * GB,
+                "memory/memory.usage_in_bytes": 3 * GB,
+                "memory/memory.stat": f"inactive_file 0\ntotal_inactive_file {2 * GB}",
+            },
+        ),
+    ],
+)
+def test_the_containers_limit_is_read_and_page_cache_counts_as_free(tmp_path, membership, files):
+    for name, text in {"../../../proc/self/cgroup": membership, **files}.items():
+        path = (tmp_path / "sys/fs/cgroup" / name).resolve()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{text}\n")
+
+    assert list(host.cgroup_limits(tmp_path)) == [(4 * GB, GB)]

@@ -1,0 +1,222 @@
+"""Time and memory limits, on the thread runner and, under the emulator, on the ZeroGPU runner."""
+
+import contextlib
+import ctypes
+import math
+import os
+import threading
+import time
+from pathlib import Path
+
+import gradio as gr
+import pytest
+from gradio_client import Client
+from gradio_client.exceptions import AppError
+from support.waiting import eventually, everything_comes_back, outcomes, states
+from support.work import fill, grow, spin
+
+from gpu_dash import MemoryLimitExceeded, TimeLimitExceeded, environment, zerogpu_decorator
+
+pytestmark = pytest.mark.everywhere
+
+
+def sleep():
+    time.sleep(2)
+
+
+def swallow_the_first_interrupt():
+    with contextlib.suppress(BaseException):
+        spin()
+    spin()
+
+
+def catch_every_exception():
+    while True:
+        with contextlib.suppress(Exception):
+            spin()
+
+
+def hold_the_gil():
+    ctypes.PyDLL(None).sleep(2)
+
+
+@pytest.mark.parametrize(
+    "work", [spin, sleep, swallow_the_first_interrupt, catch_every_exception, hold_the_gil]
+)
+def test_a_call_that_runs_too_long_is_stopped_and_the_next_one_works(manager, work):
+    @zerogpu_decorator(time_limit=0.3, memory_mb=100, name="generate")
+    def generate(overrun):
+        return work() if overrun else "done"
+
+    with pytest.raises(TimeLimitExceeded) as caught:
+        generate(True)
+
+    assert str(caught.value) == (
+        "generate ran past its 0.3 s time limit and was stopped. Raise it with time_limit=… on the decorator."
+    )
+    assert generate(False) == "done"
+    everything_comes_back(manager)
+    assert outcomes(manager) == ["time_limit", "ok"]
+    assert manager.recent_calls()[1].run_s >= 0.3
+
+
+def test_the_record_says_where_the_function_was(manager):
+    with pytest.raises(TimeLimitExceeded):
+        zerogpu_decorator(sleep, time_limit=0.2)()
+
+    (record,) = manager.recent_calls()
+    assert record.traceback.splitlines()[-1].strip() == "time.sleep(2)"
+    assert "threading.py" not in record.traceback
+
+
+@pytest.mark.parametrize("pause", [0, 0.01])
+def test_an_endless_stream_is_stopped_after_its_items(manager, pause):
+    @zerogpu_decorator(time_limit=0.4, memory_mb=100)
+    def count():
+        number = 0
+        while True:
+            yield (number := number + 1)
+            time.sleep(pause)
+
+    received = []
+    with pytest.raises(TimeLimitExceeded):
+        received.extend(count())
+
+    assert received and received == list(range(1, len(received) + 1))
+    everything_comes_back(manager)
+    assert outcomes(manager) == ["time_limit"]
+
+
+def test_an_abandoned_stream_is_freed_at_its_limit(manager):
+    @zerogpu_decorator(time_limit=0.3)
+    def tick():
+        try:
+            while True:
+                yield time.sleep(0.01)
+        finally:
+            Path("closed").touch()
+
+    stream = tick()
+    next(stream)
+    everything_comes_back(manager)
+
+    assert Path("closed").exists()
+    with pytest.raises(TimeLimitExceeded):
+        list(stream)
+    assert outcomes(manager) == ["time_limit"]
+
+
+def test_a_growing_allocation_is_stopped_and_the_next_call_works(manager):
+    @zerogpu_decorator(memory_mb=100, name="generate")
+    def generate(megabytes):
+        grow(megabytes)
+
+    for _ in range(2):
+        with pytest.raises(MemoryLimitExceeded, match=r"generate went over its 100 MB .* memory_mb="):
+            generate(2000)
+        everything_comes_back(manager)
+    generate(40)
+
+    assert outcomes(manager) == ["memory_limit", "memory_limit", "ok"]
+    assert 100 < manager.recent_calls()[1].peak_memory_mb < 1000
+
+
+def test_a_growing_stream_is_stopped(manager):
+    @zerogpu_decorator(memory_mb=64)
+    def hoard():
+        held = []
+        for _ in range(200):
+            held.append(fill(8))
+            yield len(held)
+
+    with pytest.raises(MemoryLimitExceeded):
+        list(hoard())
+    everything_comes_back(manager)
+
+
+def test_one_large_result_over_the_limit_is_not_returned(manager):
+    with pytest.raises(MemoryLimitExceeded):
+        zerogpu_decorator(lambda: fill(120), memory_mb=50)()
+
+
+def test_weights_loaded_earlier_are_not_the_calls_memory(manager):
+    weights = fill(300)
+
+    @zerogpu_decorator(memory_mb=100)
+    def use():
+        work = fill(50)
+        time.sleep(0.1)
+        return weights.count(b"x") + len(work)
+
+    assert use() == 350 * 2**20
+    assert manager.recent_calls()[0].peak_memory_mb == pytest.approx(50, abs=10)
+
+
+def test_equal_calls_measure_alike_though_malloc_keeps_freed_pages(manager):
+    @zerogpu_decorator
+    def small_pieces():
+        held = [b"x" * 50_000 for _ in range(3000)]
+        time.sleep(0.1)
+        return bytearray(len(held) * 20)  # Allocated last, so that it pins the top of the heap.
+
+    kept = [small_pieces() for _ in range(3)]
+
+    assert len(kept) == 3
+    assert [record.peak_memory_mb for record in manager.recent_calls()] == [pytest.approx(143, abs=40)] * 3
+
+
+def test_helper_threads_see_that_the_call_was_stopped(manager):
+    @zerogpu_decorator(time_limit=0.2)
+    def with_helper(gpu_context):
+        def helper():
+            eventually(lambda: gpu_context.cancelled)
+            Path("noticed").touch()
+
+        thread = threading.Thread(target=helper)
+        thread.start()
+        try:
+            spin()
+        finally:
+            thread.join()
+
+    with pytest.raises(TimeLimitExceeded):
+        with_helper()
+    eventually(Path("noticed").exists)
+
+
+def test_no_limit_can_be_asked_for(manager):
+    assert (
+        zerogpu_decorator(lambda gpu_context: gpu_context.remaining_time, time_limit=math.inf)() == math.inf
+    )
+
+
+def test_a_thread_that_cannot_be_stopped_keeps_its_slot_and_a_worker_is_killed(manager):
+    os.mkfifo("gate")
+
+    @zerogpu_decorator(time_limit=0.2, memory_mb=77)
+    def stuck():
+        os.close(os.open("gate", os.O_RDONLY))
+
+    with pytest.raises(TimeLimitExceeded):
+        stuck()
+
+    if not environment.is_emulated():
+        assert states(manager) == ["overdue"]
+        assert manager.get_statistics()["total_memory_used_mb"] == 77
+        os.close(os.open("gate", os.O_WRONLY))
+    everything_comes_back(manager)
+
+
+def test_the_visitor_is_told_why_and_the_log_names_the_option(manager, launch, caplog):
+    with gr.Blocks() as demo:
+        gr.Button().click(zerogpu_decorator(spin, time_limit=0.2), api_name="slow")
+        gr.Button().click(zerogpu_decorator(lambda: grow(), memory_mb=64), api_name="large")
+    client = Client(launch(demo), verbose=False)
+
+    with pytest.raises(AppError, match=r"^This request ran past its 0.2 s time limit and was stopped.$"):
+        client.predict(api_name="/slow")
+    with pytest.raises(AppError, match=r"^This request went over its 64 MB memory limit and was stopped.$"):
+        client.predict(api_name="/large")
+
+    assert "time_limit=" in caplog.text and "memory_mb=" in caplog.text
+    assert [record.source for record in manager.recent_calls()] == ["api", "api"]

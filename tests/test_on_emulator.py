@@ -1,0 +1,17 @@
+"""Runs the tests marked `everywhere` and `zerogpu` in a pytest of their own, under `gpu-dash emulate`.
+
+To run some alone: gpu-dash emulate <RULES> -m pytest -- tests/test_limits.py
+"""
+
+import pytest
+from support.processes import EMULATE, ROOT, run
+
+RULES = ["--cold-start=0.2", "--gpus=2", "--queue-timeout=2", "--quota=5000", "--max-duration=10000"]
+
+
+@pytest.mark.timeout(600)
+def test_the_suite_passes_on_the_real_spaces_client(pytestconfig):
+    selection = ["-q", "-p", "no:cacheprovider", "-m", pytestconfig.option.markexpr, str(ROOT / "tests")]
+    status, output = run([*EMULATE, *RULES, "-m", "pytest", "--", *selection], timeout=580)
+
+    assert status == 0, output

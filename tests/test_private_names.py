@@ -1,0 +1,51 @@
+"""Each private name of Gradio and `spaces` that we use is still where we look for it."""
+
+import re
+
+import pytest
+from support.processes import ROOT
+
+from gpu_dash import _spaces
+from gpu_dash._optional import private_name
+
+
+def names_in(module):
+    return re.findall(r'private_name\(\s*"([\w.]+)",\s*"([\w.]+)"', (ROOT / "gpu_dash" / module).read_text())
+
+
+@pytest.mark.everywhere
+@pytest.mark.parametrize(
+    ("module", "path"), [*names_in("_gradio.py"), ("gradio.context", "LocalContext.request")]
+)
+def test_gradios_names(module, path):
+    import gradio as gr
+
+    with gr.Blocks():
+        assert private_name(module, path, "a test") is not None
+
+
+def test_blocks_have_startup_events():
+    import gradio as gr
+
+    assert gr.Blocks().extra_startup_events == []
+
+
+@pytest.mark.zerogpu
+@pytest.mark.parametrize(("module", "path"), names_in("_spaces.py"))
+def test_the_names_of_spaces(module, path):
+    assert private_name(module, path, "a test") is not None
+
+
+@pytest.mark.zerogpu
+@pytest.mark.parametrize("mark", [mark for mark, _ in _spaces._REFUSALS])
+def test_the_client_still_words_its_refusals_as_we_match_them(mark):
+    import inspect
+
+    from spaces.zero import client, wrappers
+
+    assert mark in inspect.getsource(client) + inspect.getsource(wrappers)
+
+
+def test_a_missing_name_costs_one_warning(caplog):
+    assert [private_name("gradio", "Moved.away", "the weather") for _ in range(2)] == [None, None]
+    assert caplog.text.count("goes without the weather") == 1

@@ -1,0 +1,120 @@
+import dataclasses
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+from support.processes import ROOT
+
+from gpu_dash import Settings, SettingsError
+
+
+def write(data):
+    Path("gpu_dash.toml").write_bytes(data if isinstance(data, bytes) else data.encode())
+
+
+def test_an_argument_beats_a_variable_which_beats_the_file(monkeypatch):
+    write("max_wait_s = 1\nmax_concurrent = 1\nmax_waiting = 1")
+    monkeypatch.setenv("GPU_DASH_MAX_WAIT_S", "2")
+    monkeypatch.setenv("GPU_DASH_MAX_CONCURRENT", "2")
+
+    settings = Settings(max_wait_s=3)
+
+    assert (settings.max_wait_s, settings.max_concurrent, settings.max_waiting) == (3, 2, 1)
+    assert (settings.normal_time_limit_s, settings.normal_memory_mb, settings.token) == (120, None, None)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        settings.max_wait_s = 4
+
+
+def test_the_demos_file_sets_the_ceilings():
+    shutil.copy(ROOT / "gpu_dash.toml", ".")
+    settings = Settings()
+
+    assert (settings.high_memory_mb, settings.normal_memory_mb, settings.low_memory_mb) == (6144, 4096, 2048)
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("max_wait_s", " 90s ", 90),
+        ("max_wait_s", "2m", 120),
+        ("max_wait_s", "0", 0),
+        ("max_wait_s", "", 60),
+        ("low_time_limit_s", "inf", math.inf),
+        ("low_memory_mb", "'4GB'", 4096),
+        ("low_memory_mb", "1.5 GiB", 1536),
+        ("store_error_text", "YES", True),
+        ("store_error_text", "off", False),
+        ("token", " ", None),
+        ("token", '"secret"\n', "secret"),
+    ],
+)
+def test_variables_are_read_as_people_write_them(monkeypatch, key, text, value):
+    monkeypatch.setenv(f"GPU_DASH_{key.upper()}", text)
+
+    assert getattr(Settings(), key) == value
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"\xef\xbb\xbfmax_wait_s = 5\r\n",
+        "max_wait_s = 5\r\n".encode("utf-16"),
+        b"# caf\xc3\xa9\rMax-Wait-S = '5s'",
+    ],
+)
+def test_files_are_read_as_editors_save_them(data):
+    write(data)
+
+    assert Settings().max_wait_s == 5
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("max_concurrent = 0", r"max_concurrent in .*gpu_dash.toml must be a whole number, 1 or more, not 0"),
+        ("max_concurent = 2", "max_concurent in .* is not a setting. Did you mean max_concurrent?"),
+        ("\nlow_memory_mb = 4GB", r"low_memory_mb in .* is not valid TOML: .*line 2"),
+        ("low_memory_mb = '1,5 GB'", "low_memory_mb in .* must be a number of MB"),
+        ("max_wait_s = 1\nMAX_WAIT_S = 2", "max_wait_s is set twice"),
+        (b"# caf\xe9", "is not UTF-8"),
+        pytest.param(b"#" * (2**20 + 1), "over 1 MB", id="huge"),
+    ],
+)
+def test_a_bad_file_names_the_key_and_the_cause(data, message):
+    write(data)
+
+    with pytest.raises(SettingsError, match=message):
+        Settings()
+
+
+def test_a_bad_variable_is_named_and_an_unknown_one_is_warned_of(monkeypatch, caplog):
+    monkeypatch.setenv("GPU_DASH_MAX_WAIT", "5")
+    assert Settings().max_wait_s == 60
+    assert "Did you mean max_wait_s?" in caplog.text
+
+    monkeypatch.setenv("GPU_DASH_MAX_WAIT_S", "soon")
+    with pytest.raises(SettingsError, match=r"^GPU_DASH_MAX_WAIT_S must be"):
+        Settings()
+
+
+@pytest.mark.parametrize("line", ["token = hunter2", "token = ['hunter2']"])
+def test_the_token_is_never_shown(line):
+    assert "hunter2" not in repr(Settings(token="hunter2"))
+    write(line)
+    with pytest.raises(SettingsError, match=r"^token in") as caught:
+        Settings()
+    assert "hunter2" not in str(caught.value)
+
+
+def test_each_app_has_a_home_of_its_own_by_default(monkeypatch, tmp_path):
+    monkeypatch.delenv("GPU_DASH_HOME")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    homes = []
+    for folder in ("a/app", "b/app", "a/app"):
+        (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+        monkeypatch.chdir(tmp_path / folder)
+        homes.append(Settings().home)
+
+    assert homes[0] == homes[2] != homes[1]
+    assert homes[0].parent == tmp_path / "state" / "gpu_dash"

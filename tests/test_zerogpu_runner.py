@@ -1,0 +1,160 @@
+"""What only ZeroGPU has. These run under the emulator, with the rules in test_on_emulator.py."""
+
+import math
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from pathlib import Path
+
+import gradio as gr
+import psutil
+import pytest
+from support.waiting import eventually, everything_comes_back, outcomes, scheduler_state, states
+from support.work import fill, spin
+
+from gpu_dash import ResourcesUnavailable, TimeLimitExceeded, zerogpu_decorator
+
+pytestmark = pytest.mark.zerogpu
+
+
+def test_a_cold_start_is_not_the_calls_time_and_the_worker_is_reused(manager):
+    pid = zerogpu_decorator(lambda: os.getpid(), time_limit=0.15)
+
+    assert pid() == pid() != os.getpid()
+    warm, cold = manager.recent_calls()
+    assert (cold.cold, warm.cold, warm.startup_s) == (True, False, 0)
+    assert cold.startup_s >= 0.2 > cold.run_s
+
+
+@pytest.mark.parametrize(
+    ("options", "requested_s", "size"),
+    [
+        ({}, 90, "large"),
+        ({"time_limit": math.inf}, 90, "large"),
+        ({"time_limit": 30}, 60, "large"),
+        ({"duration": 20, "time_limit": 30}, 30, "large"),
+        ({"duration": 3.5}, 6, "large"),
+        ({"duration": timedelta(seconds=10), "size": "xlarge"}, 10, "xlarge"),
+        ({"duration": lambda steps: steps * 2}, 12, "large"),
+    ],
+)
+def test_one_request_is_made_for_the_reservation_that_is_recorded(
+    manager, monkeypatch, options, requested_s, size
+):
+    from spaces.zero.api import APIClient
+
+    asked, schedule = [], APIClient.schedule
+    monkeypatch.setattr(
+        APIClient, "schedule", lambda api, **kw: asked.append(kw["duration_seconds"]) or schedule(api, **kw)
+    )
+
+    zerogpu_decorator(lambda steps, gpu_context: None, **options)(4)
+
+    (record,) = manager.recent_calls()
+    assert (asked, record.requested_s, record.size) == ([requested_s], requested_s, size)
+
+
+def test_a_worker_is_retired_after_an_interrupt_with_its_helper_threads(manager):
+    @zerogpu_decorator(time_limit=0.2)
+    def overrun():
+        Path("pid").write_text(str(os.getpid()))
+        threading.Thread(target=spin).start()
+        spin()
+
+    with pytest.raises(TimeLimitExceeded):
+        overrun()
+
+    eventually(lambda: not psutil.pid_exists(int(Path("pid").read_text())))
+
+
+def test_a_closed_stream_leaves_its_worker_warm(manager):
+    @zerogpu_decorator
+    def pids():
+        while True:
+            yield os.getpid()
+            time.sleep(0.01)
+
+    first = next(pids())
+    everything_comes_back(manager)
+
+    assert next(pids()) == first
+
+
+@pytest.mark.parametrize(
+    ("duration", "title", "outcome"),
+    [
+        (4000, "ZeroGPU quota exceeded", "quota_exceeded"),
+        (8000, "ZeroGPU illegal duration", "illegal_duration"),
+    ],
+)
+def test_a_refusal_is_named_and_reaches_the_caller_unchanged(manager, duration, title, outcome):
+    with pytest.raises(gr.Error) as caught:
+        zerogpu_decorator(lambda: None, duration=duration)()
+
+    assert (type(caught.value), caught.value.title) == (gr.Error, title)
+    assert outcomes(manager) == [outcome]
+    assert manager.recent_calls()[0].run_s is None
+
+
+def test_no_gpu_is_told_from_quota_though_it_carries_the_same_title(manager):
+    hold = zerogpu_decorator(lambda: eventually(Path("done").exists))
+    with ThreadPoolExecutor(2) as callers:
+        holders = [callers.submit(hold) for _ in range(2)]
+        eventually(lambda: states(manager) == ["running"] * 2)
+        with pytest.raises(gr.Error) as caught:
+            hold()
+        Path("done").touch()
+
+    assert all(holder.result() for holder in holders)
+    assert caught.value.title == "ZeroGPU quota exceeded"
+    assert outcomes(manager) == ["no_gpu", "ok", "ok"]
+
+
+def test_an_expired_reservation_is_told_from_a_crash(manager):
+    def crash():
+        held = fill(60)
+        time.sleep(0.1)
+        os._exit(len(held) and 1)
+
+    for function in (zerogpu_decorator(spin, duration=1), zerogpu_decorator(crash)):
+        with pytest.raises(gr.Error, match="GPU task aborted"):
+            function()
+
+    assert outcomes(manager) == ["reservation_exceeded", "worker_died"]
+    assert manager.recent_calls()[0].peak_memory_mb == pytest.approx(60, abs=10)
+    everything_comes_back(manager)
+
+
+def test_live_memory_comes_from_the_worker_and_asks_for_no_gpu(manager):
+    @zerogpu_decorator
+    def hold():
+        held = fill(80)
+        return eventually(Path("done").exists) and len(held)
+
+    with ThreadPoolExecutor(1) as caller:
+        caller.submit(hold)
+        eventually(lambda: 75 < manager._engine.readings()[0].used_mb < 100)
+        requests = scheduler_state()["requests"]
+        manager._engine.readings()
+        Path("done").touch()
+
+    assert scheduler_state()["requests"] == requests
+
+
+def test_large_values_cross_both_ways_and_leave_no_file(manager, monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    data = os.urandom(3_000_000)
+
+    assert zerogpu_decorator(lambda value: value[::-1])(data) == data[::-1]
+    with pytest.raises(gr.Error, match="GPU limit"):
+        zerogpu_decorator(len, duration=4000)(data)
+    assert not list(tmp_path.glob("gpu-dash-*"))
+
+
+def test_a_block_outside_a_decorated_function_is_refused_with_the_reason(manager):
+    with pytest.raises(ResourcesUnavailable, match="only inside a decorated function"):
+        manager.acquire_resources()
+    assert manager.get_statistics()["is_zerogpu"] is True
+    assert manager.get_statistics()["max_concurrent"] is None
