@@ -11,6 +11,8 @@ from . import errors
 from .records import Outcome
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
+_ENTRY = os.path.join(_PACKAGE, "runners", "interrupt.py")
+"""The last frame of ours before the user's function."""
 _MAX_MESSAGE = 2000
 _MAX_FRAMES = 30
 _MAX_CAUSES = 3
@@ -98,7 +100,7 @@ def frames_at(frame: FrameType | None) -> str | None:
     if frame is None:
         return None
     stack = traceback.extract_stack(frame)
-    entry = next((i for i, f in enumerate(stack) if f.filename.startswith(_PACKAGE)), 0)
+    entry = next((i for i, f in enumerate(stack) if f.filename == _ENTRY), 0)
     return _format(stack[entry:]).rstrip() or None
 
 
