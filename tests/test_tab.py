@@ -123,7 +123,9 @@ def test_a_time_with_no_samples_is_a_gap():
 
 def test_running_and_waiting_calls_show_while_gradios_threads_are_all_taken(launch):
     manager, done = GPUResourceManager(False, max_concurrent=1), threading.Event()
-    hold = zerogpu_decorator(lambda: done.wait() and None, name="hold", time_limit=50, memory_mb=64, manager=manager)
+    hold = zerogpu_decorator(
+        lambda: done.wait() and None, name="hold", time_limit=50, memory_mb=64, manager=manager
+    )
     with gr.Blocks() as demo:
         gr.Button().click(hold, api_name="hold", concurrency_limit=2)
         stats_tab(public=True, manager=manager)
