@@ -6,8 +6,11 @@ feature that needs it, with a warning. Nothing here imports Gradio if the app ha
 
 from __future__ import annotations
 
+import copyreg
+import functools
 import inspect
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -15,12 +18,19 @@ from ._optional import private_name, warn_missing
 from .records import Source
 
 _SOURCES: dict[str | None, Source] = {"app": "browser", "mcp": "mcp"}
+_HANDLER_THREAD = "AnyIO worker thread"
+
+_variables: dict[str, Any] = {}
+
+
+def _variable(name: str, feature: str) -> Any:
+    if (variable := _variables.get(name)) is None and "gradio.context" in sys.modules:
+        variable = _variables[name] = private_name("gradio.context", f"LocalContext.{name}", feature)
+    return variable
 
 
 def _local(name: str, feature: str) -> Any:
-    if "gradio.context" not in sys.modules:
-        return None
-    variable = private_name("gradio.context", f"LocalContext.{name}", feature)
+    variable = _variable(name, feature)
     return None if variable is None else variable.get(None)
 
 
@@ -31,6 +41,100 @@ def request_source() -> Source:
         return "python"
     headers = getattr(request, "headers", None) or {}
     return _SOURCES.get(headers.get("x-gradio-user"), "api")
+
+
+class Event:
+    """A request in Gradio's queue, whose handler is running."""
+
+    def __init__(self, event: Any, jobs: list[Any], place: int, analytics: dict[str, Any]) -> None:
+        self._event, self._jobs, self._place, self._analytics = event, jobs, place, analytics
+
+    def was_stopped(self) -> bool:
+        """It has lost its place among the running jobs, and not by finishing, which notes a time first."""
+        running = self._event is not None and self._event in (self._jobs[self._place] or ())
+        return not running and self._analytics.get("process_time") is None
+
+    def has_lost_its_visitor(self) -> bool:
+        return not getattr(self._event, "alive", True)
+
+
+def current_event() -> Event | None:
+    event_id, blocks = _local("event_id", "Stop"), _local("blocks", "Stop")
+    if event_id is None or blocks is None:
+        return None
+    try:
+        jobs, analytics = blocks._queue.active_jobs, blocks._queue.event_analytics.get(event_id)
+        if analytics is None:
+            return None
+        analytics["process_time"]
+        for place, job in enumerate(jobs):
+            for event in job or ():
+                if event._id == event_id:
+                    return Event(event, jobs, place, analytics)
+    except (AttributeError, KeyError):
+        warn_missing("Queue.active_jobs or event_analytics", "Stop for plain functions")
+        return None
+    # It is over. The handler's own thread runs on after a Stop; any other is work meant to outlive it.
+    return Event(None, jobs, 0, analytics) if threading.current_thread().name == _HANDLER_THREAD else None
+
+
+def warn_visitor(title: str, text: str) -> None:
+    if _local("event_id", "toasts") is not None:
+        sys.modules["gradio"].Warning(text, title=title)
+
+
+def capture() -> dict[str, Any]:
+    """What a worker needs of this request, for progress and toasts to find their visitor."""
+    if "gradio.context" not in sys.modules:
+        return {}
+    return {
+        name: _local(name, "progress and toasts") for name in ("event_id", "in_event_listener", "progress")
+    }
+
+
+def restore(captured: dict[str, Any]) -> None:
+    for name, value in captured.items():
+        if (variable := _variable(name, "progress and toasts")) is not None:
+            variable.set(value)
+
+
+class _Relay:
+    """In a worker, it stands for both the Blocks and its queue, whose threads the fork left behind."""
+
+    def __init__(self, send: Callable[..., None]) -> None:
+        self._queue = self
+        self.set_progress = lambda *args, **kwargs: send("set_progress", args, kwargs)
+        self.log_message = lambda *args, **kwargs: send("log_message", args, kwargs)
+        self.is_running = self.has_launched = False
+
+
+def relay_to(send: Callable[..., None]) -> None:
+    """Have this context's progress and toasts go to `send`, whose arguments are for `replay`."""
+    if (variable := _variable("blocks", "progress and toasts")) is not None:
+        variable.set(_Relay(send))
+
+
+def replay(method: str, args: Any, kwargs: Any) -> None:
+    if (blocks := _local("blocks", "progress and toasts")) is not None:
+        try:
+            getattr(blocks._queue, method)(*args, **kwargs)
+        except AttributeError:
+            warn_missing(f"Queue.{method}", "progress and toasts from a worker")
+
+
+def make_progress_picklable() -> None:
+    if "gradio.helpers" in sys.modules:
+        _leave_iterators_behind()
+
+
+@functools.cache
+def _leave_iterators_behind() -> None:
+    """A `gr.Progress` holds the iterators that it tracks, which cannot be pickled."""
+    tracked = private_name("gradio.helpers", "TrackedIterable", "progress from a worker")
+    if tracked is not None:
+        copyreg.pickle(
+            tracked, lambda t: (object.__new__, (tracked,), vars(t) | {"iterable": None, "_tqdm": None})
+        )
 
 
 def open_blocks() -> Any:

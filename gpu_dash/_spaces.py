@@ -6,9 +6,14 @@ feature that needs it, with a warning.
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib
 import pickle
+import sys
+import threading
 from collections.abc import Callable
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
@@ -25,7 +30,98 @@ def gpu(function: Callable[..., Any], duration: Callable[..., int | None], size:
     import spaces
 
     # Older releases take no size.
-    return spaces.GPU(function, duration=duration, **({} if size is None else {"size": size}))
+    decorated = spaces.GPU(function, duration=duration, **({} if size is None else {"size": size}))
+    cache = private_name("spaces.zero.decorator", "decorated_cache", "freeing per-request functions")
+    if cache is not None:
+        # It would keep every function for ever. At launch, the client checks only that it is not empty.
+        cache[load] = load
+        cache.pop(function, None)
+        cache.pop(decorated, None)
+    return decorated
+
+
+def in_worker() -> bool:
+    """Whether this is a worker of the client's, as under a bare `spaces.GPU`: a GPU is already held."""
+    return bool(private_name("spaces.zero.wrappers", "forked", "calls nested in spaces.GPU"))
+
+
+def hollow_tensors() -> Any:
+    """A mapping from each tensor on `cuda` to its real values, or to `None` once those are packed."""
+    if "torch" not in sys.modules:
+        return {}
+    hollow = private_name("spaces.zero.torch.patching", "cuda_aliases", "its care of packed weights")
+    return {} if hollow is None else hollow
+
+
+class Request:
+    """One call's dealings with the scheduler, which the client keeps to itself."""
+
+    def __init__(self, is_wanted: Callable[[], bool]) -> None:
+        self.is_wanted = is_wanted
+        self.token: str | None = None
+        self.released = False
+
+    def release(self) -> None:
+        """Give the GPU back, if the client has failed without doing so."""
+        release = private_name("spaces.zero.client", "release", "releasing a GPU that the client forgot")
+        if self.token is not None and not self.released and release is not None:
+            with contextlib.suppress(Exception):  # The platform takes it back when the reservation ends.
+                release(self.token, fail=True, allow_404=True)
+
+
+_request: ContextVar[Request | None] = ContextVar("gpu_dash_request", default=None)
+
+
+def follow_request(is_wanted: Callable[[], bool]) -> Request:
+    """Follow the request that this context is about to make. It leaves the queue once it is not wanted."""
+    with _hooking:
+        _hook_client()
+    request = Request(is_wanted)
+    _request.set(request)
+    return request
+
+
+class _Connection:
+    """What the client asks, while it queues, to learn whether its visitor is still there."""
+
+    def __init__(self, request: Request, event: Any) -> None:
+        self._request, self._event = request, event
+
+    @property
+    def alive(self) -> bool:
+        return self._request.is_wanted() and (self._event is None or self._event.alive)
+
+
+_hooking = threading.Lock()
+
+
+@functools.cache
+def _hook_client() -> None:
+    """Each hook passes straight through for a request that is not ours."""
+    client: Any = importlib.import_module("spaces.zero.client")
+    get_event = private_name("spaces.zero.client", "get_event", "leaving ZeroGPU's queue on Stop")
+    schedule = private_name("spaces.zero.client", "schedule", "releasing a GPU that the client forgot")
+    release = private_name("spaces.zero.client", "release", "releasing a GPU that the client forgot")
+
+    def get_connection() -> Any:
+        request = _request.get()
+        return get_event() if request is None else _Connection(request, get_event())
+
+    def schedule_and_note(*args: Any, **kwargs: Any) -> Any:
+        grant = schedule(*args, **kwargs)
+        if (request := _request.get()) is not None:
+            request.token = getattr(grant, "allowToken", None)
+        return grant
+
+    def release_and_note(*args: Any, **kwargs: Any) -> Any:
+        if (request := _request.get()) is not None:
+            request.released = True
+        return release(*args, **kwargs)
+
+    if get_event is not None:
+        client.get_event = get_connection
+    if schedule is not None and release is not None:
+        client.schedule, client.release = schedule_and_note, release_and_note
 
 
 def exempt_from_auto_wrap(function: Callable[..., Any]) -> None:

@@ -7,11 +7,11 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from . import failures
 from .failures import Failure
+from .mailboxes import Mailbox
 from .records import CallRecord, Outcome, Source
 from .status import Status, Terms
 
@@ -19,6 +19,7 @@ log = logging.getLogger("gpu_dash")
 
 _RELEASE_WAIT_S = {"time_limit": 0.02, "cancelled": 0.02, "memory_limit": 0.5}
 """How long a stopped call's caller lingers, so that its next call usually finds the slot and memory free."""
+_ALL_GRACE_S = 1.0
 
 
 class Item(NamedTuple):
@@ -55,9 +56,9 @@ class Call:
         self.fallback_reason: Outcome | None = None
         self.record: CallRecord | None = None
         self.released = threading.Event()
-        self.resume: SimpleQueue[None] = SimpleQueue()
+        self.resume: Mailbox[None] = Mailbox()
         """Lets a stream that is parked at a `yield` take its next step, or notice that it is stopped."""
-        self._inbox: SimpleQueue[Item | None] = SimpleQueue()
+        self._inbox: Mailbox[Item | None] = Mailbox()
         self._ending = Ending()
         self._first_output_at: float | None = None
         self._unsettled = threading.Lock()
@@ -75,6 +76,17 @@ class Call:
             return "waiting"
         return "starting" if self.status.started_at is None else "running"
 
+    def use_status(self, status: Status, in_worker: bool) -> None:
+        self.status, self.in_worker = status, in_worker
+        if self.settled:  # Its stop was written to the old one.
+            status.cancelled_at = time.monotonic()
+
+    def start_over(self) -> None:
+        """The call was refused before it ran, and is to be submitted again."""
+        self.admitted, self.size = False, None
+        self.use_status(Status(), in_worker=False)
+        self.released.clear()
+
     def emit(self, value: Any) -> None:
         self._first_output_at = self._first_output_at or time.monotonic()
         self._inbox.put(Item(value))
@@ -84,7 +96,8 @@ class Call:
         if not self._unsettled.acquire(blocking=False):
             return False
         self.record = self._record(ending.failure)
-        if self.record.outcome == "cancelled":
+        self.instead = None
+        if ending.failure is not None and not self.status.stopping:
             self.status.cancelled_at = time.monotonic()
         self._keep(self.record)
         self._ending = ending
@@ -108,19 +121,45 @@ class Call:
     def cancel(self, why: str) -> bool:
         return not self.settled and self.fail(failures.cancelled(self.terms.name, why))
 
+    def stop_at_once(self, failure: Failure) -> bool:
+        """Stop it as if its time to clean up had already run out."""
+        if stopped := self.fail(failure):
+            self.status.cancelled_at = time.monotonic() - _ALL_GRACE_S
+        return stopped
+
     def receive(self) -> Item | None:
         """Wait for the next item, or `None` once the call is settled and `conclude` is due."""
         while (item := self._inbox.get()) is not None:
-            # A slow caller is not made to read the backlog of a stream that was stopped.
-            if self.record is None or self.record.outcome not in ("time_limit", "cancelled"):
+            if self._wants_items():
                 return item
         return None
 
-    def conclude(self) -> Any:
+    async def await_item(self) -> Item | None:
+        """`receive`, for a coroutine. It does the lingering too, which must not block a loop."""
+        import asyncio
+
+        await self._inbox.arrival()
+        while (item := self._inbox.get()) is not None:
+            if self._wants_items():
+                return item
+            await self._inbox.arrival()
+        until = time.monotonic() + self._linger_s()
+        while not self.released.is_set() and time.monotonic() < until:
+            await asyncio.sleep(0.001)
+        return None
+
+    def _wants_items(self) -> bool:
+        """A slow caller is not made to read the backlog of a stream that was stopped."""
+        return self.record is None or self.record.outcome not in ("time_limit", "cancelled")
+
+    def _linger_s(self) -> float:
+        return 0 if self.record is None else _RELEASE_WAIT_S.get(self.record.outcome, 0)
+
+    def conclude(self, linger: bool = True) -> Any:
         """Return or raise what the caller is due."""
         (failure, value, error), self._ending = self._ending, Ending()
         if failure is not None and failure.toast is not None:
-            self.released.wait(_RELEASE_WAIT_S.get(failure.outcome, 0))
+            self.released.wait(self._linger_s() if linger else 0)
             error = failure.as_error()
             if failure.outcome != "cancelled":
                 log.warning("%s", failure.message)

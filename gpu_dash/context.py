@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
+from collections.abc import Iterator
 from contextvars import ContextVar
 
 from .records import Priority
@@ -89,6 +91,16 @@ def enclosing_context() -> GPUContext | None:
         return _of_worker
     context = CURRENT.get()
     return context if context is not None and context._status.ended_at is None else None
+
+
+@contextlib.contextmanager
+def entered(context: GPUContext) -> Iterator[None]:
+    outer = CURRENT.get()
+    CURRENT.set(context)
+    try:
+        yield
+    finally:
+        CURRENT.set(outer)
 
 
 def set_worker_context(context: GPUContext) -> None:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, overload
 
-from . import _spaces
+from . import _spaces, shapes
 from .errors import SettingsError
 from .functions import Function
 from .manager import GPUResourceManager, get_gpu_manager
@@ -27,6 +26,9 @@ def zerogpu_decorator(
     memory_mb: float | None = None,
     duration: Duration | None = None,
     size: Literal["large", "xlarge"] | None = None,
+    check: Callable[..., object] | None = None,
+    fallback: Callable[..., Any] | None = None,
+    isolate: bool = False,
     name: str | None = None,
     manager: GPUResourceManager | None = None,
     enable_queue: bool | None = None,
@@ -39,6 +41,9 @@ def zerogpu_decorator(
     memory_mb: float | None = None,
     duration: Duration | None = None,
     size: Literal["large", "xlarge"] | None = None,
+    check: Callable[..., object] | None = None,
+    fallback: Callable[..., Any] | None = None,
+    isolate: bool = False,
     name: str | None = None,
     manager: GPUResourceManager | None = None,
     enable_queue: bool | None = None,
@@ -52,11 +57,14 @@ def zerogpu_decorator(
     memory_mb: float | None = None,
     duration: Duration | None = None,
     size: Literal["large", "xlarge"] | None = None,
+    check: Callable[..., object] | None = None,
+    fallback: Callable[..., Any] | None = None,
+    isolate: bool = False,
     name: str | None = None,
     manager: GPUResourceManager | None = None,
     enable_queue: bool | None = None,
 ) -> Callable[..., Any]:
-    """Run a function or generator on a GPU under time and memory limits, and record every call.
+    """Run a function or generator, plain or async, on a GPU under limits, and record every call.
 
         @zerogpu_decorator(time_limit=30, memory_mb=4096)
         def generate(prompt, gpu_context): ...
@@ -69,12 +77,23 @@ def zerogpu_decorator(
         memory_mb: Working memory on top of what was loaded before the call: VRAM on a GPU, RAM on a CPU.
         duration: The ZeroGPU reservation, or a callable that works it out from the same arguments.
         size: The ZeroGPU size, as for `spaces.GPU`.
+        check: Is given the same arguments before any GPU is asked for, and raises to reject them.
+        fallback: Is given the same arguments, on the CPU, when no GPU can be had. It needs its own weights.
+        isolate: Off ZeroGPU, run in a forked worker that can be killed, and not on a thread.
         name: The label in the stats, in place of the function's qualified name.
         manager: The manager to use, in place of the shared one.
         enable_queue: Ignored, as `spaces.GPU` ignores it.
     """
     options = Options.checked(
-        priority=priority, time_limit=time_limit, memory_mb=memory_mb, duration=duration, size=size, name=name
+        priority=priority,
+        time_limit=time_limit,
+        memory_mb=memory_mb,
+        duration=duration,
+        size=size,
+        check=check,
+        fallback=fallback,
+        isolate=isolate,
+        name=name,
     )
     if manager is not None and not isinstance(manager, GPUResourceManager):
         raise SettingsError(f"manager must be a GPUResourceManager, not {manager!r}.")
@@ -85,22 +104,8 @@ def zerogpu_decorator(
                 f"zerogpu_decorator takes a function, and its options by keyword, but it was given "
                 f"{target!r}. Say which you mean: duration=…, time_limit=…, memory_mb=… or size=…."
             )
-        if inspect.iscoroutinefunction(target) or inspect.isasyncgenfunction(target):
-            raise TypeError("zerogpu_decorator takes plain functions and generators, as spaces.GPU does.")
-        return _wrap(Task(Function(target), options, (manager or get_gpu_manager())._engine))
+        wrapper = shapes.wrap(Task(Function(target), options, (manager or get_gpu_manager())._engine))
+        _spaces.exempt_from_auto_wrap(wrapper)
+        return wrapper
 
     return decorate if function is None else decorate(function)
-
-
-def _wrap(task: Task) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return task.call(args, kwargs)
-
-    def stream(*args: Any, **kwargs: Any) -> Any:
-        return (yield from task.stream(args, kwargs))
-
-    # Gradio streams only from a real generator function.
-    wrapper = stream if task.function.streams else call
-    task.function.disguise(wrapper)
-    _spaces.exempt_from_auto_wrap(wrapper)
-    return wrapper

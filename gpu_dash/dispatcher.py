@@ -10,7 +10,10 @@ from . import failures
 from .admission import Admission, LineFull, NeverFits, Pool, Request
 from .calls import Call, Ending
 from .devices.base import Reading
-from .runners import watchdog
+from .runners import container, watchdog
+
+FALLBACK_POOL = "fallback"
+"""The CPU, with slots of its own: a fallback must not wait in the line that it was turned away from."""
 
 
 class _Entry(NamedTuple):
@@ -21,8 +24,10 @@ class _Entry(NamedTuple):
 
 
 class Dispatcher:
-    def __init__(self, readings: list[Reading], slots: float, max_waiting: int) -> None:
-        pools = {reading.device: Pool(slots) for reading in readings}
+    def __init__(
+        self, readings: list[Reading], slots: float, fallback_slots: float, max_waiting: int
+    ) -> None:
+        pools = {reading.device: Pool(slots) for reading in readings} | {FALLBACK_POOL: Pool(fallback_slots)}
         self._admission = Admission(pools, max_waiting)
         self._lock = threading.Lock()
         self._entries: dict[str, _Entry] = {}
@@ -69,9 +74,10 @@ class Dispatcher:
         admitted = []
         with self._lock:
             for reading in readings:
-                if reading.device in self._admission.pools and reading.total_mb is not None:
+                if reading.total_mb is not None:
                     free_mb = reading.total_mb if reading.free_mb is None else reading.free_mb
-                    admitted += self._admission.measure(reading.device, reading.total_mb, free_mb)
+                    for pool in self._pools_on(reading.device):
+                        admitted += self._admission.measure(pool, reading.total_mb, free_mb)
         self._start(admitted)
 
     def calls(self) -> list[Call]:
@@ -81,8 +87,10 @@ class Dispatcher:
 
     def reserved_mb(self, device: str) -> float:
         with self._lock:
-            pool = self._admission.pools.get(device)
-            return 0 if pool is None else pool.reserved_mb
+            return sum(self._admission.pools[pool].reserved_mb for pool in self._pools_on(device))
+
+    def _pools_on(self, device: str) -> list[str]:
+        return [pool for pool in self._admission.pools if _device_of(pool) == device]
 
     def _start(self, admitted: list[Request]) -> None:
         for request in admitted:
@@ -90,9 +98,10 @@ class Dispatcher:
             if entry is None or request.granted is None:
                 continue  # Its caller has already given the room back.
             call = entry.call
-            if request.granted != call.terms.device:
-                call.terms = call.terms._replace(device=request.granted)
+            if (device := _device_of(request.granted)) != call.terms.device:
+                call.terms = call.terms._replace(device=device)
             call.admitted = True
+            container.wake()
             try:
                 entry.start()
             except Exception as error:  # No new thread could be started, say.
@@ -117,3 +126,7 @@ class Dispatcher:
 
     def _refuse(self, call: Call, why: str) -> None:
         call.refuse(Ending(failures.busy(f"{call.terms.name} {why}")))
+
+
+def _device_of(pool: str) -> str:
+    return "cpu" if pool == FALLBACK_POOL else pool

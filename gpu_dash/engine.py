@@ -16,6 +16,7 @@ from .devices import host, inventory
 from .devices.base import Reading
 from .dispatcher import Dispatcher
 from .history import History, Sample
+from .runners import container
 from .settings import Settings
 from .status import Terms
 
@@ -30,6 +31,8 @@ class Engine:
         self.settings = settings
         self.on_zerogpu = enable_gpu and environment.is_zerogpu()
         self.max_concurrent = settings.max_concurrent or (None if self.on_zerogpu else _DEFAULT_SLOTS)
+        if settings.disable:
+            self.max_concurrent = None
         self._enable_gpu = enable_gpu
         self._reset()
         _engines.add(self)
@@ -50,8 +53,10 @@ class Engine:
                 if self._dispatcher is None:
                     readings = self._read_devices([])
                     self._gpus = tuple(r.device for r in readings if r.device != "cpu")
-                    slots = self.max_concurrent or math.inf
-                    self._dispatcher = Dispatcher(readings, slots, self.settings.max_waiting)
+                    slots = self.max_concurrent or math.inf, self.max_concurrent or _DEFAULT_SLOTS
+                    self._dispatcher = Dispatcher(readings, *slots, self.settings.max_waiting)
+                    if not self.settings.disable:
+                        container.include(self._dispatcher)
         return self._dispatcher
 
     @property
@@ -63,6 +68,8 @@ class Engine:
         return self.gpus[0] if self.gpus else "cpu"
 
     def open(self, terms: Terms) -> Call:
+        if self.settings.disable:
+            return Call(terms._replace(time_limit=math.inf, memory_mb=None), "python", lambda record: None)
         self.history.start()
         with self._counting:
             self.total_requests += 1

@@ -11,8 +11,6 @@ from . import errors
 from .records import Outcome
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
-_ENTRY = os.path.join(_PACKAGE, "runners", "interrupt.py")
-"""The last frame of ours before the user's function."""
 _MAX_MESSAGE = 2000
 _MAX_FRAMES = 30
 _MAX_CAUSES = 3
@@ -54,6 +52,20 @@ def memory_limit(name: str, limit_mb: float, advice: str, frames: str | None = N
     return ours("memory_limit", f"{name} {fact} {advice}", f"This request {fact}", frames)
 
 
+def container_full(name: str, limit_mb: float, free_mb: float) -> Failure:
+    return ours(
+        "memory_limit",
+        f"{name} was stopped to save the app: the container had {free_mb:.0f} MB of its {limit_mb:.0f} MB of "
+        "RAM left. It was the newest call of the lowest priority, and may not be the one that used the RAM. "
+        "Lower GPU_DASH_MAX_CONCURRENT, or keep less in RAM.",
+        "This request was stopped, as the app was running out of memory.",
+    )._replace(error_type="MemoryLimitExceeded (container)")
+
+
+def worker_died(name: str, how: str) -> Failure:
+    return ours("worker_died", f"The worker of {name} {how}.", "This request's worker stopped unexpectedly.")
+
+
 def busy(message: str) -> Failure:
     return ours("busy", message, "The app has no room for this request right now. Try again in a moment.")
 
@@ -69,6 +81,21 @@ def unpicklable(name: str, what: str, error: Exception) -> Failure:
 
 def raised(error: BaseException, outcome: Outcome = "error") -> Failure:
     return Failure(outcome, type(error).__name__, message_of(error), frames_of(error))
+
+
+_OUT_OF_MEMORY = (
+    "CUDA out of memory",
+    "CUDA error: out of memory",
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    "NVML_SUCCESS == r",  # On MIG, torch trips this assertion while it words the error.
+    "DefaultCPUAllocator: can't allocate memory",
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and any(s in message_of(error) for s in _OUT_OF_MEMORY)
 
 
 def message_of(error: BaseException) -> str:
@@ -95,13 +122,11 @@ def frames_of(error: BaseException) -> str | None:
     return "\n\nwhich led to:\n\n".join(reversed(parts))
 
 
-def frames_at(frame: FrameType | None) -> str | None:
-    """Format where a running thread is."""
-    if frame is None:
-        return None
-    stack = traceback.extract_stack(frame)
-    entry = next((i for i, f in enumerate(stack) if f.filename == _ENTRY), 0)
-    return _format(stack[entry:]).rstrip() or None
+def frames_at(frames: list[FrameType]) -> str | None:
+    """Format where a running function is."""
+    return (
+        _format(traceback.StackSummary.extract((frame, frame.f_lineno) for frame in frames)).rstrip() or None
+    )
 
 
 def _format(frames: list[traceback.FrameSummary]) -> str:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import functools
 import inspect
+import types
+import typing
 from collections.abc import Callable
 from typing import Any
 
+from . import environment
 from .context import GPUContext
 
 PARAMETER = "gpu_context"
@@ -18,7 +21,8 @@ Kwargs = dict[str, Any]
 class Function:
     def __init__(self, target: Callable[..., Any]) -> None:
         self.target = target
-        self.streams = inspect.isgeneratorfunction(target)
+        self.is_async = inspect.iscoroutinefunction(target) or inspect.isasyncgenfunction(target)
+        self.streams = inspect.isgeneratorfunction(target) or inspect.isasyncgenfunction(target)
         try:
             self._signature: inspect.Signature | None = inspect.signature(target)
         except ValueError:  # Some built-ins have none.
@@ -58,8 +62,20 @@ class Function:
         target = self.target
         functools.update_wrapper(wrapper, target, updated=("__dict__",) if inspect.isroutine(target) else ())
         if not hasattr(target, "__name__"):
-            wrapper.__name__ = wrapper.__qualname__ = type(target).__name__
-        hints = getattr(target, "__annotations__", {}) if inspect.isroutine(target) else {}
-        wrapper.__annotations__ = {key: hint for key, hint in hints.items() if key != PARAMETER}
+            # The API name that it has under spaces.GPU, which differs by platform.
+            name = "gradio_handler" if environment.is_zerogpu() else type(target).__name__
+            wrapper.__name__ = wrapper.__qualname__ = name
+        wrapper.__annotations__ = self._hints()
         if self._signature is not None:
             vars(wrapper)["__signature__"] = self._signature.replace(parameters=self._visible)
+
+    def _hints(self) -> dict[str, Any]:
+        target = self.target
+        source = target if inspect.isroutine(target) else type(target).__call__
+        hints = {k: hint for k, hint in getattr(source, "__annotations__", {}).items() if k != PARAMETER}
+        if source is target:
+            return hints
+        try:  # A callable object has no globals of its own, in which Gradio could resolve them.
+            return typing.get_type_hints(types.SimpleNamespace(__annotations__=hints, __wrapped__=source))
+        except Exception:
+            return {}

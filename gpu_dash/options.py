@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -57,9 +58,29 @@ def _name(value: object) -> str:
     return value
 
 
+def _function(value: object) -> Callable[..., Any]:
+    if not callable(value):
+        raise ValueError("must be a function of the same arguments")
+    return value
+
+
+def _check(value: object) -> Callable[..., Any]:
+    """Calling any other kind would run none of its code, so every input would pass."""
+    kinds = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+    if any(is_kind(value) for is_kind in kinds):
+        raise ValueError("must be a plain function, with no async or yield")
+    return _function(value)
+
+
+def _flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("must be True or False")
+    return value
+
+
 def check_ceiling(option: str, memory_mb: float | None, priority: Priority, settings: Settings) -> None:
     ceiling = settings._memory_ceiling(priority)
-    if memory_mb is not None and ceiling is not None and memory_mb > ceiling:
+    if memory_mb is not None and ceiling is not None and memory_mb > ceiling and not settings.disable:
         raise SettingsError(
             f"{option}={memory_mb:g} is above the {ceiling:g} MB ceiling of {priority} priority. "
             f"Ask for less, use a higher priority, or raise {priority}_memory_mb in the settings."
@@ -73,6 +94,9 @@ class Options:
     memory_mb: float | None
     duration: int | Callable[..., Seconds | None] | None
     size: str | None
+    check: Callable[..., Any] | None
+    fallback: Callable[..., Any] | None
+    isolate: bool | None
     name: str | None
 
     @classmethod
@@ -82,6 +106,9 @@ class Options:
             "memory_mb": quantities.megabytes,
             "duration": lambda value: value if callable(value) else duration(value),
             "size": _size,
+            "check": _check,
+            "fallback": _function,
+            "isolate": _flag,
             "name": _name,
         }
         values = {key: None if given[key] is None else read(key, given[key], readers[key]) for key in readers}

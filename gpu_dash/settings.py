@@ -75,6 +75,8 @@ class Settings:
     high_memory_mb: float | None = _setting(None, quantities.megabytes)
     normal_memory_mb: float | None = _setting(None, quantities.megabytes)
     low_memory_mb: float | None = _setting(None, quantities.megabytes)
+    stop_on_disconnect: bool = _setting(False, quantities.switch)
+    disable: bool = _setting(False, quantities.switch)
     retention_days: int = _setting(90, quantities.count)
     store_error_text: bool = _setting(False, quantities.switch)
 

@@ -1,23 +1,27 @@
-"""A decorated function, and the caller's side of each call to it."""
+"""A decorated function: its options, its runner, and the steps from a call to its admission."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Generator
+import math
+import time
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-from . import failures, options
+from . import _gradio, _spaces, failures, options
 from .calls import Call, Ending
-from .context import enclosing_context
+from .context import GPUContext, enclosing_context
+from .dispatcher import FALLBACK_POOL
 from .engine import Engine
+from .errors import SettingsError
 from .functions import Args, Function, Kwargs
 from .options import Options
-from .runners import pool
-from .runners.base import Refused, Runner
+from .runners import fallback, watchdog
+from .runners.base import Job, Refused, Runner, Start
+from .runners.process import ProcessRunner
 from .runners.thread import ThreadRunner
 from .runners.zerogpu import ZeroGPURunner
-from .status import Terms
+from .status import Status, Terms
 
 _MAX_NAME = 200
 
@@ -32,60 +36,98 @@ class Task:
         self._options = given
         self._engine = engine
         self._duration = Function(given.duration) if callable(given.duration) else None
-        self._runner: Runner = (
-            ZeroGPURunner(function, given.size) if engine.on_zerogpu else ThreadRunner(function)
-        )
+        self._check = None if given.check is None else Function(given.check)
+        self._fallback = None if given.fallback is None else self._fallback_runner(Function(given.fallback))
+        self._runner = self._choose_runner()
 
-    def call(self, args: Args, kwargs: Kwargs) -> Any:
-        if (context := enclosing_context()) is not None:
-            return self.function.bind(args, kwargs, context)()
-        call = self._open()
-        try:
-            self._submit(call, args, kwargs)
-            call.receive()
-            return call.conclude()
-        finally:
-            call.cancel("its caller was interrupted")
+    def _choose_runner(self) -> Runner:
+        if self._engine.on_zerogpu:
+            return ZeroGPURunner(self.function, self._options.size)
+        if self._options.isolate and not self._engine.settings.disable:
+            return ProcessRunner(self.function)
+        if self.function.is_async:
+            from .runners.loop import LoopRunner  # Other programs are spared the import of asyncio.
 
-    def stream(self, args: Args, kwargs: Kwargs) -> Generator[Any, None, Any]:
-        if (context := enclosing_context()) is not None:
-            return (yield from self.function.bind(args, kwargs, context)())
-        call = self._open()
-        try:
-            self._submit(call, args, kwargs)
-            while (item := call.receive()) is not None:
-                yield item.value
-                call.resume.put(None)
-            return call.conclude()
-        finally:
-            call.cancel("its stream was closed")
+            return LoopRunner(self.function)
+        return ThreadRunner(self.function)
 
-    def _open(self) -> Call:
+    def _fallback_runner(self, function: Function) -> Runner:
+        if function.streams and not self.function.streams:
+            raise SettingsError(f"fallback must return a result, as {self._name} does, and not yield.")
+        return fallback.FallbackRunner(function, self.function.streams)
+
+    def inline_context(self, args: Args, kwargs: Kwargs) -> GPUContext | None:
+        """The context to run in, if the function is simply to be called where its caller is."""
+        engine, context = self._engine, enclosing_context()
+        if context is None and (_spaces.in_worker() if engine.on_zerogpu else engine.settings.disable):
+            device = "cuda:0" if engine.on_zerogpu else engine.default_device
+            status = Status()
+            status.started_at = time.monotonic()
+            context = GPUContext(Terms(self._name, self._options.priority, device, math.inf, None), status)
+        if context is not None and self._check is not None:
+            self._check.bind(args, kwargs, None)()
+        return context
+
+    def open(self) -> Call:
         engine, given = self._engine, self._options
         limits = given.limit_s(engine.settings, None), given.limit_mb(engine.settings)
         return engine.open(Terms(self._name, given.priority, engine.default_device, *limits))
 
-    def _submit(self, call: Call, args: Args, kwargs: Kwargs) -> None:
+    def submit(self, call: Call, args: Args, kwargs: Kwargs) -> None:
+        """Have the call run, or settle it. Either way its caller then waits on it."""
         engine, given = self._engine, self._options
         try:
-            if (duration_s := self._duration_s(args, kwargs)) is not None:
+            if self._check is not None:
+                self._check.bind(args, kwargs, None)()
+        except Exception as error:
+            call.settle(Ending(failures.raised(error, "rejected"), error=error))
+            return
+        self._stop_with_visitor(call)
+        if call.settled:
+            return
+        try:
+            duration_s = self._duration_s(args, kwargs)
+            if duration_s is not None and not engine.settings.disable:
                 call.terms = call.terms._replace(time_limit=given.limit_s(engine.settings, duration_s))
-            work = self._runner.prepare(call, args, kwargs, given.reservation_s(duration_s))
+            job = Job(call, args, kwargs, given.reservation_s(duration_s), self._finish)
+            if self._fallback is not None:
+                call.instead = partial(self._fall_back, call, self._fallback.prepare(job))
+            start = self._runner.prepare(job)
         except Refused as refusal:
             call.fail(refusal.failure)
-            return
         except Exception as error:
             call.settle(Ending(failures.raised(error), error=error))
+        else:
+            engine.dispatcher.submit(
+                call, start, devices=(call.terms.device,), wait_s=engine.settings.max_wait_s
+            )
+
+    def _finish(self, call: Call, ending: Ending) -> Callable[[], object]:
+        self._engine.dispatcher.release(call)
+        refused = ending.failure is not None and ending.failure.outcome in fallback.REASONS
+        return partial(call.refuse if refused else call.settle, ending)
+
+    def _fall_back(self, call: Call, start: Start) -> None:
+        call.start_over()
+        wait_s = time.monotonic() - call.made_at + self._engine.settings.max_wait_s
+        self._engine.dispatcher.submit(call, start, devices=(FALLBACK_POOL,), wait_s=wait_s)
+
+    def _stop_with_visitor(self, call: Call) -> None:
+        """Gradio's Stop only abandons the thread of a plain function, so we have to notice it ourselves."""
+        event = _gradio.current_event()
+        if event is None:
             return
 
-        def job() -> Any:
-            ending = work()
-            engine.dispatcher.release(call)
-            return partial(call.settle, ending)
+        def check(now: float) -> None:
+            if event.was_stopped():
+                call.cancel("the visitor stopped it")
+            elif self._engine.settings.stop_on_disconnect and event.has_lost_its_visitor():
+                call.cancel("the visitor left")
+            if call.settled:
+                watchdog.unwatch(check)
 
-        engine.dispatcher.submit(
-            call, partial(pool.submit, job), devices=(call.terms.device,), wait_s=engine.settings.max_wait_s
-        )
+        check(0)
+        watchdog.watch(check)
 
     def _duration_s(self, args: Args, kwargs: Kwargs) -> int | None:
         given = self._options

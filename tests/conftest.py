@@ -1,11 +1,12 @@
 import os
 import shutil
+from functools import partial
 
 import pytest
 
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 
-from gpu_dash import GPUResourceManager, environment
+from gpu_dash import GPUResourceManager, environment, zerogpu_decorator
 from gpu_dash import manager as manager_module
 
 
@@ -52,6 +53,17 @@ def manager():
     manager_module._shared = made = GPUResourceManager(enable_gpu=environment.is_emulated())
     yield made
     made.cleanup_all()
+
+
+@pytest.fixture(params=["zerogpu"] if environment.is_emulated() else ["thread", "process"])
+def runner(request):
+    return request.param
+
+
+@pytest.fixture
+def decorate(runner, manager):
+    """`zerogpu_decorator`, once for each runner that this process has."""
+    return partial(zerogpu_decorator, isolate=runner == "process")
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 from support.processes import ROOT, python
 
 from gpu_dash import environment
-from gpu_dash.devices import host
+from gpu_dash.devices import cgroups
 
 GB = 2**30
 
@@ -163,4 +163,4 @@ def test_the_containers_limit_is_read_and_page_cache_counts_as_free(tmp_path, me
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"{text}\n")
 
-    assert list(host.cgroup_limits(tmp_path)) == [(4 * GB, GB)]
+    assert [(group.limit, group.free()) for group in cgroups.limited(tmp_path)] == [(4 * GB, 3 * GB)]

@@ -1,4 +1,4 @@
-"""Time and memory limits, on the thread runner and, under the emulator, on the ZeroGPU runner."""
+"""Time and memory limits, on every runner."""
 
 import contextlib
 import ctypes
@@ -15,7 +15,7 @@ from gradio_client.exceptions import AppError
 from support.waiting import eventually, everything_comes_back, outcomes, states
 from support.work import fill, grow, spin
 
-from gpu_dash import MemoryLimitExceeded, TimeLimitExceeded, environment, zerogpu_decorator
+from gpu_dash import MemoryLimitExceeded, TimeLimitExceeded
 
 pytestmark = pytest.mark.everywhere
 
@@ -43,8 +43,8 @@ def hold_the_gil():
 @pytest.mark.parametrize(
     "work", [spin, sleep, swallow_the_first_interrupt, catch_every_exception, hold_the_gil]
 )
-def test_a_call_that_runs_too_long_is_stopped_and_the_next_one_works(manager, work):
-    @zerogpu_decorator(time_limit=0.3, memory_mb=100, name="generate")
+def test_a_call_that_runs_too_long_is_stopped_and_the_next_one_works(manager, decorate, work):
+    @decorate(time_limit=0.3, memory_mb=100, name="generate")
     def generate(overrun):
         return work() if overrun else "done"
 
@@ -60,9 +60,9 @@ def test_a_call_that_runs_too_long_is_stopped_and_the_next_one_works(manager, wo
     assert manager.recent_calls()[1].run_s >= 0.3
 
 
-def test_the_record_says_where_the_function_was(manager):
+def test_the_record_says_where_the_function_was(manager, decorate):
     with pytest.raises(TimeLimitExceeded):
-        zerogpu_decorator(sleep, time_limit=0.2)()
+        decorate(sleep, time_limit=0.2)()
 
     (record,) = manager.recent_calls()
     assert record.traceback.splitlines()[-1].strip() == "time.sleep(2)"
@@ -70,8 +70,8 @@ def test_the_record_says_where_the_function_was(manager):
 
 
 @pytest.mark.parametrize("pause", [0, 0.01])
-def test_an_endless_stream_is_stopped_after_its_items(manager, pause):
-    @zerogpu_decorator(time_limit=0.4, memory_mb=100)
+def test_an_endless_stream_is_stopped_after_its_items(manager, decorate, pause):
+    @decorate(time_limit=0.4, memory_mb=100)
     def count():
         number = 0
         while True:
@@ -87,8 +87,8 @@ def test_an_endless_stream_is_stopped_after_its_items(manager, pause):
     assert outcomes(manager) == ["time_limit"]
 
 
-def test_an_abandoned_stream_is_freed_at_its_limit(manager):
-    @zerogpu_decorator(time_limit=0.3)
+def test_an_abandoned_stream_is_freed_at_its_limit(manager, decorate):
+    @decorate(time_limit=0.3)
     def tick():
         try:
             while True:
@@ -106,8 +106,8 @@ def test_an_abandoned_stream_is_freed_at_its_limit(manager):
     assert outcomes(manager) == ["time_limit"]
 
 
-def test_a_growing_allocation_is_stopped_and_the_next_call_works(manager):
-    @zerogpu_decorator(memory_mb=100, name="generate")
+def test_a_growing_allocation_is_stopped_and_the_next_call_works(manager, decorate):
+    @decorate(memory_mb=100, name="generate")
     def generate(megabytes):
         grow(megabytes)
 
@@ -121,8 +121,8 @@ def test_a_growing_allocation_is_stopped_and_the_next_call_works(manager):
     assert 100 < manager.recent_calls()[1].peak_memory_mb < 1000
 
 
-def test_a_growing_stream_is_stopped(manager):
-    @zerogpu_decorator(memory_mb=64)
+def test_a_growing_stream_is_stopped(manager, decorate):
+    @decorate(memory_mb=64)
     def hoard():
         held = []
         for _ in range(200):
@@ -134,15 +134,15 @@ def test_a_growing_stream_is_stopped(manager):
     everything_comes_back(manager)
 
 
-def test_one_large_result_over_the_limit_is_not_returned(manager):
+def test_one_large_result_over_the_limit_is_not_returned(manager, decorate):
     with pytest.raises(MemoryLimitExceeded):
-        zerogpu_decorator(lambda: fill(120), memory_mb=50)()
+        decorate(lambda: fill(120), memory_mb=50)()
 
 
-def test_weights_loaded_earlier_are_not_the_calls_memory(manager):
+def test_weights_loaded_earlier_are_not_the_calls_memory(manager, decorate):
     weights = fill(300)
 
-    @zerogpu_decorator(memory_mb=100)
+    @decorate(memory_mb=100)
     def use():
         work = fill(50)
         time.sleep(0.1)
@@ -152,8 +152,8 @@ def test_weights_loaded_earlier_are_not_the_calls_memory(manager):
     assert manager.recent_calls()[0].peak_memory_mb == pytest.approx(50, abs=10)
 
 
-def test_equal_calls_measure_alike_though_malloc_keeps_freed_pages(manager):
-    @zerogpu_decorator
+def test_equal_calls_measure_alike_though_malloc_keeps_freed_pages(manager, decorate):
+    @decorate()
     def small_pieces():
         held = [b"x" * 50_000 for _ in range(3000)]
         time.sleep(0.1)
@@ -165,8 +165,8 @@ def test_equal_calls_measure_alike_though_malloc_keeps_freed_pages(manager):
     assert [record.peak_memory_mb for record in manager.recent_calls()] == [pytest.approx(143, abs=40)] * 3
 
 
-def test_helper_threads_see_that_the_call_was_stopped(manager):
-    @zerogpu_decorator(time_limit=0.2)
+def test_helper_threads_see_that_the_call_was_stopped(manager, decorate):
+    @decorate(time_limit=0.2)
     def with_helper(gpu_context):
         def helper():
             eventually(lambda: gpu_context.cancelled)
@@ -184,33 +184,31 @@ def test_helper_threads_see_that_the_call_was_stopped(manager):
     eventually(Path("noticed").exists)
 
 
-def test_no_limit_can_be_asked_for(manager):
-    assert (
-        zerogpu_decorator(lambda gpu_context: gpu_context.remaining_time, time_limit=math.inf)() == math.inf
-    )
+def test_no_limit_can_be_asked_for(manager, decorate):
+    assert decorate(lambda gpu_context: gpu_context.remaining_time, time_limit=math.inf)() == math.inf
 
 
-def test_a_thread_that_cannot_be_stopped_keeps_its_slot_and_a_worker_is_killed(manager):
+def test_a_thread_that_cannot_be_stopped_keeps_its_slot_and_a_worker_is_killed(manager, decorate, runner):
     os.mkfifo("gate")
 
-    @zerogpu_decorator(time_limit=0.2, memory_mb=77)
+    @decorate(time_limit=0.2, memory_mb=77)
     def stuck():
         os.close(os.open("gate", os.O_RDONLY))
 
     with pytest.raises(TimeLimitExceeded):
         stuck()
 
-    if not environment.is_emulated():
+    if runner == "thread":
         assert states(manager) == ["overdue"]
         assert manager.get_statistics()["total_memory_used_mb"] == 77
         os.close(os.open("gate", os.O_WRONLY))
     everything_comes_back(manager)
 
 
-def test_the_visitor_is_told_why_and_the_log_names_the_option(manager, launch, caplog):
+def test_the_visitor_is_told_why_and_the_log_names_the_option(manager, decorate, launch, caplog):
     with gr.Blocks() as demo:
-        gr.Button().click(zerogpu_decorator(spin, time_limit=0.2), api_name="slow")
-        gr.Button().click(zerogpu_decorator(lambda: grow(), memory_mb=64), api_name="large")
+        gr.Button().click(decorate(spin, time_limit=0.2), api_name="slow")
+        gr.Button().click(decorate(lambda: grow(), memory_mb=64), api_name="large")
     client = Client(launch(demo), verbose=False)
 
     with pytest.raises(AppError, match=r"^This request ran past its 0.2 s time limit and was stopped.$"):

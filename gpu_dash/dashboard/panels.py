@@ -28,7 +28,10 @@ _STATES = {
 
 def environment(engine: Engine, readings: list[Reading], maintainer: bool) -> str:
     gpus = [reading.name for reading in readings if reading.device != "cpu"]
-    if engine.on_zerogpu:
+    if engine.settings.disable:
+        title, firmness = where.label(), "No limits"
+        how = "GPU_DASH_DISABLE is set, so calls are neither limited nor recorded."
+    elif engine.on_zerogpu:
         title, firmness = where.label(), "Hard limits"
         how = "A call that runs too long is interrupted, then its worker is killed. " + (
             "This CPU stands in for the GPU, so memory is sampled RAM and times are not a GPU's."

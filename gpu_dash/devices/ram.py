@@ -7,11 +7,18 @@ that is freed is credited to all: the figure errs low, and no call is stopped on
 from __future__ import annotations
 
 import os
+import sys
 import threading
 
 from . import host
+from .base import MB
+
+if sys.platform != "win32":
+    import resource
 
 _TRIM_ABOVE_MB = 8
+_UNTOUCHED_MB = 256 + 48 * (os.cpu_count() or 1)
+"""The kernel counts address space, which thread stacks and BLAS buffers take and barely touch."""
 
 
 class _Ledger:
@@ -46,7 +53,8 @@ class RamMeter:
     loaded_mb: float | None = None
     total_mb: float | None = None
 
-    def __init__(self) -> None:
+    def __init__(self, hard_limit_mb: float | None = None) -> None:
+        self._outer_bound = None if hard_limit_mb is None else _bound_data(hard_limit_mb)
         self.used_mb: float | None = None
         self.peak_mb: float | None = None
         self.shared = False
@@ -63,10 +71,24 @@ class RamMeter:
             self._ledger.update()
 
     def refused(self, error: BaseException) -> bool:
-        return False
+        return self._outer_bound is not None
 
     def close(self) -> None:
+        if self._outer_bound is not None:
+            resource.setrlimit(resource.RLIMIT_DATA, self._outer_bound)
         if (self.used_mb or 0) > _TRIM_ABOVE_MB:
             host.trim()
         with self._ledger.lock:
             self._ledger.meters.remove(self)
+
+
+def _bound_data(limit_mb: float) -> tuple[int, int] | None:
+    """Have allocations far over the limit fail. Returns the bound to restore, if one was set."""
+    if (data_mb := host.data_mb()) is None:
+        return None
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    bound = int((data_mb + 2 * limit_mb + _UNTOUCHED_MB) * MB)
+    if soft != resource.RLIM_INFINITY and soft <= bound:
+        return None
+    resource.setrlimit(resource.RLIMIT_DATA, (bound, hard))
+    return soft, hard

@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import math
 import mmap
+import os
 import struct
 from collections import deque
 from collections.abc import MutableSequence
@@ -75,11 +76,23 @@ class Board:
         self._free.append(status.slot)
 
 
-_boards: list[Board] = []
+_boards: dict[str, Board] = {}
 
 
-def shared() -> Board:
-    """The one board. Call this before forking."""
-    if not _boards:
-        _boards.append(Board())
-    return _boards[0]
+def own() -> Board:
+    """The board of the calls that this process makes. Call this before forking."""
+    return _boards.get("own") or _boards.setdefault("own", Board())
+
+
+def inherited() -> Board:
+    """In a worker, its parent's board. Only the parent knows which slots are free."""
+    return _boards["inherited"]
+
+
+def _inherit() -> None:
+    if "own" in _boards:
+        _boards["inherited"] = _boards.pop("own")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_inherit)

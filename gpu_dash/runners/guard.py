@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import sys
 import threading
 import time
 import traceback
@@ -32,18 +31,25 @@ class Guard:
     """Made on the thread that runs the function. Its verdict is `status.failure()`.
 
     `on_breach` is told of a broken limit at once, from the watchdog, while the function may still run.
+    `refuse_ram` has the kernel refuse an allocation far over the cap, which binds the whole process.
     """
 
     def __init__(
-        self, terms: Terms, status: Status, on_breach: Callable[[Failure], object] | None = None
+        self,
+        terms: Terms,
+        status: Status,
+        on_breach: Callable[[Failure], object] | None = None,
+        interrupter: Interrupter | None = None,
+        refuse_ram: bool = False,
     ) -> None:
         self.context = GPUContext(terms, status)
-        self.interrupter = Interrupter()
+        self.interrupter = interrupter or Interrupter()
         self.value: Any = None
         self._error: BaseException | None = None
         self._terms = terms
         self._status = status
         self._on_breach = on_breach
+        self._refuse_ram = refuse_ram
         self._lock = threading.Lock()
         self._meter: Meter | None = None
         self._deadline = 0.0
@@ -82,7 +88,7 @@ class Guard:
         terms = self._terms
         try:
             if self.context.device_id is None or environment.is_emulated():
-                self._meter = RamMeter()
+                self._meter = RamMeter(terms.memory_mb if self._refuse_ram else None)
             else:
                 self._meter = CudaMeter(self.context.device_id, terms.memory_mb)
         except Exception:
@@ -109,6 +115,8 @@ class Guard:
         watchdog.unwatch(self._check)
         now = time.monotonic()
         with self._lock:
+            if self._ended:
+                return
             self._ended = True
             self._sample()
             if not self._status.stopping and (failure := self._breach(now) or self._marked()):
@@ -132,8 +140,7 @@ class Guard:
                 return
             self._sample()
             if not status.stopping and (failure := self._breach(now)):
-                frames = failures.frames_at(sys._current_frames().get(self.interrupter.thread_id))
-                failure = failure._replace(traceback=frames)
+                failure = failure._replace(traceback=failures.frames_at(self.interrupter.frames()))
                 status.fail(failure, now)
                 self._interrupt(now)
                 if self._on_breach is not None:
@@ -171,7 +178,7 @@ class Guard:
 
     def _explain(self, error: BaseException) -> Failure:
         terms = self._terms
-        if not _is_out_of_memory(error):
+        if not failures.is_out_of_memory(error):
             return failures.raised(error)
         try:
             capped = self._meter is not None and self._meter.refused(error)
@@ -182,18 +189,3 @@ class Guard:
                 terms.name, terms.memory_mb, terms.memory_advice, failures.frames_of(error)
             )
         return failures.raised(error, "out_of_memory")
-
-
-_OUT_OF_MEMORY = (
-    "CUDA out of memory",
-    "CUDA error: out of memory",
-    "CUBLAS_STATUS_ALLOC_FAILED",
-    "NVML_SUCCESS == r",  # On MIG, torch trips this assertion while it words the error.
-    "DefaultCPUAllocator: can't allocate memory",
-)
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
-        return True
-    return isinstance(error, RuntimeError) and any(s in failures.message_of(error) for s in _OUT_OF_MEMORY)

@@ -12,8 +12,10 @@ import _imp
 import contextlib
 import ctypes
 import logging
+import sys
 import threading
 from collections.abc import Callable, Generator
+from types import FrameType
 from typing import Any
 
 # A prototype of our own: the one on `ctypes.pythonapi` is shared with other libraries.
@@ -48,6 +50,14 @@ class Interrupter:
                     _raise_in_thread(self.thread_id, Interrupt)
             finally:
                 self._lock.release()
+
+    def frames(self) -> list[FrameType]:
+        """Where the function is now, outermost frame first."""
+        frames, frame = [], sys._current_frames().get(self.thread_id)
+        while frame is not None and frame.f_code is not Interrupter.run.__code__:
+            frames.append(frame)
+            frame = frame.f_back
+        return frames[::-1]
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call `function` while armed. Once this returns or raises, no interrupt is pending."""

@@ -9,20 +9,39 @@ from __future__ import annotations
 
 import contextlib
 import glob
+import io
 import os
 import pickle
 import tempfile
+from collections.abc import Callable
 from typing import Any
+
+from .. import _gradio
 
 _ATOMIC_BYTES = 2048
 """A pipe takes 4,096 bytes in one piece. The rest is left for the envelope."""
 
 Parcel = bytes | str
 """A pickle, or the path of a file that holds one."""
+Reducer = Callable[[object], Any]
 
 
-def dumps(value: object) -> bytes:
-    return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+def dumps(value: object, reducer: Reducer | None = None) -> bytes:
+    _gradio.make_progress_picklable()
+    if reducer is None:
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    data = io.BytesIO()
+    _Pickler(data, reducer).dump(value)
+    return data.getvalue()
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, reducer: Reducer) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._reducer = reducer
+
+    def reducer_override(self, value: object) -> Any:
+        return self._reducer(value)
 
 
 def pack(data: bytes, call_id: str) -> Parcel:

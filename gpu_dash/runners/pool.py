@@ -13,19 +13,19 @@ from queue import Empty, SimpleQueue
 
 IDLE_S = 10.0
 
-Job = Callable[[], Callable[[], None]]
+Work = Callable[[], Callable[[], object]]
 """Does the work, and returns the step that wakes its caller.
 
 The thread is back in the pool before that step, so a caller's next call finds it there.
 """
 
-_idle: list[SimpleQueue[Job]] = []
+_idle: list[SimpleQueue[Work]] = []
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.clear)
 
 
-def submit(job: Job) -> None:
+def submit(job: Work) -> None:
     try:
         jobs = _idle.pop()
     except IndexError:
@@ -34,7 +34,7 @@ def submit(job: Job) -> None:
     jobs.put(job)
 
 
-def _serve(jobs: SimpleQueue[Job]) -> None:
+def _serve(jobs: SimpleQueue[Work]) -> None:
     while True:
         try:
             job = jobs.get(timeout=IDLE_S)

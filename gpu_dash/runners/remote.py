@@ -6,32 +6,33 @@ import contextlib
 import math
 import os
 import pickle
-import time
 from collections.abc import Callable, Iterator
 
 import psutil
 
-from .. import failures
-from ..calls import Call, Ending
+from .. import _gradio, failures
+from ..calls import Ending
 from ..failures import Failure
-from ..functions import Args, Function, Kwargs
+from ..functions import Function
 from . import board, parcels, watchdog
-from .base import Refused
+from .base import Job, Refused
 from .guard import CLOSE_GRACE_S
-from .parcels import Parcel
+from .parcels import Parcel, Reducer
 from .worker import Order
 
 KILL_AFTER_S = 0.5
 
 
 class RemoteCall:
-    def __init__(self, function: Function, call: Call, args: Args, kwargs: Kwargs) -> None:
+    def __init__(self, function: Function, job: Job, reducer: Reducer | None = None) -> None:
         self._function = function
-        self._call = call
-        self._arguments = function.name_arguments(args, kwargs)
+        self._job = job
+        self._call = job.call
+        self._reducer = reducer
         self._killed = False
         try:
-            self._pickled = parcels.dumps((args, kwargs))
+            # In one pickle, so that a `progress` argument stays the object that tqdm reports to.
+            self._pickled = parcels.dumps((job.args, job.kwargs, _gradio.capture()), reducer)
         except Exception as error:
             raise Refused(self._blame_argument() or self._unpicklable("An argument", error)) from None
 
@@ -39,29 +40,25 @@ class RemoteCall:
         self,
         send: Callable[[Order], Iterator[Parcel]],
         explain: Callable[[Exception, Failure | None], Ending],
-        duration_s: int | None = None,
     ) -> Ending:
         """`send` gets the order to a worker. `explain` is given what it raised, and the worker's report."""
-        call = self._call
-        status = board.shared().take()
+        call, own_board = self._call, board.own()
+        status = own_board.take()
         if status is None:
             return Ending(failures.busy(f"{call.terms.name} was refused: {board.SLOTS} calls are running."))
-        call.status, call.in_worker = status, True
+        call.use_status(status, in_worker=True)
         watchdog.watch(self._check)
-        ending = Ending()
         try:
-            if not call.settled:  # A cancel before this point did not reach the board.
-                arguments = parcels.pack(self._pickled, call.id)
-                ending = self._receive(send(Order(call.id, status.slot, call.terms, arguments, duration_s)))
+            if call.settled:
+                return Ending()
+            order = Order(call.id, status.slot, call.terms, self._pickled, self._job.duration_s)
+            return self._receive(send(order))
         except Exception as error:
             report = self._report()
-            ending = Ending(report) if report and report.toast else explain(error, report)
-            self._kill()  # A worker that raised is never used again, but its helper threads may run on.
-            parcels.sweep(call.id)
+            return Ending(report) if report and report.toast else explain(error, report)
         finally:
             watchdog.unwatch(self._check)
-            board.shared().give_back(status)
-        return ending
+            own_board.give_back(status)
 
     def _receive(self, sent: Iterator[Parcel]) -> Ending:
         call, value = self._call, None
@@ -73,7 +70,6 @@ class RemoteCall:
                 value = parcels.unpack(parcel)
             except Exception as error:
                 call.fail(self._unpicklable("The result", error))
-                call.status.cancelled_at = time.monotonic()
                 continue
             if self._function.streams:
                 call.emit(value)
@@ -89,7 +85,7 @@ class RemoteCall:
     def _check(self, now: float) -> None:
         """The worker's own watchdog cannot run while C code holds the GIL, so the last word is here."""
         call, status, terms = self._call, self._call.status, self._call.terms
-        if self._killed or status.started_at is None or status.ended_at is not None:
+        if self._killed or not call.in_worker or status.started_at is None or status.ended_at is not None:
             return
         grace_s = CLOSE_GRACE_S if self._function.streams else 0
         stopped_at = min(
@@ -98,24 +94,34 @@ class RemoteCall:
             (status.cancelled_at or math.inf) + grace_s,
         )
         if now >= stopped_at + KILL_AFTER_S:
+            self._killed = True
+            worker = worker_of(call.status.pid)
             call.fail(
                 status.failure() or failures.time_limit(terms.name, terms.time_limit, terms.time_advice)
             )
-            self._kill()
-
-    def _kill(self) -> None:
-        pid, self._killed = self._call.status.pid, True
-        with contextlib.suppress(psutil.Error):
-            if pid is not None and (process := psutil.Process(int(pid))).ppid() == os.getpid():
-                process.kill()
+            kill(worker)
 
     def _blame_argument(self) -> Failure | None:
-        for name, value in self._arguments.items():
+        for name, value in self._function.name_arguments(self._job.args, self._job.kwargs).items():
             try:
-                pickle.loads(parcels.dumps(value))
+                pickle.loads(parcels.dumps(value, self._reducer))
             except Exception as error:
                 return self._unpicklable(f"Argument {name} ({type(value).__name__})", error)
         return None
 
     def _unpicklable(self, what: str, error: Exception) -> Failure:
         return failures.unpicklable(self._call.terms.name, what, error)
+
+
+def worker_of(pid: float | None) -> psutil.Process | None:
+    """The living child of this process that has this id, if there is one."""
+    with contextlib.suppress(psutil.Error):
+        if pid is not None and (process := psutil.Process(int(pid))).ppid() == os.getpid():
+            return process
+    return None
+
+
+def kill(worker: psutil.Process | None) -> None:
+    with contextlib.suppress(psutil.Error):  # psutil also notices an id that has been reused.
+        if worker is not None and worker.ppid() == os.getpid():
+            worker.kill()

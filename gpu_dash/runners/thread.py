@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextvars import copy_context
 from functools import partial
 
-from ..calls import Call, Ending
+from ..calls import Ending
 from ..context import CURRENT
-from ..functions import Args, Function, Kwargs
-from . import torch_modes
+from ..functions import Function
+from . import own_loop, torch_modes
+from .base import Job, Start
 from .guard import Guard
 
 
@@ -17,14 +17,17 @@ class ThreadRunner:
     def __init__(self, function: Function) -> None:
         self._function = function
 
-    def prepare(self, call: Call, args: Args, kwargs: Kwargs, duration_s: int | None) -> Callable[[], Ending]:
-        return partial(copy_context().run, self._run, call, args, kwargs, torch_modes.capture())
+    def prepare(self, job: Job) -> Start:
+        return job.on_a_thread(partial(copy_context().run, self._run, job, torch_modes.capture()))
 
-    def _run(self, call: Call, args: Args, kwargs: Kwargs, modes: torch_modes.Modes | None) -> Ending:
+    def _run(self, job: Job, modes: torch_modes.Modes | None) -> Ending:
+        call, function = job.call, self._function
         guard = Guard(call.terms, call.status, call.fail)
         CURRENT.set(guard.context)
         with torch_modes.enter(modes):
-            for item in guard.run(self._function.bind(args, kwargs, guard.context), self._function.streams):
+            for item in guard.run(
+                own_loop.bind(function, job.args, job.kwargs, guard.context), function.streams
+            ):
                 call.emit(item)
                 # In step with the caller, as a bare generator is: many yield a list, then change it.
                 call.resume.get()

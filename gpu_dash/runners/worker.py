@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
+import logging
 import os
+import sys
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .. import failures
+from .. import _gradio, failures
 from ..context import set_worker_context
 from ..functions import Function
 from ..status import Terms
-from . import board, parcels
+from . import board, own_loop, parcels
 from .guard import Guard
 from .parcels import Parcel
 
 _forked_at: list[float] = []
+_inherited_streams: dict[int, tuple[object, object]] = {}
 
 
 def _note_fork() -> None:
@@ -40,21 +45,24 @@ class Retire(Exception):
     """The worker must not serve another call. Why is on the board."""
 
 
-def serve(function: Function, order: Order) -> Iterator[Parcel]:
-    """Yield the call's result, or each item of its stream. Raises the function's own error, or Retire."""
-    status = board.shared().attach(order.slot)
-    status.forked_at = _forked_at.pop() if _forked_at else None
+def serve(function: Function, order: Order, refuse_ram: bool = False) -> Iterator[bytes]:
+    """Yield the pickled result, or each item of the stream. Raises the function's own error, or Retire."""
+    status = board.inherited().attach(order.slot)
+    if _forked_at:
+        status.forked_at = _forked_at.pop()
+        _reopen_streams()
     status.pid = os.getpid()
     try:
         try:
-            args, kwargs = parcels.unpack(order.arguments)
+            args, kwargs, request = parcels.unpack(order.arguments)
         except Exception as error:
             status.fail(failures.unpicklable(order.terms.name, "An argument", error), time.monotonic())
             raise Retire from None
-        guard = Guard(order.terms, status)
+        _gradio.restore(request)
+        guard = Guard(order.terms, status, refuse_ram=refuse_ram)
         set_worker_context(guard.context)
-        for item in guard.run(function.bind(args, kwargs, guard.context), function.streams):
-            yield from _packed(item, order, status)
+        for item in guard.run(own_loop.bind(function, args, kwargs, guard.context), function.streams):
+            yield from _pickled(item, order, status)
         # An interrupt does not reach helper threads, and may have left any state half changed.
         if guard.interrupter.sent:
             raise Retire
@@ -62,16 +70,36 @@ def serve(function: Function, order: Order) -> Iterator[Parcel]:
             raise own_error
         failure = status.failure()
         if not function.streams and (failure is None or failure.toast is None):
-            yield from _packed(guard.value, order, status)
+            yield from _pickled(guard.value, order, status)
     finally:
         status.detach()
 
 
-def _packed(value: object, order: Order, status: board.SharedStatus) -> Iterator[Parcel]:
+def _pickled(value: object, order: Order, status: board.SharedStatus) -> Iterator[bytes]:
     try:
         data = parcels.dumps(value)
     except Exception as error:
         what = f"The result ({type(value).__name__})"
         status.fail(failures.unpicklable(order.terms.name, what, error), time.monotonic())
     else:
-        yield parcels.pack(data, order.call_id)
+        yield data
+
+
+def _reopen_streams() -> None:
+    """A stream's buffer has a lock, which a thread that the fork left behind may hold for ever."""
+    sys.stdout, sys.stderr = _reopened(sys.stdout), _reopened(sys.stderr)
+    for reference in list(getattr(logging, "_handlerList", ())):
+        if isinstance(handler := reference(), logging.StreamHandler) and "stream" in vars(handler):
+            handler.stream = _reopened(handler.stream)
+
+
+def _reopened(stream: Any) -> Any:
+    if isinstance(stream, io.TextIOWrapper) and id(stream) not in _inherited_streams:
+        with contextlib.suppress(OSError, ValueError):
+            file = io.FileIO(stream.fileno(), "w", closefd=False)
+            fresh = io.TextIOWrapper(
+                io.BufferedWriter(file), stream.encoding, stream.errors, line_buffering=True
+            )
+            # The old one is kept, as collecting it would write the parent's pending text a second time.
+            _inherited_streams[id(stream)] = stream, fresh
+    return _inherited_streams.get(id(stream), (None, stream))[1]

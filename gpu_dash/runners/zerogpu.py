@@ -2,29 +2,37 @@
 
 from __future__ import annotations
 
+import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Iterator
 from contextvars import copy_context
 from functools import partial
+
+import psutil
 
 from .. import _spaces, failures
 from ..calls import Call, Ending
 from ..failures import Failure
-from ..functions import Args, Function, Kwargs
-from . import board, worker
+from ..functions import Function
+from . import packed, parcels, remote, watchdog, worker
+from .base import Job, Start
 from .parcels import Parcel
-from .remote import RemoteCall
 from .worker import Order
 
 _GRANT_TO_WORKER_S = 1.0
 """A reservation starts at the grant, which we cannot see. This is the most that a worker lags it."""
+_HUNG_AFTER_S = 2.0
+"""How long the client gets to notice that its worker has died."""
 
 
 class ZeroGPURunner:
     def __init__(self, function: Function, size: str | None) -> None:
-        board.shared()
         self._function = function
         self._size = size
+        self._workers: dict[float, psutil.Process | None] = {}
+        # A function that is decorated anew for each request would leave an idle worker each time.
+        weakref.finalize(self, _kill_all, self._workers)
 
         def stream(order: Order) -> Iterator[Parcel]:
             yield from _serve(function, order)
@@ -34,28 +42,84 @@ class ZeroGPURunner:
 
         self._on_gpu = _spaces.gpu(stream if function.streams else call, _duration_of, size)
 
-    def prepare(self, call: Call, args: Args, kwargs: Kwargs, duration_s: int | None) -> Callable[[], Ending]:
-        remote = RemoteCall(self._function, call, args, kwargs)
+    def prepare(self, job: Job) -> Start:
+        call = job.call
+        remote_call = remote.RemoteCall(self._function, job, packed.reducer())
         call.size = self._size or _spaces.default_size()
 
-        def send(order: Order) -> Iterator[Parcel]:
-            call.requested_s = _spaces.requested_seconds(duration_s, self._size)
-            sent: Iterable[Parcel] = self._on_gpu(order)
-            return iter(sent)
-
         def run() -> Ending:
-            return remote.run(send, partial(_explain, call, time.monotonic()), duration_s)
+            return remote_call.run(partial(self._send, job), partial(_explain, call, time.monotonic()))
 
-        return partial(copy_context().run, run)
+        return job.on_a_thread(partial(copy_context().run, run))
+
+    def _send(self, job: Job, order: Order) -> Iterator[Parcel]:
+        call = job.call
+        call.requested_s = _spaces.requested_seconds(order.duration_s, self._size)
+        request = _spaces.follow_request(lambda: not call.settled)
+        watch = _DeathWatch(job, request)
+        watchdog.watch(watch.check)
+        try:
+            assert isinstance(order.arguments, bytes)
+            for parcel in self._on_gpu(order._replace(arguments=parcels.pack(order.arguments, call.id))):
+                yield parcel
+                watch.heard_at = time.monotonic()
+        except Exception:
+            request.release()
+            # A worker that raised is never used again, but its helper threads may run on.
+            remote.kill(remote.worker_of(call.status.pid))
+            parcels.sweep(call.id)
+            raise
+        finally:
+            watchdog.unwatch(watch.check)
+        if (pid := call.status.pid) is not None and (call.status.forked_at or pid not in self._workers):
+            for known, process in list(self._workers.items()):
+                if process is None or not process.is_running():
+                    self._workers.pop(known, None)
+            self._workers[pid] = remote.worker_of(pid)
+
+
+class _DeathWatch:
+    """The client hangs, with the GPU held, if its worker dies part-way through a long message."""
+
+    def __init__(self, job: Job, request: _spaces.Request) -> None:
+        self.heard_at = time.monotonic()
+        self._job = job
+        self._request = request
+        self._looked_at = self.heard_at
+
+    def check(self, now: float) -> None:
+        call = self._job.call
+        if now < self._looked_at + _HUNG_AFTER_S / 4:
+            return
+        self._looked_at, pid = now, call.status.pid
+        if pid is None or self._request.released or psutil.pid_exists(int(pid)):
+            self.heard_at = now
+        elif now >= self.heard_at + _HUNG_AFTER_S:
+            watchdog.unwatch(self.check)
+            threading.Thread(target=self._give_up, name="gpu-dash-release", daemon=True).start()
+
+    def _give_up(self) -> None:
+        job = self._job
+        self._request.release()
+        parcels.sweep(job.call.id)
+        job.finish(
+            job.call, Ending(failures.worker_died(job.call.terms.name, "ended while it was sending"))
+        )()
 
 
 def _duration_of(order: Order) -> int | None:
     return order.duration_s
 
 
+def _kill_all(workers: dict[float, psutil.Process | None]) -> None:
+    for process in list(workers.values()):
+        remote.kill(process)
+
+
 def _serve(function: Function, order: Order) -> Iterator[Parcel]:
     try:
-        yield from worker.serve(function, order)
+        for data in worker.serve(function, order):
+            yield parcels.pack(data, order.call_id)
     except worker.Retire:
         raise _spaces.quiet_error() from None
     except BaseException as error:
@@ -76,4 +140,6 @@ def _explain(call: Call, asked_at: float, error: Exception, report: Failure | No
         else:
             why = f"The worker of {name} died. It crashed, or was killed for the RAM that it used."
             failure = failure._replace(message=why)
+    elif outcome == "cancelled":
+        return Ending(failures.cancelled(call.terms.name, "the visitor left ZeroGPU's queue"))
     return Ending(failure, error=error)

@@ -1,0 +1,45 @@
+"""A queue with one reader, which may be a thread or a coroutine."""
+
+from __future__ import annotations
+
+import contextlib
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+if TYPE_CHECKING:
+    import asyncio
+
+T = TypeVar("T")
+
+
+class Mailbox(Generic[T]):
+    def __init__(self) -> None:
+        self._queue: SimpleQueue[T] = SimpleQueue()
+        self._waiter: asyncio.Future[None] | None = None
+
+    def put(self, item: T) -> None:
+        """Takes no lock, so it is safe on any thread and inside the garbage collector."""
+        self._queue.put(item)
+        if (waiter := self._waiter) is not None:
+            with contextlib.suppress(RuntimeError):  # Its loop has been closed.
+                waiter.get_loop().call_soon_threadsafe(_wake, waiter)
+
+    def get(self, timeout: float | None = None) -> T:
+        return self._queue.get(timeout=timeout)
+
+    async def arrival(self) -> None:
+        """Return once `get` will not block."""
+        import asyncio
+
+        try:
+            while self._queue.empty():
+                self._waiter = waiter = asyncio.get_running_loop().create_future()
+                if self._queue.empty():
+                    await waiter
+        finally:
+            self._waiter = None
+
+
+def _wake(waiter: asyncio.Future[None]) -> None:
+    if not waiter.done():
+        waiter.set_result(None)

@@ -1,0 +1,64 @@
+"""Messages over a socket between a worker and its parent. A sender's death is an EOFError, never a hang."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import struct
+import threading
+import time
+from collections.abc import Iterator
+
+_HEADER = struct.Struct("=BQ")
+_ONE_PIECE = 65_536
+
+
+class Channel:
+    def __init__(self, end: socket.socket) -> None:
+        end.settimeout(None)
+        self.socket = end
+        self._sending = threading.RLock()
+        self._receiving = threading.Lock()
+        self._buffer = b""
+        self._waiting_since: float | None = None
+
+    def send(self, kind: int, body: bytes = b"") -> None:
+        header = _HEADER.pack(kind, len(body))
+        with self._sending:
+            for piece in (header + body,) if len(body) < _ONE_PIECE else (header, body):
+                self.socket.sendall(piece)
+
+    def receive(self) -> tuple[int, bytes]:
+        with self._receiving:
+            self._waiting_since = time.monotonic()
+            kind, length = _HEADER.unpack(self._read(_HEADER.size))
+            self._waiting_since = None
+            return kind, self._read(length)
+
+    def waited_s(self) -> float:
+        """How long the reader has been waiting for a message."""
+        since = self._waiting_since
+        return 0 if since is None else time.monotonic() - since
+
+    @contextlib.contextmanager
+    def closing(self) -> Iterator[None]:
+        """Wake a reader or writer, and wait for it to leave, so that the socket can be closed."""
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+        with self._sending, self._receiving:
+            with contextlib.suppress(OSError):  # What was sent before the end can still be read.
+                while piece := self.socket.recv(_ONE_PIECE):
+                    self._buffer += piece
+            yield
+
+    def _read(self, length: int) -> bytes:
+        pieces, have = [self._buffer], len(self._buffer)
+        while have < length:
+            piece = self.socket.recv(max(length - have, 4096), socket.MSG_WAITALL * (length - have > 4096))
+            if not piece:
+                raise EOFError
+            pieces.append(piece)
+            have += len(piece)
+        data = b"".join(pieces)
+        self._buffer = data[length:]
+        return data[:length]

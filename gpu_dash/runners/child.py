@@ -1,0 +1,62 @@
+"""The loop of an `isolate=True` worker: take an order, run it, and send back what came of it."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from contextvars import Context
+from typing import Any
+
+from .. import _gradio
+from ..functions import Function
+from . import parcels, torch_modes, worker
+from .channel import Channel
+from .worker import Order
+
+ITEM, RESULT, EVENT, END, ERROR, RETIRE = range(6)
+"""The kinds of message. Each call ends with RESULT or one of the last three."""
+
+
+def serve(function: Function, channel: Channel) -> None:
+    while True:
+        Context().run(_serve_one, function, channel, *pickle.loads(channel.receive()[1]))
+
+
+def _serve_one(function: Function, channel: Channel, order: Order, modes: torch_modes.Modes | None) -> None:
+    over = False
+
+    def relay(*event: Any) -> None:
+        if not over:  # A helper thread may outlive its call.
+            channel.send(EVENT, parcels.dumps(event))
+
+    _gradio.relay_to(relay)
+    kind, body = END, b""
+    try:
+        with torch_modes.enter(modes):
+            for data in worker.serve(function, order, refuse_ram=True):
+                if function.streams:
+                    channel.send(ITEM, data)
+                else:
+                    kind, body = RESULT, data
+    except worker.Retire:
+        kind = RETIRE
+    except BaseException as error:
+        kind, body = ERROR, _pickled(error)
+    over = True
+    _flush()
+    channel.send(kind, body)
+
+
+def _pickled(error: BaseException) -> bytes:
+    try:
+        return pickle.dumps(error)
+    except Exception:
+        return b""
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        try:  # noqa: SIM105 - this is on every call's path.
+            stream.flush()
+        except (AttributeError, OSError, ValueError):
+            pass

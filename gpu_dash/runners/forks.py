@@ -1,0 +1,168 @@
+"""A forked worker's life: it is reaped when it ends, and it ends when it is idle or its parent is gone."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import stat
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from typing import NoReturn
+
+from .channel import Channel
+
+IDLE_S = 60.0
+_SAFE_MARGIN_S = 5.0
+"""An idle worker ends itself this long after its parent has stopped counting on it."""
+
+_parents_ends: set[socket.socket] = set()
+_forking = threading.Lock()
+
+
+class Fork:
+    """`serve` runs in the child, on a new thread: OpenMP hangs on the one that forked."""
+
+    def __init__(self, serve: Callable[[Channel], object]) -> None:
+        self.idle_since = time.monotonic()
+        self._parent = os.getpid()
+        self._status: int | None = None
+        with _forking:  # Or a sibling would inherit this child's ends, and keep them open.
+            ours, theirs = socket.socketpair()
+            lifeline, their_lifeline = socket.socketpair()
+            _parents_ends.update((ours, lifeline))
+            with theirs, their_lifeline:
+                try:
+                    self.pid = os.fork()
+                except OSError:
+                    _close(ours, lifeline)
+                    raise
+                if self.pid == 0:
+                    _live(serve, Channel(theirs), their_lifeline)
+        self._channel, self._lifeline = Channel(ours), lifeline
+        self._reaper = threading.Thread(target=self._reap, name="gpu-dash-reaper", daemon=True)
+        self._reaper.start()
+
+    def send(self, message: bytes) -> None:
+        self._channel.send(0, message)
+
+    def receive(self) -> tuple[int, bytes]:
+        return self._channel.receive()
+
+    def is_usable(self) -> bool:
+        fresh = time.monotonic() - self.idle_since < IDLE_S
+        return fresh and self._status is None and self._parent == os.getpid()
+
+    def kill(self) -> None:
+        if self._status is None and self._parent == os.getpid():
+            with contextlib.suppress(OSError):
+                os.kill(self.pid, signal.SIGKILL)
+
+    def kill_and_wait(self) -> str:
+        """Return how it ended, in words."""
+        self.kill()
+        self._reaper.join()
+        code = self._status or 0
+        if code >= 0:
+            return f"exited with status {code}"
+        return f"was ended by signal {-code} ({signal.strsignal(-code)})"
+
+    def _reap(self) -> None:
+        try:
+            self._status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        except ChildProcessError:  # The app reaps all its children itself.
+            self._status = 0
+        with contextlib.suppress(OSError):
+            os.killpg(self.pid, signal.SIGKILL)  # The programs that it started.
+        with self._channel.closing():
+            _close(self._channel.socket, self._lifeline)
+
+
+def _close(*ends: socket.socket) -> None:
+    for end in ends:
+        end.close()
+        _parents_ends.discard(end)
+
+
+def _live(serve: Callable[[Channel], object], channel: Channel, lifeline: socket.socket) -> NoReturn:
+    try:
+        os.setpgid(0, 0)  # Ctrl-C is the parent's to act on.
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
+        _die_with_parent(lifeline)
+        _let_go_of_server()
+        threading.Thread(target=_serve, args=(serve, channel), name="gpu-dash-worker").start()
+        poller = select.poll()
+        poller.register(lifeline, select.POLLIN)
+        while not poller.poll(1000 * _SAFE_MARGIN_S) and channel.waited_s() < IDLE_S + _SAFE_MARGIN_S:
+            pass
+        os.killpg(0, signal.SIGKILL)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _serve(serve: Callable[[Channel], object], channel: Channel) -> NoReturn:
+    try:
+        serve(channel)
+    except (EOFError, ConnectionError):
+        pass
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _die_with_parent(lifeline: socket.socket) -> None:
+    """Have the kernel kill this group when the other end closes, even if C code holds the GIL then.
+
+    PR_SET_PDEATHSIG would not do: it fires when the thread that forked ends.
+    """
+    if sys.platform == "linux":
+        import fcntl
+
+        with contextlib.suppress(OSError):  # Some sandboxes lack it. The main thread watches too.
+            fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
+
+
+def _let_go_of_server() -> None:
+    """Copies of the app's port and connections would stay open after the app has closed them."""
+    sockets = list(_network_sockets())
+    ports = {port for _, port, listens in sockets if listens}
+    with open(os.devnull) as nothing:
+        for descriptor, port, _ in sockets:
+            if port in ports:
+                os.dup2(nothing.fileno(), descriptor, inheritable=False)  # Its number stays taken.
+
+
+def _network_sockets() -> Iterator[tuple[int, int, bool]]:
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            if descriptor > 2 and stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                # With a default timeout, wrapping it would change the blocking mode that the parent shares.
+                timeout = socket.getdefaulttimeout()
+                socket.setdefaulttimeout(None)
+                with socket.socket(fileno=os.dup(descriptor)) as copy:
+                    socket.setdefaulttimeout(timeout)
+                    if copy.family in (socket.AF_INET, socket.AF_INET6):
+                        listens = copy.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+                        yield descriptor, copy.getsockname()[1], bool(listens)
+
+
+def _forget_parent() -> None:
+    global _forking
+    _forking = threading.Lock()
+    _close(*_parents_ends)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parent)

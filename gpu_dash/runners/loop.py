@@ -1,0 +1,150 @@
+"""Awaiting an `async` function on its caller's event loop, where the objects that it awaits belong.
+
+It is stopped in two ways at once: its task is cancelled, in case it is waiting, and its thread is
+interrupted, in case it is computing. The thread is armed only during the function's own steps.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import types
+from collections.abc import Generator
+from types import FrameType
+from typing import Any
+
+from ..calls import Ending
+from ..context import CURRENT
+from ..functions import Function
+from ..mailboxes import Mailbox
+from . import watchdog
+from .base import Job, Start
+from .guard import Guard
+from .interrupt import Interrupt, Interrupter
+
+
+class LoopRunner:
+    def __init__(self, function: Function) -> None:
+        self._function = function
+
+    def prepare(self, job: Job) -> Start:
+        return _AwaitedCall(self._function, job).admit
+
+
+class _AwaitedCall:
+    """It has a task of its own, so the caller is released even if the function ignores cancellation."""
+
+    def __init__(self, function: Function, job: Job) -> None:
+        self._function = function
+        self._job = job
+        self._admitted = False
+        self._admission: Mailbox[None] = Mailbox()
+        self._guard: Guard | None = None
+        self._task = asyncio.get_running_loop().create_task(self._run())
+        self._task.add_done_callback(self._end)
+        watchdog.watch(self._check)
+
+    def admit(self) -> None:
+        self._admitted = True
+        self._admission.put(None)
+        if self._task.done():
+            self._job.finish(self._job.call, Ending())
+
+    def _check(self, now: float) -> None:
+        call = self._job.call
+        if self._task.get_loop().is_closed():
+            if self._guard is not None:
+                self._guard.end()
+            self._end(self._task)
+        elif not self._admitted and (call.settled or call.fallback_reason):
+            self._admission.put(None)
+
+    async def _run(self) -> None:
+        await self._admission.arrival()
+        if not self._admitted:
+            return
+        job, function = self._job, self._function
+        interrupter = _TaskInterrupter(self._task)
+        self._guard = guard = Guard(job.call.terms, job.call.status, job.call.fail, interrupter)
+        CURRENT.set(guard.context)
+        guard.begin()
+        try:
+            if not job.call.settled:
+                running = interrupter.running = function.bind(job.args, job.kwargs, guard.context)()
+                if function.streams:
+                    await self._stream(running, interrupter)
+                else:
+                    guard.value = await interrupter.await_armed(running)
+        except GeneratorExit:
+            raise  # Collected after its loop was closed.
+        except BaseException as error:
+            if isinstance(error, asyncio.CancelledError) and not job.call.status.stopping:
+                job.call.cancel("its task was cancelled")
+            guard.note(error)
+        guard.end()
+
+    async def _stream(self, items: Any, interrupter: _TaskInterrupter) -> None:
+        call = self._job.call
+        try:
+            while not call.status.stopping:
+                call.emit(await interrupter.await_armed(items.asend(None)))
+                await call.resume.arrival()
+                call.resume.get()
+        except StopAsyncIteration:
+            pass
+        finally:
+            await interrupter.await_armed(items.aclose())
+
+    def _end(self, task: asyncio.Task[None]) -> None:
+        watchdog.unwatch(self._check)
+        call, guard, self._guard = self._job.call, self._guard, None
+        if call.fallback_reason:
+            return
+        if task.cancelled() or not task.done():
+            call.cancel("its event loop was stopped")
+        if self._admitted:
+            ending = (
+                Ending() if guard is None else Ending(call.status.failure(), guard.value, guard.take_error())
+            )
+            self._job.finish(call, ending)()
+
+
+class _TaskInterrupter(Interrupter):
+    def __init__(self, task: asyncio.Task[None]) -> None:
+        super().__init__()
+        self.running: Any = None
+        self._task = task
+
+    def send(self) -> None:
+        if self.armed:
+            super().send()
+        else:
+            with contextlib.suppress(RuntimeError):  # Its loop has been closed.
+                self._task.get_loop().call_soon_threadsafe(self._task.cancel)
+
+    def frames(self) -> list[FrameType]:
+        if self.armed:
+            return super().frames()
+        frames, link = [], self.running
+        while (frame := getattr(link, "cr_frame", None) or getattr(link, "ag_frame", None)) is not None:
+            frames.append(frame)
+            link = getattr(link, "cr_await", None) or getattr(link, "ag_await", None)
+        return frames
+
+    @types.coroutine
+    def await_armed(self, steps: Any) -> Generator[Any, Any, Any]:
+        step, value = steps.send, None
+        while True:
+            try:
+                awaited = self.run(step, value)
+            except StopIteration as end:
+                return end.value
+            except Interrupt:
+                # If it landed just outside the function, that has still to run its `finally` blocks.
+                with contextlib.suppress(BaseException):
+                    self.run(steps.close)
+                raise
+            try:
+                step, value = steps.send, (yield awaited)
+            except BaseException as error:
+                step, value = steps.throw, error

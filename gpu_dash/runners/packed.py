@@ -1,0 +1,128 @@
+"""Weights that the app has moved to `cuda`, as ZeroGPU's web process sees them: hollow tensors.
+
+Only a worker has their values. Off the main thread they read as zeros, with no error. So they cross to
+a worker by reference, and a fallback that touches one is stopped.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from .. import _spaces
+from ..errors import GPUDashError
+
+_serials = itertools.count()
+_by_serial: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_serial_by_id: dict[int, int] = {}
+_guarded = threading.local()
+
+
+def reducer() -> Callable[[object], Any] | None:
+    """A `reducer_override` for arguments such as a `self` that holds a model. `None` if none is needed."""
+    hollow = _spaces.hollow_tensors()
+    if not hollow:
+        return None
+    if len(hollow) != len(_by_serial):  # All at once, so that a worker forked now knows every one.
+        for tensor in list(hollow.keys()):
+            _serial_of(tensor)
+    kinds = sys.modules["torch"].Tensor
+
+    def reduce(value: object) -> Any:
+        if not isinstance(value, kinds) or value not in hollow:
+            return NotImplemented
+        if threading.current_thread() is threading.main_thread() and hollow[value] is not None:
+            return NotImplemented  # There, until the launch packs it, the client sends its real values.
+        return _inherited, (_serial_of(value),)
+
+    return reduce
+
+
+def _serial_of(tensor: object) -> int:
+    serial = _serial_by_id.get(id(tensor), -1)
+    if _by_serial.get(serial) is not tensor:
+        serial = _serial_by_id[id(tensor)] = next(_serials)
+        _by_serial[serial] = tensor
+    return serial
+
+
+def _inherited(serial: int) -> Any:
+    try:
+        return _by_serial[serial]
+    except KeyError:
+        raise LookupError("it holds a tensor that was moved to cuda after the worker started") from None
+
+
+@contextlib.contextmanager
+def out_of_bounds(name: str) -> Iterator[None]:
+    """Make any use of these weights raise, on this thread and on the threads that it starts."""
+    hollow = _spaces.hollow_tensors()
+    if not hollow:
+        yield
+        return
+    _follow_new_threads()
+    with _guarding(_mode_class()(name, {id(tensor): tensor for tensor in list(hollow.keys())})):
+        yield
+
+
+@contextlib.contextmanager
+def _guarding(mode: Any) -> Iterator[None]:
+    _guarded.mode = mode
+    try:
+        with mode:
+            yield
+    finally:
+        _guarded.mode = None
+
+
+@functools.cache
+def _mode_class() -> Any:
+    """The client's own mode raises too, but it slows a model on the CPU several times over."""
+    import torch
+
+    class Mode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+        def __init__(self, name: str, hollow: dict[int, Any]) -> None:
+            self.name, self.hollow = name, hollow
+
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if self.touches(args) or (kwargs and self.touches(kwargs.values())):
+                raise GPUDashError(
+                    f"The fallback of {self.name} used weights that were moved to cuda. On ZeroGPU those "
+                    "exist only in a GPU worker. Give the fallback a copy that stays on the CPU."
+                )
+            return func(*args, **(kwargs or {}))
+
+        def touches(self, values: Iterable[object]) -> bool:
+            for value in values:
+                if id(value) in self.hollow or (isinstance(value, tuple | list) and self.touches(value)):
+                    return True
+            return False
+
+    return Mode
+
+
+@functools.cache
+def _follow_new_threads() -> None:
+    """torch's modes are thread-local, and a streaming fallback does its work on a helper thread."""
+    start_thread = threading.Thread.start
+
+    def start(thread: Any) -> None:
+        mode = getattr(_guarded, "mode", None)
+        if mode is not None and not thread.name.startswith("gpu-dash-"):
+            run = thread.run
+
+            def run_guarded() -> None:
+                del thread.run
+                with _guarding(mode):
+                    run()
+
+            thread.run = run_guarded
+        start_thread(thread)
+
+    threading.Thread.start = start  # type: ignore[method-assign,assignment]

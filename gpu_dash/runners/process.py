@@ -1,0 +1,144 @@
+"""Running a call in a forked, warm worker of our own, which can be killed: `isolate=True`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import time
+import weakref
+from collections.abc import Iterator
+from contextvars import copy_context
+from functools import partial
+from queue import Empty
+from typing import Any
+
+from .. import _gradio, failures
+from ..calls import Call, Ending
+from ..devices import cuda
+from ..errors import GPUDashError, SettingsError
+from ..failures import Failure
+from ..functions import Function
+from . import child, torch_modes, watchdog
+from .base import Job, Start
+from .forks import Fork
+from .remote import RemoteCall
+from .worker import Order, Retire
+
+_AHEAD = 8
+"""Items that a stream may be ahead of its caller, besides what the pipe holds."""
+
+
+class _Died(Exception):
+    pass
+
+
+class _Raised(Exception):
+    """The function raised. Its pickled exception, if it has one, is the argument."""
+
+
+class WorkerTraceback(Exception):
+    """Stands as the cause of an exception from a worker, since pickling drops the frames."""
+
+
+class ProcessRunner:
+    def __init__(self, function: Function) -> None:
+        if (obstacle := _obstacle()) is not None:
+            raise SettingsError(obstacle)
+        self._function = function
+        self._idle: list[Fork] = []
+        weakref.finalize(self, _kill_all, self._idle)
+
+    def prepare(self, job: Job) -> Start:
+        remote = RemoteCall(self._function, job)
+        send = partial(self._send, job.call, torch_modes.capture())
+        return job.on_a_thread(partial(copy_context().run, remote.run, send, partial(_explain, job.call)))
+
+    def _send(self, call: Call, modes: torch_modes.Modes | None, order: Order) -> Iterator[Any]:
+        message = pickle.dumps((order, modes), pickle.HIGHEST_PROTOCOL)
+        while True:
+            warm = self._take_idle()
+            worker = warm or self._fork()
+            call.status.pid = worker.pid
+            try:
+                worker.send(message)
+                raised = yield from self._listen(call, worker)
+            except (EOFError, OSError):
+                how = worker.kill_and_wait()
+                if warm and call.status.started_at is None and not call.settled:
+                    continue  # It died while idle, and the function has not begun.
+                raise _Died(how) from None
+            except BaseException:
+                worker.kill_and_wait()
+                raise
+            worker.idle_since = time.monotonic()
+            self._idle.append(worker)
+            if raised is not None:
+                raise raised
+            return
+
+    def _listen(self, call: Call, worker: Fork) -> Any:
+        ahead = 0
+        while True:
+            kind, body = worker.receive()
+            if kind == child.ITEM:
+                yield body
+                ahead += 1
+                if ahead > _AHEAD:
+                    _wait_for_caller(call)
+            elif kind == child.RESULT:
+                yield body
+                return None
+            elif kind == child.EVENT:
+                _gradio.replay(*pickle.loads(body))
+            elif kind == child.RETIRE:
+                raise Retire
+            else:
+                return _Raised(body) if kind == child.ERROR else None
+
+    def _take_idle(self) -> Fork | None:
+        with contextlib.suppress(IndexError):
+            while not (worker := self._idle.pop()).is_usable():
+                worker.kill()
+            return worker
+        return None
+
+    def _fork(self) -> Fork:
+        if (obstacle := _obstacle()) is not None:
+            raise GPUDashError(obstacle)
+        return Fork(partial(child.serve, self._function))
+
+
+def _obstacle() -> str | None:
+    if not hasattr(os, "fork"):
+        return "isolate=True needs fork, which this system lacks. Remove it, and the call runs on a thread."
+    if cuda.initialised_torch() is not None:
+        return (
+            "isolate=True cannot fork a worker, as CUDA is already initialised in this process. "
+            "Load the weights inside the function, or remove isolate."
+        )
+    return None
+
+
+def _wait_for_caller(call: Call) -> None:
+    while call.status.ended_at is None and not call.status.stopping:
+        with contextlib.suppress(Empty):
+            return call.resume.get(timeout=watchdog.TICK_S)
+
+
+def _kill_all(workers: list[Fork]) -> None:
+    for worker in workers:
+        worker.kill()
+
+
+def _explain(call: Call, error: Exception, report: Failure | None) -> Ending:
+    if isinstance(error, _Raised) and report is not None:
+        try:
+            own: BaseException = pickle.loads(error.args[0])
+        except Exception:
+            own = RuntimeError(f"{report.error_type}: {report.message}")
+        own.__cause__ = WorkerTraceback(f"\n{report.traceback}")
+        return Ending(report, error=own)
+    if isinstance(error, _Died):
+        return Ending(failures.worker_died(call.terms.name, str(error)))
+    return Ending(failures.raised(error), error=error)
