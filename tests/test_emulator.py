@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support.processes import EMULATE, environment, python, run, script
+from support.processes import EMULATE, alive, environment, python, run, script
 from support.waiting import eventually
 
 from gpu_dash.emulator.quota import DAY_S, Quota
@@ -137,13 +137,6 @@ def test_no_process_is_left_however_it_ends(end):
             "crash": Path("crash").touch,
         }[end]()
         process.wait(30)
-        eventually(lambda: not any(map(alive, family)))
+        eventually(lambda: not any(alive(member.pid) for member in family))
     finally:
         process.kill()
-
-
-def alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

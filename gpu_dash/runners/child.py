@@ -41,17 +41,10 @@ def _serve_one(function: Function, channel: Channel, order: Order, modes: torch_
     except worker.Retire:
         kind = RETIRE
     except BaseException as error:
-        kind, body = ERROR, _pickled(error)
+        kind, body = ERROR, parcels.dumps_error(error)
     over = True
     _flush()
     channel.send(kind, body)
-
-
-def _pickled(error: BaseException) -> bytes:
-    try:
-        return pickle.dumps(error)
-    except Exception:
-        return b""
 
 
 def _flush() -> None:

@@ -11,7 +11,7 @@ from ..context import GPUContext
 from ..functions import Args, Function, Kwargs
 from .watchdog import TICK_S
 
-_CLEANUP_S = 0.2
+_CANCEL_AGAIN_S = 0.15
 
 
 def bind(function: Function, args: Args, kwargs: Kwargs, context: GPUContext) -> Callable[[], Any]:
@@ -61,7 +61,7 @@ def _stream(bound: Callable[[], Any]) -> Generator[Any, None, None]:
     finally:
         task.remove_done_callback(pause)
         try:
-            if left := [other for other in asyncio.all_tasks(loop) if other.cancel()]:
-                loop.run_until_complete(asyncio.wait(left, timeout=_CLEANUP_S))
+            while left := [other for other in asyncio.all_tasks(loop) if other.cancel()]:
+                loop.run_until_complete(asyncio.wait(left, timeout=_CANCEL_AGAIN_S))
         finally:
             loop.close()

@@ -14,9 +14,9 @@ import os
 import pickle
 import tempfile
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from .. import _gradio
+from .. import _gradio, failures
 
 _ATOMIC_BYTES = 2048
 """A pipe takes 4,096 bytes in one piece. The rest is left for the envelope."""
@@ -42,6 +42,34 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: object) -> Any:
         return self._reducer(value)
+
+
+def dumps_error(error: BaseException) -> bytes:
+    """As much of an exception as will unpickle, so that `except` clauses and toasts still work.
+
+    One whose constructor has arguments of its own is rebuilt without it, as the nearest class that has a name.
+    """
+    kinds = [kind for kind in type(error).__mro__ if issubclass(kind, Exception) and kind is not Exception]
+    for form in (error, *(_Rebuilt(kind, error) for kind in kinds)):
+        with contextlib.suppress(Exception):
+            data = dumps(form)
+            if str(pickle.loads(data)) == str(error):
+                return data
+    return dumps(RuntimeError(f"{type(error).__name__}: {failures.message_of(error)}"))
+
+
+class _Rebuilt(NamedTuple):
+    kind: type[Exception]
+    error: BaseException
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return _rebuild, (self.kind, self.error.args, vars(self.error))
+
+
+def _rebuild(kind: type[Exception], args: tuple[Any, ...], members: dict[str, Any]) -> Exception:
+    error = kind.__new__(kind, *args)
+    vars(error).update(members)
+    return error
 
 
 def pack(data: bytes, call_id: str) -> Parcel:

@@ -34,7 +34,7 @@ class _Died(Exception):
 
 
 class _Raised(Exception):
-    """The function raised. Its pickled exception, if it has one, is the argument."""
+    """The function raised. Its pickled exception is the argument."""
 
 
 class WorkerTraceback(Exception):
@@ -135,7 +135,7 @@ def _explain(call: Call, error: Exception, report: Failure | None) -> Ending:
     if isinstance(error, _Raised) and report is not None:
         try:
             own: BaseException = pickle.loads(error.args[0])
-        except Exception:
+        except Exception:  # Its class is in a module that only the worker could import.
             own = RuntimeError(f"{report.error_type}: {report.message}")
         own.__cause__ = WorkerTraceback(f"\n{report.traceback}")
         return Ending(report, error=own)

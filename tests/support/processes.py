@@ -7,6 +7,8 @@ import sys
 import textwrap
 from pathlib import Path
 
+import psutil
+
 from .waiting import eventually
 
 ROOT = Path(__file__).parents[2]
@@ -35,6 +37,13 @@ def python(source, runner=(sys.executable,), **extra):
     status, output = run([*runner, script(source)], **extra)
     assert status == 0, output
     return output
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def free_port():

@@ -1,0 +1,302 @@
+"""The ways in which Spaces use `spaces.GPU`. Each case builds an app with whichever decorator it is given."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import queue
+import threading
+import time
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+import gradio as gr
+import pytest
+
+if TYPE_CHECKING:
+    from gpu_dash import GPUContext
+
+CASES = []
+PAUSE = 0.3  # Gradio sends only the latest progress, a few times a second.
+
+
+def case(*marks, api="run", data=("hi",), records=("ok",), **expected):
+    """`expected` is part of what the visitor must see, so that two equal failures do not pass."""
+
+    def add(build):
+        CASES.append(pytest.param(build, api, data, list(records), expected, id=build.__name__, marks=marks))
+
+    return add
+
+
+def blocks(function):
+    with gr.Blocks() as demo:
+        gr.Button().click(function, gr.Textbox(), gr.Textbox(), api_name="run")
+    return demo
+
+
+def shout(text: str) -> str:
+    """Make text loud.
+
+    Args:
+        text: What to say.
+    """
+    return text.upper()
+
+
+def repeat(times, text):
+    return text * times
+
+
+@case(result=["HI"])
+def bare(gpu):
+    return blocks(gpu(shout))
+
+
+@case(result=["HI"])
+def numeric_duration_and_size(gpu):
+    return blocks(gpu(duration=5, size="xlarge")(lambda text: text.upper()))
+
+
+@case(pytest.mark.filterwarnings("ignore:`enable_queue`"), result=["HI"])
+def timedelta_and_legacy_enable_queue(gpu):
+    return blocks(gpu(duration=timedelta(seconds=5), enable_queue=True)(lambda text: text.upper()))
+
+
+@case(result=["HI!"], records=["ok", "ok"])
+def stored_decorator_and_plain_handler(gpu):
+    decorator = gpu(duration=5)
+    first, second = decorator(lambda text: text.upper()), decorator(lambda text: text + "!")
+    return blocks(lambda text: second(first(text)))
+
+
+@case(api=0, result=["hihi"])
+def partial_with_no_name(gpu):
+    with gr.Blocks() as demo:
+        gr.Button().click(gpu(functools.partial(repeat, 2)), gr.Textbox(), gr.Textbox())
+    return demo
+
+
+@case(result=["hi True"], progress=["half"])
+def callable_duration_with_progress(gpu):
+    @gpu(duration=lambda text, progress: len(text) + 3)
+    def run(text, progress=gr.Progress()):  # noqa: B008
+        progress(0.5, desc="half")
+        time.sleep(PAUSE)
+        return f"{text} {isinstance(progress, gr.Progress)}"
+
+    return blocks(run)
+
+
+@case(result=["hi"], progress=["steps"])
+def progress_from_tqdm(gpu):
+    @gpu
+    def run(text, progress=gr.Progress(track_tqdm=True)):  # noqa: B008
+        from tqdm import tqdm
+
+        for _ in tqdm(range(2), desc="steps"):
+            time.sleep(PAUSE)
+        return text
+
+    return blocks(run)
+
+
+@case(result=["hi"], progress=["outer", "inner"])
+def progress_that_a_plain_handler_is_iterating(gpu):
+    @gpu
+    def step(progress):
+        progress(0.5, desc="inner")
+        time.sleep(PAUSE)
+
+    def run(text, progress=gr.Progress()):  # noqa: B008
+        for _ in progress.tqdm((number for number in range(1)), desc="outer", total=1):
+            step(progress)
+        return text
+
+    return blocks(run)
+
+
+@case(toasts=[("info", "Info", "one"), ("warning", "Mind", "two")])
+def toasts(gpu):
+    return blocks(gpu(lambda text: (gr.Info("one"), gr.Warning("two", title="Mind"), text)[2]))
+
+
+@case(result=["hi2"], toasts=[("info", "Info", "between")])
+def generator(gpu):
+    @gpu
+    def run(text):
+        for number in range(3):
+            yield f"{text}{number}"
+        gr.Info("between")
+
+    return blocks(run)
+
+
+@case(result=["hi"])
+def generator_fed_by_a_thread(gpu):
+    @gpu
+    def run(text):
+        pieces, said = queue.Queue(), ""
+        threading.Thread(target=lambda: [pieces.put(piece) for piece in [*text, None]]).start()
+        for piece in iter(pieces.get, None):
+            yield (said := said + piece)
+
+    return blocks(run)
+
+
+@case(error="Too short.", title="Input", records=["error"])
+def input_checked_inside(gpu):
+    @gpu
+    def run(text):
+        raise gr.Error("Too short.", title="Input", print_exception=False)
+
+    return blocks(run)
+
+
+@case(items=[["hi"]], records=["error"])
+def generator_that_raises(gpu):
+    @gpu
+    def run(text):
+        yield text
+        raise ValueError("secret")
+
+    return blocks(run)
+
+
+@case(result=["Error: division by zero"])
+def error_returned_as_output(gpu):
+    @gpu
+    def run(text):
+        try:
+            return 1 / 0
+        except ZeroDivisionError as error:
+            return f"Error: {error}"
+
+    return blocks(run)
+
+
+class Greeter:
+    def __init__(self):
+        self.greeting = "hello"
+
+    def address(self, text: str, request: gr.Request) -> str:
+        return f"{text} {request.client.host}"
+
+    __call__ = address
+
+
+@case(result=["hello hi"])
+def method_with_callable_duration(gpu):
+    Greeter.greet = gpu(duration=lambda self, text: len(self.greeting))(
+        lambda self, text: f"{self.greeting} {text}"
+    )
+    return blocks(Greeter().greet)
+
+
+@case(result=["hi 127.0.0.1"])
+def bound_method_with_request(gpu):
+    return blocks(gpu(Greeter().address))
+
+
+@case(pytest.mark.torch, result=["False False"], records=["ok", "ok"])
+def torch_decorators_above_and_below(gpu):
+    import torch
+
+    below = gpu(torch.inference_mode()(lambda: torch.is_grad_enabled()))
+    above = torch.no_grad()(gpu(lambda: bool(torch.ones(2).requires_grad)))
+    return blocks(lambda text: f"{below()} {above()}")
+
+
+@case(result=["hi"])
+def closure_decorated_per_request(gpu):
+    return blocks(lambda text: gpu(lambda: text)())
+
+
+@case(result=["WARM hi"], records=["ok", "ok"], toasts=[("info", "Info", "hi")])
+def call_at_import(gpu):
+    loud = gpu(lambda text: text.upper())
+    warm = loud("warm")
+    return blocks(gpu(lambda text: (gr.Info(text), f"{warm} {text}")[1]))
+
+
+@case(result=["HI"])
+def nested_calls(gpu):
+    inner, letters = gpu(lambda text: text.upper()), gpu(lambda text: (yield from text))
+    return blocks(gpu(lambda text: "".join(letters(inner(text)))))
+
+
+@case(result=["args call duration function kwargs name self task"])
+def arguments_with_any_name(gpu):
+    names = ("self", "function", "args", "kwargs", "task", "call", "name", "duration")
+    inner = gpu(duration=5)(lambda **given: " ".join(sorted(given)))
+    return blocks(lambda text: inner(**dict.fromkeys(names)))
+
+
+@case(result=["hi 127.0.0.1"])
+def postponed_annotations_with_gpu_context(gpu):
+    def theirs(text: str, request: gr.Request) -> str:
+        return f"{text} {request.client.host}"
+
+    @functools.wraps(theirs, assigned=("__name__",))
+    def ours(text: str, gpu_context: GPUContext, request: gr.Request) -> str:
+        assert gpu_context.priority == "normal"
+        return theirs(text, request)
+
+    del ours.__wrapped__
+    return blocks(gpu(ours if gpu.is_ours else theirs))
+
+
+@case(result=["HI"], toasts=[("info", "Info", "awake")])
+def async_function(gpu):
+    async def run(text: str) -> str:
+        await asyncio.sleep(0.01)
+        gr.Info("awake")
+        return text.upper()
+
+    return blocks(gpu(run) if gpu.is_ours else run)  # spaces.GPU refuses it on ZeroGPU.
+
+
+@case(result=["hi2"])
+def async_generator(gpu):
+    async def run(text: str):
+        for number in range(3):
+            yield await asyncio.sleep(0.01, f"{text}{number}")
+
+    return blocks(gpu(run) if gpu.is_ours else run)
+
+
+@case(result=[{"__type__": "update", "value": "hi", "visible": False}])
+def component_as_result(gpu):
+    return blocks(gpu(lambda text: gr.Textbox(value=text, visible=False)))
+
+
+@case(result=["A"], data=("a",), records=["ok"] * 3)
+def interface_with_cached_examples(gpu):
+    return gr.Interface(
+        gpu(shout),
+        "text",
+        "text",
+        examples=["a", "b"],
+        cache_examples=True,
+        api_name="run",
+        flagging_mode="never",
+    )
+
+
+@case(api="chat", data=("hi", []), result=["hi", None])
+def chat_interface(gpu):
+    @gpu
+    def reply(message, history):
+        """Say it back."""
+        for end in range(len(message)):
+            yield message[: end + 1]
+
+    return gr.ChatInterface(reply, api_name="chat")
+
+
+@case(api="load_example", data=(0,), result=["A"])
+def examples_run_on_click(gpu):
+    with gr.Blocks() as demo:
+        boxes = gr.Textbox(), gr.Textbox()
+        gr.Examples(["a"], *boxes, gpu(shout), cache_examples=True, api_name="load_example")
+    return demo

@@ -1,0 +1,90 @@
+"""The guard reads files that stand for the kernel's. Each test writes the usage that it wants seen."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from support.waiting import eventually, everything_comes_back, outcomes, states
+from support.work import MB
+
+from gpu_dash import MemoryLimitExceeded
+from gpu_dash.devices import cgroups
+from gpu_dash.runners import container
+
+pytestmark = pytest.mark.everywhere
+
+
+@pytest.fixture
+def use(tmp_path, monkeypatch):
+    """Set how much of a 1,000 MB container is in use."""
+    group = tmp_path / "sys/fs/cgroup"
+    group.mkdir(parents=True)
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text("0::/\n")
+    (group / "memory.max").write_text(str(1000 * MB))
+
+    def use(megabytes, cache_mb=0):
+        for name, text in (
+            ("memory.stat", f"inactive_file {cache_mb * MB}"),
+            ("memory.current", megabytes * MB),
+        ):
+            (group / "new").write_text(str(text))
+            (group / "new").replace(group / name)
+
+    use(100)
+    monkeypatch.setattr(container._guard, "groups", cgroups.limited(tmp_path))
+    return use
+
+
+def hold():
+    eventually(Path("done").exists, 60)
+
+
+def test_the_newest_call_of_the_lowest_priority_is_stopped_and_its_record_says_so(
+    manager, decorate, runner, use
+):
+    def greedy():
+        try:
+            hold()
+        finally:
+            use(100)
+
+    calls = [("low", hold, "older"), ("low", greedy, "newer"), ("high", hold, "newest")]
+    calls = calls[1:] if runner == "zerogpu" else calls  # The emulator has two GPUs.
+    with ThreadPoolExecutor(3) as callers:
+        try:
+            results = {}
+            for priority, function, name in calls:
+                results[name] = callers.submit(decorate(function, priority=priority, name=name))
+                eventually(lambda: states(manager) == ["running"] * len(results))
+            time.sleep(0.05)
+            use(950)
+            # A worker is killed at once, so it cannot be the one to lower the figure.
+            (record,) = eventually(
+                lambda: manager.recent_calls() and (use(100) or manager.recent_calls()[-1:])
+            )
+        finally:
+            Path("done").touch()
+
+    assert (record.function, record.outcome) == ("newer", "memory_limit")
+    assert "the container had 50 MB of its 1000 MB" in record.error and "container" in record.error_type
+    assert isinstance(results["newer"].exception(), MemoryLimitExceeded)
+    assert outcomes(manager).count("ok") == len(calls) - 1
+    everything_comes_back(manager)
+
+
+def test_page_cache_stops_no_call(manager, decorate, use):
+    decorate(lambda: (time.sleep(0.05), use(1000, cache_mb=600), time.sleep(0.1)))()
+
+    assert outcomes(manager) == ["ok"]
+
+
+def test_an_app_that_idles_close_to_its_limit_still_runs_calls_until_they_take_what_is_left(
+    manager, decorate, use
+):
+    use(960)
+    time.sleep(0.05)
+    decorate(lambda: time.sleep(0.1))()
+    with pytest.raises(MemoryLimitExceeded):
+        decorate(lambda: (time.sleep(0.1), use(990), hold()))()

@@ -1,0 +1,77 @@
+"""Weights on `cuda`, which are hollow in ZeroGPU's web process."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support.waiting import outcomes
+
+from gpu_dash import GPUDashError, zerogpu_decorator
+
+pytestmark = [pytest.mark.zerogpu, pytest.mark.torch]
+
+
+def as_gradio_would(function, *args):
+    """Off the main thread, which alone has the client's guard."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, *args).result()
+
+
+class Scorer:
+    def __init__(self, weight):
+        import torch
+
+        self.model = torch.nn.Linear(2, 1, bias=False)
+        torch.nn.init.constant_(self.model.weight, weight)
+        self.scale = 1
+
+    def score(self):
+        import torch
+
+        return self.scale * self.model(torch.ones(2, device=self.model.weight.device)).item()
+
+
+def test_a_method_gets_the_weights_on_self_and_its_other_state_as_it_is_now(manager):
+    score = zerogpu_decorator(Scorer.score)
+    first, second = Scorer(2), Scorer(5)
+    first.model.to("cuda"), second.model.to("cuda")
+
+    assert as_gradio_would(score, first) == 4
+    second.scale = 10
+    assert as_gradio_would(score, second) == 100
+    assert score(first) == 4
+    assert [record.cold for record in manager.recent_calls()] == [False, False, True]
+
+
+@pytest.mark.parametrize("on_helper_thread", [False, True])
+def test_a_fallback_that_touches_them_raises_and_one_with_its_own_works(manager, on_helper_thread):
+    packed, own = Scorer(2), Scorer(3)
+    packed.model.to("cuda")
+
+    def fallback(use_packed):
+        score = (packed if use_packed else own).score
+        return as_gradio_would(score) if on_helper_thread else score()
+
+    score = zerogpu_decorator(lambda use_packed: None, duration=4000, fallback=fallback, name="score")
+
+    with pytest.raises(GPUDashError, match="The fallback of score used weights that were moved to cuda"):
+        as_gradio_would(score, True)
+    assert as_gradio_would(score, False) == 6
+    assert outcomes(manager) == ["error", "ok"]
+
+
+def test_the_guard_ends_with_the_fallback(manager):
+    import torch
+
+    packed = Scorer(2)
+    packed.model.to("cuda")
+    modes = []
+
+    def note():
+        modes.append(torch._C._len_torch_function_stack())
+
+    as_gradio_would(zerogpu_decorator(len, duration=4000, fallback=note))
+    thread = threading.Thread(target=note)
+    thread.start(), thread.join()
+
+    assert modes == [1, 0]

@@ -1,0 +1,147 @@
+"""What both kinds of worker must do: `isolate=True` here, and ZeroGPU's under the emulator."""
+
+import gc
+import logging
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+
+import gradio as gr
+import psutil
+import pytest
+from support.visitor import Visit
+from support.waiting import eventually, everything_comes_back, outcomes
+
+from gpu_dash import GPUDashError, WorkerDied, environment, zerogpu_decorator
+
+pytestmark = pytest.mark.everywhere
+
+
+def in_worker(function, **options):
+    return zerogpu_decorator(function, isolate=True, name="work", **options)
+
+
+class Unloadable:
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+class PickyError(gr.Error):
+    def __init__(self, code, reason):
+        super().__init__(f"{code}: {reason}")
+
+
+@pytest.mark.parametrize("make", [threading.Lock, Unloadable], ids=["dumps", "loads"])
+@pytest.mark.parametrize("way", ["argument", "result", "item"])
+def test_a_value_that_cannot_cross_is_named_and_leaves_nothing_held(manager, make, way):
+    def items():
+        while True:
+            yield make()
+            time.sleep(0.01)
+
+    attempt = {
+        "argument": lambda: in_worker(lambda text, payload: None)("fine", payload=make()),
+        "result": lambda: in_worker(lambda: make())(),
+        "item": lambda: list(in_worker(items)()),
+    }[way]
+
+    with pytest.raises(GPUDashError, match="Argument payload" if way == "argument" else "The result"):
+        attempt()
+
+    assert outcomes(manager) == ["unpicklable"]
+    everything_comes_back(manager)
+
+
+def test_select_data_is_named_and_the_visitor_is_told(manager, launch):
+    def chosen(event: gr.SelectData):
+        return event.value
+
+    with gr.Blocks() as demo:
+        gr.Textbox().select(in_worker(chosen), None, gr.Textbox(), api_name="run")
+
+    seen = Visit(launch(demo), "run", event_data={"index": 0, "value": "a"}).seen()
+
+    assert seen["error"].startswith("Argument event (SelectData) of work cannot be pickled")
+    assert outcomes(manager) == ["unpicklable"]
+    everything_comes_back(manager)
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize(
+    ("error", "outcome"),
+    [(PickyError(7, "no"), "error"), (SystemExit(3), "error"), (MemoryError("none left"), "out_of_memory")],
+)
+def test_awkward_errors_reach_the_caller_and_the_record(manager, error, outcome, streams):
+    def fail():
+        raise error
+
+    with pytest.raises((gr.Error, type(error))) as caught:
+        list(in_worker(lambda: (yield fail()))()) if streams else in_worker(fail)()
+
+    (record,) = manager.recent_calls()
+    assert (record.outcome, record.error_type) == (outcome, type(error).__name__)
+    assert "raise error" in record.traceback
+    assert not isinstance(error, gr.Error) or caught.value.message == "7: no"
+    everything_comes_back(manager)
+
+
+def test_a_crash_is_named_after_the_items_that_came_before_it(manager):
+    def crash():
+        yield "before"
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    received = []
+    with pytest.raises(gr.Error if environment.is_emulated() else WorkerDied, match=r"aborted|signal 9"):
+        received.extend(in_worker(crash)())
+
+    assert (received, outcomes(manager)) == (["before"], ["worker_died"])
+    everything_comes_back(manager)
+
+
+def test_a_worker_that_died_while_idle_costs_the_next_call_nothing(manager):
+    pid = in_worker(lambda: os.getpid())
+    first = pid()
+    os.kill(first, signal.SIGKILL)
+    eventually(lambda: not psutil.pid_exists(first))
+
+    assert pid() not in (first, os.getpid())
+    assert outcomes(manager) == ["ok", "ok"]
+
+
+def test_a_function_that_is_dropped_takes_its_worker_with_it(manager):
+    gc.disable()
+    try:
+        pid = in_worker(lambda: os.getpid())()
+        eventually(lambda: not psutil.pid_exists(pid))
+    finally:
+        gc.enable()
+
+
+def test_logging_works_in_a_worker_though_another_thread_held_the_streams_lock_at_the_fork(manager):
+    reader, writer = os.pipe()
+    with open(writer, "w") as stream, open(reader) as pipe:
+        handler, log = logging.StreamHandler(stream), logging.getLogger("blocked")
+        log.addHandler(handler)
+        # More than the pipe takes, so the thread stays inside the write until someone reads.
+        blocked = threading.Thread(target=log.error, args=("x" * 200_000,))
+        blocked.start()
+        time.sleep(0.1)
+
+        def drain():
+            eventually(Path("forked").exists)
+            while "the end" not in pipe.readline():
+                pass
+
+        draining = threading.Thread(target=drain, daemon=True)
+        draining.start()
+        try:
+            in_worker(lambda: (Path("forked").touch(), log.error("from the worker")), time_limit=5)()
+        finally:
+            blocked.join()
+            log.error("the end")
+            draining.join()
+            log.removeHandler(handler)
+
+    assert outcomes(manager) == ["ok"]
