@@ -53,5 +53,9 @@ def test_a_visitor_sees_what_they_would_under_spaces(
     everything_comes_back(manager)
 
 
+def test_an_argument_may_be_named_duration_which_spaces_cannot_pass_on(decorate):
+    assert decorate(lambda duration: duration, duration=lambda duration: duration + 1)(duration=4) == 4
+
+
 def test_a_callable_object_keeps_the_hints_of_its_call_method(decorate, launch):
     assert Visit(launch(blocks(decorate(Greeter()))), "run", "hi").seen()["result"] == ["hi 127.0.0.1"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import select
 import time
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -92,6 +93,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _event(self, text: str) -> None:
         """One chunk for each event, since the client parses chunk by chunk."""
+        if select.select([self.connection], [], [], 0)[0]:  # A first write to a closed connection succeeds.
+            raise ConnectionError
         data = f"{text}\n\n".encode()
         self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
 

@@ -7,12 +7,11 @@ import os
 import select
 import signal
 import socket
-import stat
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NoReturn
 
 from .channel import Channel
@@ -96,7 +95,6 @@ def _live(serve: Callable[[Channel], object], channel: Channel, lifeline: socket
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_DFL)
         _die_with_parent(lifeline)
-        _let_go_of_server()
         threading.Thread(target=_serve, args=(serve, channel), name="gpu-dash-worker").start()
         poller = select.poll()
         poller.register(lifeline, select.POLLIN)
@@ -132,30 +130,6 @@ def _die_with_parent(lifeline: socket.socket) -> None:
             fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
             fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
             fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
-
-
-def _let_go_of_server() -> None:
-    """Copies of the app's port and connections would stay open after the app has closed them."""
-    sockets = list(_network_sockets())
-    ports = {port for _, port, listens in sockets if listens}
-    with open(os.devnull) as nothing:
-        for descriptor, port, _ in sockets:
-            if port in ports:
-                os.dup2(nothing.fileno(), descriptor, inheritable=False)  # Its number stays taken.
-
-
-def _network_sockets() -> Iterator[tuple[int, int, bool]]:
-    for descriptor in map(int, os.listdir("/dev/fd")):
-        with contextlib.suppress(OSError):
-            if descriptor > 2 and stat.S_ISSOCK(os.fstat(descriptor).st_mode):
-                # With a default timeout, wrapping it would change the blocking mode that the parent shares.
-                timeout = socket.getdefaulttimeout()
-                socket.setdefaulttimeout(None)
-                with socket.socket(fileno=os.dup(descriptor)) as copy:
-                    socket.setdefaulttimeout(timeout)
-                    if copy.family in (socket.AF_INET, socket.AF_INET6):
-                        listens = copy.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
-                        yield descriptor, copy.getsockname()[1], bool(listens)
 
 
 def _forget_parent() -> None:

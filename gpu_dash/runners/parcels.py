@@ -47,7 +47,7 @@ class _Pickler(pickle.Pickler):
 def dumps_error(error: BaseException) -> bytes:
     """As much of an exception as will unpickle, so that `except` clauses and toasts still work.
 
-    One whose constructor has arguments of its own is rebuilt without it, as the nearest class that has a name.
+    One whose constructor has arguments of its own is rebuilt without it, as the nearest importable class.
     """
     kinds = [kind for kind in type(error).__mro__ if issubclass(kind, Exception) and kind is not Exception]
     for form in (error, *(_Rebuilt(kind, error) for kind in kinds)):

@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
-import logging
 import os
-import sys
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .. import _gradio, failures
 from ..context import set_worker_context
 from ..functions import Function
 from ..status import Terms
-from . import board, own_loop, parcels
+from . import board, inheritance, own_loop, parcels
 from .guard import Guard
 from .parcels import Parcel
 
 _forked_at: list[float] = []
-_inherited_streams: dict[int, tuple[object, object]] = {}
 
 
 def _note_fork() -> None:
@@ -50,7 +45,7 @@ def serve(function: Function, order: Order, refuse_ram: bool = False) -> Iterato
     status = board.inherited().attach(order.slot)
     if _forked_at:
         status.forked_at = _forked_at.pop()
-        _reopen_streams()
+        inheritance.disown()
     status.pid = os.getpid()
     try:
         try:
@@ -83,23 +78,3 @@ def _pickled(value: object, order: Order, status: board.SharedStatus) -> Iterato
         status.fail(failures.unpicklable(order.terms.name, what, error), time.monotonic())
     else:
         yield data
-
-
-def _reopen_streams() -> None:
-    """A stream's buffer has a lock, which a thread that the fork left behind may hold for ever."""
-    sys.stdout, sys.stderr = _reopened(sys.stdout), _reopened(sys.stderr)
-    for reference in list(getattr(logging, "_handlerList", ())):
-        if isinstance(handler := reference(), logging.StreamHandler) and "stream" in vars(handler):
-            handler.stream = _reopened(handler.stream)
-
-
-def _reopened(stream: Any) -> Any:
-    if isinstance(stream, io.TextIOWrapper) and id(stream) not in _inherited_streams:
-        with contextlib.suppress(OSError, ValueError):
-            file = io.FileIO(stream.fileno(), "w", closefd=False)
-            fresh = io.TextIOWrapper(
-                io.BufferedWriter(file), stream.encoding, stream.errors, line_buffering=True
-            )
-            # The old one is kept, as collecting it would write the parent's pending text a second time.
-            _inherited_streams[id(stream)] = stream, fresh
-    return _inherited_streams.get(id(stream), (None, stream))[1]

@@ -225,9 +225,9 @@ def nested_calls(gpu):
     return blocks(gpu(lambda text: "".join(letters(inner(text)))))
 
 
-@case(result=["args call duration function kwargs name self task"])
+@case(result=["args call function kwargs name self task"])
 def arguments_with_any_name(gpu):
-    names = ("self", "function", "args", "kwargs", "task", "call", "name", "duration")
+    names = ("self", "function", "args", "kwargs", "task", "call", "name")
     inner = gpu(duration=5)(lambda **given: " ".join(sorted(given)))
     return blocks(lambda text: inner(**dict.fromkeys(names)))
 
@@ -274,7 +274,7 @@ def component_as_result(gpu):
 def interface_with_cached_examples(gpu):
     return gr.Interface(
         gpu(shout),
-        "text",
+        gr.Textbox(label="Text"),  # On ZeroGPU, spaces.GPU loses the default label, which we keep.
         "text",
         examples=["a", "b"],
         cache_examples=True,

@@ -1,6 +1,8 @@
 """A visitor who speaks Gradio's queue protocol, as the page does, and so sees all that the page would."""
 
+import contextlib
 import json
+import socket
 import uuid
 
 import httpx
@@ -22,6 +24,9 @@ class Visit:
         self.leave()
 
     def leave(self):
+        # Not just closed: the app is in this process, so its workers have copies of the socket.
+        with contextlib.suppress(OSError):
+            self._response.extensions["network_stream"].get_extra_info("socket").shutdown(socket.SHUT_RDWR)
         self._response.close()
         self._client.close()
 

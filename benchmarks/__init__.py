@@ -1,0 +1,1 @@
+"""Speed and stress runs. docs/benchmarks.md has the method and the figures."""

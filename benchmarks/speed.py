@@ -1,0 +1,99 @@
+"""What the decorator costs, as ratios within one run. The two sides of each ratio take turns."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+
+from gpu_dash import GPUResourceManager, TimeLimitExceeded, environment, zerogpu_decorator
+
+from .stress import scratch_manager, spin_for, wait_until
+
+_LIMIT_S = 0.1
+
+
+def nothing() -> None:
+    pass
+
+
+def hold_the_gil() -> None:
+    ctypes.PyDLL(None).sleep(5)
+
+
+def microseconds(functions: dict[str, Callable[[], object]], calls: int, rounds: int) -> dict[str, float]:
+    """The median over rounds of the mean time of a call, so that background work is counted in."""
+    times: dict[str, list[float]] = {name: [] for name in functions}
+    for _ in range(rounds + 1):
+        for name, function in functions.items():
+            began = time.perf_counter()
+            for _ in range(calls):
+                function()
+            times[name].append((time.perf_counter() - began) / calls * 1e6)
+    return {name: statistics.median(each[1:]) for name, each in times.items()}
+
+
+def lateness(manager: GPUResourceManager, work: Callable[[], object], isolate: bool) -> str:
+    limited = zerogpu_decorator(work, time_limit=_LIMIT_S, isolate=isolate, manager=manager)
+    late_ms = []
+    for _ in range(20):
+        with contextlib.suppress(TimeLimitExceeded):
+            limited()
+        released_at, record = time.time(), manager.recent_calls(1)[0]
+        assert record.outcome == "time_limit" and record.wait_s is not None
+        deadline = record.started_at + record.wait_s + (record.startup_s or 0) + _LIMIT_S
+        late_ms.append(1000 * (released_at - deadline))
+        wait_until(lambda: not manager._engine.calls(), "a call did not end")
+    return f"median {statistics.median(late_ms):.0f} ms, worst {max(late_ms):.0f} ms"
+
+
+def say(text: str) -> None:
+    print(text, file=sys.__stdout__, flush=True)
+
+
+def local(manager: GPUResourceManager) -> None:
+    from pebble import ProcessPool
+
+    with ProcessPool(1) as pool:
+        sides = {
+            "pebble": lambda: pool.schedule(nothing, timeout=30).result(),
+            "thread": zerogpu_decorator(nothing, time_limit=30, memory_mb=512, manager=manager),
+            "process": zerogpu_decorator(
+                nothing, time_limit=30, memory_mb=512, manager=manager, isolate=True
+            ),
+        }
+        took = microseconds(sides, calls=3000, rounds=9)
+    for runner in ("thread", "process"):
+        ratio = took[runner] / took["pebble"]
+        say(f"No-op, {runner}: {ratio:.2f} x pebble ({took[runner]:.0f} against {took['pebble']:.0f} µs)")
+    say(f"Released after the limit, thread, loop: {lateness(manager, lambda: spin_for(9), False)}")
+    say(f"Released after the limit, thread, sleep: {lateness(manager, lambda: time.sleep(0.3), False)}")
+    workers("process", manager)
+
+
+def emulated(manager: GPUResourceManager) -> None:
+    import spaces
+
+    sides = {
+        "bare": spaces.GPU(nothing, duration=40),
+        "ours": zerogpu_decorator(nothing, time_limit=30, memory_mb=512, manager=manager),
+    }
+    took = microseconds(sides, calls=50, rounds=41)
+    ratio = took["ours"] / took["bare"]
+    say(f"Warm call, emulator: {ratio:.2f} x spaces.GPU ({took['ours']:.0f} against {took['bare']:.0f} µs)")
+    workers("emulator", manager)
+
+
+def workers(runner: str, manager: GPUResourceManager) -> None:
+    say(f"Released after the limit, {runner}, loop: {lateness(manager, lambda: spin_for(9), True)}")
+    say(f"Released after the limit, {runner}, killed: {lateness(manager, hold_the_gil, True)}")
+
+
+if __name__ == "__main__":
+    # The client prints two lines for each worker.
+    with scratch_manager() as shared, open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+        (emulated if environment.is_emulated() else local)(shared)

@@ -1,0 +1,81 @@
+"""What a fork hands a worker and it must not use: the parent's buffers, and its open connections."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import os
+import socket
+import stat
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+_streams: dict[int, tuple[object, object]] = {}
+
+
+def disown() -> None:
+    _reopen_streams()
+    with contextlib.suppress(OSError, ValueError):
+        _let_go_of_connections()
+
+
+def _reopen_streams() -> None:
+    """A stream's buffer has a lock, which a thread that the fork left behind may hold for ever."""
+    sys.stdout, sys.stderr = _reopened(sys.stdout), _reopened(sys.stderr)
+    for reference in list(getattr(logging, "_handlerList", ())):
+        if isinstance(handler := reference(), logging.StreamHandler) and "stream" in vars(handler):
+            handler.stream = _reopened(handler.stream)
+
+
+def _reopened(stream: Any) -> Any:
+    if isinstance(stream, io.TextIOWrapper) and id(stream) not in _streams:
+        with contextlib.suppress(OSError, ValueError):
+            file = io.FileIO(stream.fileno(), "w", closefd=False)
+            fresh = io.TextIOWrapper(
+                io.BufferedWriter(file), stream.encoding, stream.errors, line_buffering=True
+            )
+            # The old one is kept, as collecting it would write the parent's pending text a second time.
+            _streams[id(stream)] = stream, fresh
+    return _streams.get(id(stream), (None, stream))[1]
+
+
+class _Socket(NamedTuple):
+    descriptor: int
+    port: int
+    peer_port: int | None
+    listens: bool
+
+
+def _let_go_of_connections() -> None:
+    """A copy keeps open what the parent has closed: the app's port, a visitor, a place in ZeroGPU's queue."""
+    sockets = list(_network_sockets())
+    served = {found.port for found in sockets if found.listens}
+    scheduler = urlsplit(os.environ.get("SPACES_ZERO_DEVICE_API_URL", ""))
+    scheduler_port = scheduler.port or {"http": 80, "https": 443}.get(scheduler.scheme, -1)
+    with open(os.devnull) as nothing:
+        for found in sockets:
+            if found.port in served or found.peer_port == scheduler_port:
+                os.dup2(nothing.fileno(), found.descriptor, inheritable=False)  # Its number stays taken.
+
+
+def _network_sockets() -> Iterator[_Socket]:
+    # With a default timeout, wrapping a descriptor would change the blocking mode that the parent shares.
+    timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(None)
+    try:
+        for descriptor in map(int, os.listdir("/dev/fd")):
+            with contextlib.suppress(OSError):
+                if descriptor > 2 and stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                    with socket.socket(fileno=os.dup(descriptor)) as copy:
+                        if copy.family in (socket.AF_INET, socket.AF_INET6):
+                            yield _describe(descriptor, copy)
+    finally:
+        socket.setdefaulttimeout(timeout)
+
+
+def _describe(descriptor: int, copy: socket.socket) -> _Socket:
+    listens = bool(copy.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
+    return _Socket(descriptor, copy.getsockname()[1], None if listens else copy.getpeername()[1], listens)

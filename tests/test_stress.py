@@ -1,0 +1,55 @@
+"""Short forms of the runs in benchmarks/stress.py, which make their own assertions as they go."""
+
+import pytest
+from support.processes import EMULATE, python
+
+from benchmarks import stress
+
+
+def test_calls_that_end_at_their_deadline_lose_no_record_slot_or_lock():
+    assert stress.deadlines(1600)["interrupted"] > 0
+
+
+@pytest.mark.everywhere
+def test_every_caller_returns_when_workers_are_killed_at_random():
+    assert sum(stress.kills(40).values()) == 40
+
+
+@pytest.mark.everywhere
+@pytest.mark.parametrize("closures", [False, True])
+def test_threads_descriptors_and_children_return_to_their_idle_count(runner, closures):
+    calls = 1000 if runner == "thread" else 10 if closures else 100
+
+    assert "RSS growth in MB" in stress.leaks(calls, closures, isolate=runner == "process")
+
+
+def test_a_worker_killed_inside_a_long_message_hangs_no_caller_and_holds_no_gpu():
+    """With no disk for large values they take the client's pipe, which it then reads for ever."""
+    output = python(
+        """
+        import os, signal, tempfile, threading, time
+        from gpu_dash import WorkerDied, get_gpu_manager, zerogpu_decorator
+        from support.waiting import everything_comes_back
+
+        def die_once_sending(size):
+            def kill():
+                import sys
+                while not any(f.f_code.co_name == "_send" for f in sys._current_frames().values()):
+                    time.sleep(0.0005)
+                os.kill(os.getpid(), signal.SIGKILL)
+            threading.Thread(target=kill).start()
+            time.sleep(0.1)
+            return bytes(size)
+
+        tempfile.tempdir = "/nonexistent"
+        try:
+            zerogpu_decorator(die_once_sending)(200 * 2**20)
+        except WorkerDied as error:
+            everything_comes_back(get_gpu_manager())
+            print(error, flush=True)
+        os._exit(0)
+        """,
+        runner=[*EMULATE, "--cold-start=0"],
+    )
+
+    assert "ended while it was sending" in output
