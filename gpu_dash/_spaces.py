@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import os
 import pickle
 import sys
 import threading
@@ -60,6 +61,7 @@ class Request:
         self.is_wanted = is_wanted
         self.token: str | None = None
         self.released = False
+        self.api: Any = None
 
     def release(self) -> None:
         """Give the GPU back, if the client has failed without doing so."""
@@ -102,6 +104,9 @@ def _hook_client() -> None:
     get_event = private_name("spaces.zero.client", "get_event", "leaving ZeroGPU's queue on Stop")
     schedule = private_name("spaces.zero.client", "schedule", "releasing a GPU that the client forgot")
     release = private_name("spaces.zero.client", "release", "releasing a GPU that the client forgot")
+    make_api = private_name("spaces.zero.client", "api_client", "its quicker requests")
+    idle_apis: list[Any] = []
+    web_process = os.getpid()
 
     def get_connection() -> Any:
         request = _request.get()
@@ -114,10 +119,32 @@ def _hook_client() -> None:
         return grant
 
     def release_and_note(*args: Any, **kwargs: Any) -> Any:
-        if (request := _request.get()) is not None:
-            request.released = True
-        return release(*args, **kwargs)
+        if (request := _request.get()) is None:
+            return release(*args, **kwargs)
+        request.released = True
+        result = release(*args, **kwargs)
+        if request.api is not None:
+            idle_apis.append(request.api)
+            request.api = None
+        return result
 
+    def reuse_api() -> Any:
+        """Making an HTTP client costs more than the whole decorator. Each request still connects anew."""
+        request = _request.get()
+        if request is None or os.getpid() != web_process:
+            return make_api()
+        if request.api is None:
+            try:
+                request.api = idle_apis.pop()
+            except IndexError:
+                request.api = make_api()
+        if (http := getattr(request.api, "client", None)) is not None:
+            http.headers["Connection"] = "close"
+            http.cookies.clear()
+        return request.api
+
+    if make_api is not None:
+        client.api_client = reuse_api
     if get_event is not None:
         client.get_event = get_connection
     if schedule is not None and release is not None:

@@ -72,6 +72,12 @@ class Admission:
         self._max_waiting = max_waiting
 
     def arrive(self, request: Request) -> list[Request]:
+        if not self.waiting and len(request.devices) == 1:  # The usual case, in few steps.
+            pool = self.pools[device := request.devices[0]]
+            if pool.fits(request):
+                request.granted = device
+                pool.holders.append(request)
+                return [request]
         if all(request.memory_mb > self.pools[device].total_mb for device in request.devices):
             raise NeverFits
         bisect.insort(self.waiting, request, key=lambda waiter: waiter.turn)
@@ -86,7 +92,7 @@ class Admission:
         place = self.waiting if request.granted is None else self.pools[request.granted].holders
         if request in place:
             place.remove(request)
-        return self._admit()
+        return self._admit() if self.waiting else []
 
     def measure(self, device: str, total_mb: float, free_mb: float) -> list[Request]:
         """Take in a reading. While calls run, their memory is in it, so it is passed over."""

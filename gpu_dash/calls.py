@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from . import failures
@@ -17,9 +18,22 @@ from .status import Status, Terms
 
 log = logging.getLogger("gpu_dash")
 
-_RELEASE_WAIT_S = {"time_limit": 0.02, "cancelled": 0.02, "memory_limit": 0.5}
+_RELEASE_WAIT_S = {"time_limit": 0.01, "cancelled": 0.02, "memory_limit": 0.5}
 """How long a stopped call's caller lingers, so that its next call usually finds the slot and memory free."""
+_POLL_S = 0.001
 _ALL_GRACE_S = 1.0
+
+
+def _restart_ids() -> None:
+    """They count up from a random start: unique across processes, and cheap to make and to index."""
+    global _ids
+    _ids = itertools.count(int.from_bytes(os.urandom(8), "big") >> 1)
+
+
+_ids: Iterator[int]
+_restart_ids()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_restart_ids)
 
 
 class Item(NamedTuple):
@@ -41,7 +55,7 @@ class Call:
     """
 
     def __init__(self, terms: Terms, source: Source, keep: Callable[[CallRecord], None]) -> None:
-        self.id = os.urandom(8).hex()
+        self.id = f"{next(_ids):016x}"
         self.terms = terms
         self.source = source
         self.started_at = time.time()
@@ -55,7 +69,7 @@ class Call:
         """Starts the work on the CPU, if that is what should happen when no GPU can be had."""
         self.fallback_reason: Outcome | None = None
         self.record: CallRecord | None = None
-        self.released = threading.Event()
+        self.released = False
         self.resume: Mailbox[None] = Mailbox()
         """Lets a stream that is parked at a `yield` take its next step, or notice that it is stopped."""
         self._inbox: Mailbox[Item | None] = Mailbox()
@@ -85,7 +99,7 @@ class Call:
         """The call was refused before it ran, and is to be submitted again."""
         self.admitted, self.size = False, None
         self.use_status(Status(), in_worker=False)
-        self.released.clear()
+        self.released = False
 
     def emit(self, value: Any) -> None:
         self._first_output_at = self._first_output_at or time.monotonic()
@@ -112,7 +126,7 @@ class Call:
         """There is no room or no GPU: fall back once if the call can, or else end it."""
         instead, self.instead = self.instead, None
         if instead is None or ending.failure is None or self.settled:
-            self.released.set()
+            self.released = True
             self.settle(ending)
         else:
             self.fallback_reason = ending.failure.outcome
@@ -144,9 +158,14 @@ class Call:
                 return item
             await self._inbox.arrival()
         until = time.monotonic() + self._linger_s()
-        while not self.released.is_set() and time.monotonic() < until:
-            await asyncio.sleep(0.001)
+        while not self.released and time.monotonic() < until:
+            await asyncio.sleep(_POLL_S)
         return None
+
+    def wait_for_release(self, until: float) -> None:
+        """It polls, as it is rare and an Event would add to the cost of every call."""
+        while not self.released and time.monotonic() < until:
+            time.sleep(_POLL_S)
 
     def _wants_items(self) -> bool:
         """A slow caller is not made to read the backlog of a stream that was stopped."""
@@ -159,7 +178,7 @@ class Call:
         """Return or raise what the caller is due."""
         (failure, value, error), self._ending = self._ending, Ending()
         if failure is not None and failure.toast is not None:
-            self.released.wait(self._linger_s() if linger else 0)
+            self.wait_for_release(time.monotonic() + (self._linger_s() if linger else 0))
             error = failure.as_error()
             if failure.outcome != "cancelled":
                 log.warning("%s", failure.message)
@@ -177,7 +196,8 @@ class Call:
         if self.in_worker and started is not None:
             startup_s = 0.0 if forked is None else started - forked
         first_output_at = self._first_output_at or (now if failure is None else None)
-        return CallRecord(
+        record = object.__new__(CallRecord)  # A frozen class's own constructor is several times as slow.
+        vars(record).update(
             id=self.id,
             function=terms.name,
             outcome="ok" if failure is None else failure.outcome,
@@ -199,3 +219,4 @@ class Call:
             error=None if failure is None else failure.message,
             traceback=None if failure is None else failure.traceback,
         )
+        return record

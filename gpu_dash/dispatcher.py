@@ -37,14 +37,15 @@ class Dispatcher:
         self,
         call: Call,
         start: Callable[[], None],
+        run_here: Callable[[], None] | None = None,
         *,
         devices: tuple[str, ...],
         wait_s: float,
         must_fit: bool = False,
     ) -> None:
-        """Have `start` called once there is room, or settle the call as busy. Never blocks.
+        """Have `start` called once there is room, or settle the call as busy. `release` must follow it.
 
-        `start` must not block either, and `release` must follow it.
+        `start` must not block. If there is room at once, `run_here` is called in its place, and may.
         """
         terms = call.terms
         request = Request(call.id, terms.priority, terms.memory_mb or 0, devices, call.made_at, must_fit)
@@ -61,13 +62,17 @@ class Dispatcher:
         except LineFull:
             self._refuse(call, "was refused, as too many calls are waiting. GPU_DASH_MAX_WAITING sets that.")
         else:
-            self._start(admitted)
+            if run_here is not None and admitted == [request]:
+                _admit(call, request)
+                run_here()
+            else:
+                self._start(admitted)
 
     def release(self, call: Call) -> None:
         with self._lock:
             entry = self._entries.pop(call.id, None)
             admitted = [] if entry is None else self._admission.leave(entry.request)
-        call.released.set()
+        call.released = True
         self._start(admitted)
 
     def measure(self, readings: list[Reading]) -> None:
@@ -95,13 +100,10 @@ class Dispatcher:
     def _start(self, admitted: list[Request]) -> None:
         for request in admitted:
             entry = self._entries.get(request.id)
-            if entry is None or request.granted is None:
+            if entry is None:
                 continue  # Its caller has already given the room back.
             call = entry.call
-            if (device := _device_of(request.granted)) != call.terms.device:
-                call.terms = call.terms._replace(device=device)
-            call.admitted = True
-            container.wake()
+            _admit(call, request)
             try:
                 entry.start()
             except Exception as error:  # No new thread could be started, say.
@@ -126,6 +128,13 @@ class Dispatcher:
 
     def _refuse(self, call: Call, why: str) -> None:
         call.refuse(Ending(failures.busy(f"{call.terms.name} {why}")))
+
+
+def _admit(call: Call, request: Request) -> None:
+    if request.granted is not None and (device := _device_of(request.granted)) != call.terms.device:
+        call.terms = call.terms._replace(device=device)
+    call.admitted = True
+    container.wake()
 
 
 def _device_of(pool: str) -> str:

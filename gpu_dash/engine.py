@@ -119,7 +119,7 @@ def _wind_down() -> None:
         call.cancel("the program is exiting")
     deadline = time.monotonic() + _EXIT_WAIT_S
     for call in calls:
-        call.released.wait(max(0, deadline - time.monotonic()))
+        call.wait_for_release(deadline)
     for engine in list(_engines):
         engine.history.close()
 

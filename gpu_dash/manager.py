@@ -94,7 +94,7 @@ class GPUResourceManager:
             call.cancel("cleanup_all() was called")
         deadline = time.monotonic() + 1
         for call in calls:
-            call.released.wait(max(0, deadline - time.monotonic()))
+            call.wait_for_release(deadline)
         cuda.free_cache()
 
     def get_statistics(self) -> dict[str, Any]:

@@ -99,7 +99,7 @@ class Task:
             call.settle(Ending(failures.raised(error), error=error))
         else:
             engine.dispatcher.submit(
-                call, start, devices=(call.terms.device,), wait_s=engine.settings.max_wait_s
+                call, *start, devices=(call.terms.device,), wait_s=engine.settings.max_wait_s
             )
 
     def _finish(self, call: Call, ending: Ending) -> Callable[[], object]:
@@ -110,7 +110,7 @@ class Task:
     def _fall_back(self, call: Call, start: Start) -> None:
         call.start_over()
         wait_s = time.monotonic() - call.made_at + self._engine.settings.max_wait_s
-        self._engine.dispatcher.submit(call, start, devices=(FALLBACK_POOL,), wait_s=wait_s)
+        self._engine.dispatcher.submit(call, start.elsewhere, devices=(FALLBACK_POOL,), wait_s=wait_s)
 
     def _stop_with_visitor(self, call: Call) -> None:
         """Gradio's Stop only abandons the thread of a plain function, so we have to notice it ourselves."""

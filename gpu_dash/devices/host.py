@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
 import re
+import time
 from collections.abc import Callable
 
 import psutil
@@ -13,34 +15,49 @@ import psutil
 from . import cgroups
 from .base import MB, Reading
 
-_OWN_PAGES = re.compile(rb"RssAnon:\s*(\d+).*?RssShmem:\s*(\d+)", re.DOTALL)
-_DATA = re.compile(rb"VmData:\s*(\d+)")
+_FIGURES = re.compile(rb"RssAnon:\s*(\d+).*?RssShmem:\s*(\d+).*?VmData:\s*(\d+)", re.DOTALL)
+_FRESH_S = 0.001
+"""A reading costs as much as a short call, and a process can touch only a few MB in this time."""
+
+
+class _Process:
+    def __init__(self) -> None:
+        self._latest: tuple[float, float, float | None] = (0, 0, None)
+        self._file: int | None = None
+
+    def read(self) -> tuple[float, float, float | None]:
+        """The time of the reading, and its two figures."""
+        if (now := time.monotonic()) >= self._latest[0] + _FRESH_S:
+            if self._file is None:
+                with contextlib.suppress(OSError):
+                    self._file = os.open("/proc/self/status", os.O_RDONLY)
+            if self._file is not None and (match := _FIGURES.search(os.pread(self._file, 4096, 0))):
+                self._latest = now, (int(match[1]) + int(match[2])) / 1024, int(match[3]) / 1024
+            else:
+                self._latest = now, psutil.Process().memory_info().rss / MB, None
+        return self._latest
+
+
+_process = _Process()
+
+
+def _forget_parent() -> None:
+    global _process
+    _process = _Process()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parent)
 
 
 def process_mb() -> float:
     """Anonymous and shared pages. Plain RSS would charge a call for paging in mapped weights."""
-    if match := _OWN_PAGES.search(_status()):
-        return (int(match[1]) + int(match[2])) / 1024
-    return psutil.Process().memory_info().rss / MB
+    return _process.read()[1]
 
 
 def data_mb() -> float | None:
     """The address space that RLIMIT_DATA bounds. Only Linux counts mapped memory in it."""
-    match = _DATA.search(_status())
-    return None if match is None else int(match[1]) / 1024
-
-
-def _status() -> bytes:
-    file = _status_file(os.getpid())
-    return b"" if file is None else os.pread(file, 4096, 0)
-
-
-@functools.cache
-def _status_file(pid: int) -> int | None:
-    try:
-        return os.open("/proc/self/status", os.O_RDONLY)
-    except OSError:
-        return None
+    return _process.read()[2]
 
 
 def trim() -> None:

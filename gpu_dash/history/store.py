@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import operator
 import sqlite3
 import threading
@@ -30,7 +31,9 @@ _SCHEMA = (
 
 _FIELDS = [field.name for field in dataclasses.fields(CallRecord)]
 _COLUMNS = ", ".join(_FIELDS)
-_ADD_CALL = f"INSERT OR IGNORE INTO calls ({_COLUMNS}) VALUES ({', '.join('?' * len(_FIELDS))})"
+_ROW = f"({', '.join('?' * len(_FIELDS))})"
+_ROWS_AT_ONCE = 999 // len(_FIELDS)
+"""Each statement gives up the GIL and must win it back. Older SQLite takes 999 values in one."""
 _as_row = operator.attrgetter(*_FIELDS)
 
 
@@ -76,7 +79,12 @@ class Store:
 
     def add(self, calls: Sequence[CallRecord], samples: Sequence[Sample]) -> None:
         with self._lock, self._db:
-            self._db.executemany(_ADD_CALL, map(_as_row, calls))
+            for start in range(0, len(calls), _ROWS_AT_ONCE):
+                rows = calls[start : start + _ROWS_AT_ONCE]
+                self._db.execute(
+                    f"INSERT OR IGNORE INTO calls ({_COLUMNS}) VALUES {', '.join([_ROW] * len(rows))}",
+                    list(itertools.chain.from_iterable(map(_as_row, rows))),
+                )
             self._db.executemany("INSERT INTO samples VALUES (?, ?, ?, ?)", samples)
 
     def drop_before(self, at: float) -> None:

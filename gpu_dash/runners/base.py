@@ -11,7 +11,14 @@ from ..failures import Failure
 from ..functions import Args, Kwargs
 from . import pool
 
-Start = Callable[[], None]
+
+class Start(NamedTuple):
+    """How a call's work begins once it is admitted."""
+
+    elsewhere: Callable[[], None]
+    """Is called on any thread, and must not block."""
+    here: Callable[[], None] | None = None
+    """If given, does the whole work on the caller's thread, when the call did not have to wait."""
 
 
 class Refused(Exception):
@@ -30,13 +37,27 @@ class Job(NamedTuple):
     """Gives the call's room back, and returns the step that wakes its caller."""
 
     def on_a_thread(self, work: Callable[[], Ending]) -> Start:
-        return partial(pool.submit, lambda: self.finish(self.call, work()))
+        return Start(partial(pool.submit, lambda: self.finish(self.call, work())))
+
+    def here_if_possible(self, work: Callable[[], Ending]) -> Start:
+        """For work that only waits, and always ends soon after its call is stopped. It saves two hand-offs."""
+
+        def here() -> None:
+            try:
+                ending = work()
+            except BaseException:
+                self.call.cancel("its caller was interrupted")
+                self.finish(self.call, Ending())
+                raise
+            self.finish(self.call, ending)()
+
+        return Start(self.on_a_thread(work).elsewhere, here)
 
 
 class Runner(Protocol):
     def prepare(self, job: Job) -> Start:
         """On the caller's thread, take what the call needs from there, and return what starts its work.
 
-        That is called once the call is admitted, from any thread, and must not block. The work emits a
-        stream's items, stops when the call is settled, and finishes the job when it has really ended.
+        The work emits a stream's items, stops when the call is settled, and finishes the job when it has
+        really ended.
         """

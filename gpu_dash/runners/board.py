@@ -11,15 +11,16 @@ import mmap
 import os
 import struct
 from collections import deque
-from collections.abc import MutableSequence
-from typing import cast
+from typing import Any
 
 from ..failures import Failure
 from ..status import Status
 
 SLOTS = 1024
 _SLOT_BYTES = 64 * 1024
-_CELL_BYTES = 8 * Status.SIZE
+_FIGURES = [name for name in Status.__annotations__ if not name.startswith("_")]
+_UNSET = struct.pack("d", math.nan) * len(_FIGURES)
+_CELL_BYTES = len(_UNSET)
 _LENGTH = struct.Struct("I")
 _MAX_TRACEBACK = 6000
 """Characters. With a clipped message, the longest report fits its slot even at six bytes to each."""
@@ -27,9 +28,8 @@ _MAX_TRACEBACK = 6000
 
 class SharedStatus(Status):
     def __init__(self, slot: int, memory: memoryview) -> None:
-        super().__init__()
         self.slot = slot
-        self.cells = cast("MutableSequence[float]", memory[:_CELL_BYTES].cast("d"))
+        self.cells: Any = memory[:_CELL_BYTES].cast("d")
         self._report: memoryview | None = memory[_CELL_BYTES:]
 
     def fail(self, failure: Failure, now: float) -> None:
@@ -50,7 +50,24 @@ class SharedStatus(Status):
     def detach(self) -> None:
         """Keep a private copy, as the slot will serve another call."""
         self.failure()
-        self.cells, self._report = list(self.cells), None
+        self.cells, self._report = self.cells.tolist(), None
+
+
+def _cell(index: int) -> property:
+    """One figure of a SharedStatus. `None` is stored as NaN."""
+
+    def get(status: SharedStatus) -> float | None:
+        value = status.cells[index]
+        return None if value != value else value
+
+    def put(status: SharedStatus, value: float | None) -> None:
+        status.cells[index] = math.nan if value is None else value
+
+    return property(get, put)
+
+
+for _index, _name in enumerate(_FIGURES):
+    setattr(SharedStatus, _name, _cell(_index))
 
 
 class Board:
@@ -60,12 +77,11 @@ class Board:
 
     def take(self) -> SharedStatus | None:
         try:
-            status = self.attach(self._free.popleft())
+            slot = self._free.popleft()
         except IndexError:
             return None
-        for index in range(Status.SIZE):
-            status.cells[index] = math.nan
-        return status
+        self._memory[slot * _SLOT_BYTES : slot * _SLOT_BYTES + _CELL_BYTES] = _UNSET
+        return self.attach(slot)
 
     def attach(self, slot: int) -> SharedStatus:
         return SharedStatus(slot, self._memory[slot * _SLOT_BYTES : (slot + 1) * _SLOT_BYTES])

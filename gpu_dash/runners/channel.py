@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 
 _HEADER = struct.Struct("=BQ")
-_ONE_PIECE = 65_536
+_SHORT = 4096
 
 
 class Channel:
@@ -25,15 +25,18 @@ class Channel:
     def send(self, kind: int, body: bytes = b"") -> None:
         header = _HEADER.pack(kind, len(body))
         with self._sending:
-            for piece in (header + body,) if len(body) < _ONE_PIECE else (header, body):
+            for piece in (header + body,) if len(body) < _SHORT else (header, body):
                 self.socket.sendall(piece)
 
     def receive(self) -> tuple[int, bytes]:
         with self._receiving:
             self._waiting_since = time.monotonic()
-            kind, length = _HEADER.unpack(self._read(_HEADER.size))
+            self._fill(_HEADER.size)
             self._waiting_since = None
-            return kind, self._read(length)
+            kind, length = _HEADER.unpack_from(self._buffer)
+            self._fill(end := _HEADER.size + length)
+            body, self._buffer = self._buffer[_HEADER.size : end], self._buffer[end:]
+            return kind, body
 
     def waited_s(self) -> float:
         """How long the reader has been waiting for a message."""
@@ -47,18 +50,17 @@ class Channel:
             self.socket.shutdown(socket.SHUT_RDWR)
         with self._sending, self._receiving:
             with contextlib.suppress(OSError):  # What was sent before the end can still be read.
-                while piece := self.socket.recv(_ONE_PIECE):
+                while piece := self.socket.recv(_SHORT):
                     self._buffer += piece
             yield
 
-    def _read(self, length: int) -> bytes:
-        pieces, have = [self._buffer], len(self._buffer)
-        while have < length:
-            piece = self.socket.recv(max(length - have, 4096), socket.MSG_WAITALL * (length - have > 4096))
+    def _fill(self, length: int) -> None:
+        while (missing := length - len(self._buffer)) > 0:
+            piece = (
+                self.socket.recv(missing, socket.MSG_WAITALL)
+                if missing > _SHORT
+                else self.socket.recv(_SHORT)
+            )
             if not piece:
                 raise EOFError
-            pieces.append(piece)
-            have += len(piece)
-        data = b"".join(pieces)
-        self._buffer = data[length:]
-        return data[:length]
+            self._buffer += piece

@@ -9,6 +9,7 @@ from typing import Any
 
 from .. import _gradio
 from ..functions import Function
+from ..status import Terms
 from . import parcels, torch_modes, worker
 from .channel import Channel
 from .worker import Order
@@ -17,9 +18,21 @@ ITEM, RESULT, EVENT, END, ERROR, RETIRE = range(6)
 """The kinds of message. Each call ends with RESULT or one of the last three."""
 
 
+def write_order(order: Order, modes: torch_modes.Modes | None) -> bytes:
+    """As plain tuples, since pickling a class by name costs more than all the rest."""
+    return pickle.dumps(
+        (order.call_id, order.slot, tuple(order.terms), order.arguments, modes and tuple(modes))
+    )
+
+
+def _read_order(message: bytes) -> tuple[Order, torch_modes.Modes | None]:
+    call_id, slot, terms, arguments, modes = pickle.loads(message)
+    return Order(call_id, slot, Terms(*terms), arguments, None), modes and torch_modes.Modes(*modes)
+
+
 def serve(function: Function, channel: Channel) -> None:
     while True:
-        Context().run(_serve_one, function, channel, *pickle.loads(channel.receive()[1]))
+        Context().run(_serve_one, function, channel, *_read_order(channel.receive()[1]))
 
 
 def _serve_one(function: Function, channel: Channel, order: Order, modes: torch_modes.Modes | None) -> None:

@@ -52,7 +52,7 @@ class _ContainerGuard:
     def _stop_one(self, calls: list[Call], limit: int, free: int) -> None:
         if self._stopped is not None:
             last, free_then = self._stopped
-            if not last.released.is_set() and free >= free_then / 2:
+            if not last.released and free >= free_then / 2:
                 return  # Its memory is on the way back.
         running = [call for call in calls if call.state == "running" and call.status.ended_at is None]
         if running:

@@ -28,7 +28,7 @@ class LoopRunner:
         self._function = function
 
     def prepare(self, job: Job) -> Start:
-        return _AwaitedCall(self._function, job).admit
+        return Start(_AwaitedCall(self._function, job).admit)
 
 
 class _AwaitedCall:

@@ -52,10 +52,12 @@ class ProcessRunner:
     def prepare(self, job: Job) -> Start:
         remote = RemoteCall(self._function, job)
         send = partial(self._send, job.call, torch_modes.capture())
-        return job.on_a_thread(partial(copy_context().run, remote.run, send, partial(_explain, job.call)))
+        work = partial(copy_context().run, remote.run, send, partial(_explain, job.call))
+        caller_is_free = not self._function.streams and not self._function.is_async
+        return job.here_if_possible(work) if caller_is_free else job.on_a_thread(work)
 
     def _send(self, call: Call, modes: torch_modes.Modes | None, order: Order) -> Iterator[Any]:
-        message = pickle.dumps((order, modes), pickle.HIGHEST_PROTOCOL)
+        message = child.write_order(order, modes)
         while True:
             warm = self._take_idle()
             worker = warm or self._fork()

@@ -67,7 +67,7 @@ def serve(function: Function, order: Order, refuse_ram: bool = False) -> Iterato
         if not function.streams and (failure is None or failure.toast is None):
             yield from _pickled(guard.value, order, status)
     finally:
-        status.detach()
+        status.detach()  # A helper thread may still hold the context, when the slot serves another call.
 
 
 def _pickled(value: object, order: Order, status: board.SharedStatus) -> Iterator[bytes]:
