@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip install --quiet
 # On Linux, plain `torch` is a CUDA build of several GB. Without a card, the CPU build is enough.
 CPU_TORCH ?= $(shell [ "$$(uname)" = Linux ] && ! command -v nvidia-smi >/dev/null && echo yes)
 
-.PHONY: run emulate test lint
+.PHONY: run emulate test lint matrix bench stress
 
 run: $(VENV)/.app
 	$(BIN)/python app.py
@@ -22,6 +22,21 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+matrix: $(VENV)/.dev
+	UV=$(BIN)/uv .ci/matrix $(VENV) 3.10 'gradio[mcp]==5.49.*'
+	UV=$(BIN)/uv .ci/matrix $(VENV) 3.12 'gradio[mcp]>=6,<7'
+
+EMULATED := $(BIN)/gpu-dash emulate --cold-start=0 --quota=1000000
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.speed
+	$(EMULATED) -m benchmarks.speed
+	$(BIN)/python -m benchmarks.tokens
+
+stress: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.stress
+	$(EMULATED) -m benchmarks.stress
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
@@ -38,5 +53,5 @@ $(VENV)/.app: $(VENV)/.torch pyproject.toml requirements.txt
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.app
-	$(PIP) --editable '.[test,lint]'
+	$(PIP) --editable '.[test,lint,bench]' uv
 	touch $@

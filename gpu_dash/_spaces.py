@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import logging
 import os
 import pickle
 import sys
@@ -154,9 +155,18 @@ def _hook_client() -> None:
 def exempt_from_auto_wrap(function: Callable[..., Any]) -> None:
     """With SPACES_GRADIO_AUTO_WRAP, Gradio passes every handler to `spaces.GPU`, ours too."""
     if environment.is_zerogpu() and private_name("spaces.gradio", "gradio_auto_wrap_enabled", "auto-wrap"):
+        _warn_of_auto_wrap()
         cache = private_name("spaces.zero.decorator", "decorated_cache", "keeping clear of auto-wrap")
         if cache is not None:
             cache[function] = function
+
+
+@functools.cache
+def _warn_of_auto_wrap() -> None:
+    logging.getLogger("gpu_dash").warning(
+        "SPACES_GRADIO_AUTO_WRAP gives every plain handler a GPU. Decorated functions that such a handler "
+        "calls run inside its worker, with no limits and no record. Remove the variable to change that."
+    )
 
 
 def default_size() -> str | None:

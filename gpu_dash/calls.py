@@ -40,6 +40,9 @@ class Item(NamedTuple):
     value: Any
 
 
+_ROUSE = Item(None)
+
+
 class Ending(NamedTuple):
     failure: Failure | None = None
     value: Any = None
@@ -105,6 +108,10 @@ class Call:
         self._first_output_at = self._first_output_at or time.monotonic()
         self._inbox.put(Item(value))
 
+    def rouse(self) -> None:
+        """The end is near. A thread takes about as long to wake as the book-keeping that is left."""
+        self._inbox.put(_ROUSE)
+
     def settle(self, ending: Ending) -> bool:
         """Make the call's one record and wake its caller. The first ending wins."""
         if not self._unsettled.acquire(blocking=False):
@@ -144,7 +151,7 @@ class Call:
     def receive(self) -> Item | None:
         """Wait for the next item, or `None` once the call is settled and `conclude` is due."""
         while (item := self._inbox.get()) is not None:
-            if self._wants_items():
+            if self._is_due(item):
                 return item
         return None
 
@@ -154,7 +161,7 @@ class Call:
 
         await self._inbox.arrival()
         while (item := self._inbox.get()) is not None:
-            if self._wants_items():
+            if self._is_due(item):
                 return item
             await self._inbox.arrival()
         until = time.monotonic() + self._linger_s()
@@ -167,9 +174,10 @@ class Call:
         while not self.released and time.monotonic() < until:
             time.sleep(_POLL_S)
 
-    def _wants_items(self) -> bool:
+    def _is_due(self, item: Item) -> bool:
         """A slow caller is not made to read the backlog of a stream that was stopped."""
-        return self.record is None or self.record.outcome not in ("time_limit", "cancelled")
+        stopped = self.record is not None and self.record.outcome in ("time_limit", "cancelled")
+        return item is not _ROUSE and not stopped
 
     def _linger_s(self) -> float:
         return 0 if self.record is None else _RELEASE_WAIT_S.get(self.record.outcome, 0)

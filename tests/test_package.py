@@ -95,7 +95,7 @@ def test_the_wheel_is_typed_and_forces_no_upgrade(wheel):
         metadata = archive.read(next(name for name in names if name.endswith("METADATA"))).decode()
 
     assert "gpu_dash/py.typed" in names
-    assert re.findall(r"Requires-Dist: ((?:gradio|spaces|torch).*)", metadata) == ["gradio", "spaces"]
+    assert re.findall(r"Requires-Dist: ((?:gradio|spaces|torch)[^;\n]*)\n", metadata) == ["gradio", "spaces"]
 
 
 @pytest.mark.install

@@ -1,5 +1,6 @@
 """Each private name of Gradio and `spaces` that we use is still where we look for it."""
 
+import importlib.util
 import re
 
 import pytest
@@ -8,20 +9,31 @@ from support.processes import ROOT
 from gpu_dash import _spaces
 from gpu_dash._optional import private_name
 
+LOCAL_CONTEXT = [
+    ("gradio.context", f"LocalContext.{name}")
+    for name in ("request", "blocks", "event_id", "in_event_listener", "progress")
+]
+
 
 def names_in(module):
     return re.findall(r'private_name\(\s*"([\w.]+)",\s*"([\w.]+)"', (ROOT / "gpu_dash" / module).read_text())
 
 
 @pytest.mark.everywhere
-@pytest.mark.parametrize(
-    ("module", "path"), [*names_in("_gradio.py"), ("gradio.context", "LocalContext.request")]
-)
+@pytest.mark.parametrize(("module", "path"), names_in("_gradio.py") + LOCAL_CONTEXT)
 def test_gradios_names(module, path):
     import gradio as gr
 
     with gr.Blocks():
         assert private_name(module, path, "a test") is not None
+
+
+def test_the_queue_has_what_stop_and_workers_use():
+    import gradio as gr
+
+    queue = gr.Blocks()._queue
+    assert (queue.active_jobs, queue.event_analytics) == ([], {})
+    assert callable(queue.set_progress) and callable(queue.log_message)
 
 
 def test_blocks_have_startup_events():
@@ -31,8 +43,10 @@ def test_blocks_have_startup_events():
 
 
 @pytest.mark.zerogpu
-@pytest.mark.parametrize(("module", "path"), names_in("_spaces.py"))
+@pytest.mark.parametrize(("module", "path"), sorted(set(names_in("_spaces.py"))))
 def test_the_names_of_spaces(module, path):
+    if ".torch." in module and not importlib.util.find_spec("torch"):
+        module, path = "spaces.zero.torch", "enter_mode"  # Without torch the rest cannot be imported.
     assert private_name(module, path, "a test") is not None
 
 

@@ -11,10 +11,12 @@ from pathlib import Path
 import gradio as gr
 import psutil
 import pytest
+from support.shapes import blocks
+from support.visitor import Visit
 from support.waiting import eventually, everything_comes_back, outcomes, scheduler_state, states
 from support.work import fill, spin
 
-from gpu_dash import ResourcesUnavailable, TimeLimitExceeded, zerogpu_decorator
+from gpu_dash import ResourcesUnavailable, TimeLimitExceeded, stats_tab, zerogpu_decorator
 
 pytestmark = pytest.mark.zerogpu
 
@@ -158,3 +160,37 @@ def test_a_block_outside_a_decorated_function_is_refused_with_the_reason(manager
         manager.acquire_resources()
     assert manager.get_statistics()["is_zerogpu"] is True
     assert manager.get_statistics()["max_concurrent"] is None
+
+
+def test_a_call_inside_a_bare_spaces_gpu_runs_inline_on_its_gpu(manager):
+    import spaces
+
+    inner = zerogpu_decorator(lambda gpu_context: (os.getpid(), gpu_context.device))
+    requests = scheduler_state()["requests"]
+
+    assert spaces.GPU(lambda: inner() == (os.getpid(), "cuda:0"))()
+    assert scheduler_state()["requests"] == requests + 1
+
+
+def test_auto_wrap_leaves_decorated_handlers_and_the_tab_alone(manager, launch, monkeypatch, caplog):
+    monkeypatch.setattr("spaces.gradio.gradio_auto_wrap_enabled", True)
+    with blocks(zerogpu_decorator(lambda text: text)) as demo:
+        stats_tab(public=True)
+    url, requests = launch(demo), scheduler_state()["requests"]
+
+    assert Visit(url, "run", "hi").seen()["result"] == ["hi"]
+    assert not any(hasattr(event.fn, "zerogpu") for event in demo.fns.values())
+    assert scheduler_state()["requests"] == requests + 1 and outcomes(manager) == ["ok"]
+    assert "SPACES_GRADIO_AUTO_WRAP" in caplog.text
+
+
+def test_a_gpu_is_released_when_the_client_fails_without_releasing_it(manager, monkeypatch):
+    def cannot_fork(*args):
+        raise OSError("no more processes")
+
+    monkeypatch.setattr("spaces.zero.wrappers.Worker", cannot_fork)
+    with pytest.raises(OSError, match="no more processes"):
+        zerogpu_decorator(len)("")
+
+    assert outcomes(manager) == ["error"]
+    everything_comes_back(manager)

@@ -147,7 +147,7 @@ def _recent_row(record: CallRecord, maintainer: bool) -> str:
     cells = _cells(
         f'<time data-at="{record.started_at:.3f}"></time>',
         _name(record.function),
-        dot + escape(labels.outcome(record.outcome)),
+        dot + escape(labels.outcome(record.outcome)) + _fallback_note(record),
         escape(record.priority),
         seconds(record.wait_s),
         seconds(record.startup_s if record.cold else None),
@@ -155,6 +155,11 @@ def _recent_row(record: CallRecord, maintainer: bool) -> str:
         peak,
     )
     return f'<tr class="gd-call">{cells}</tr>{_error_row(record) if maintainer else ""}'
+
+
+def _fallback_note(record: CallRecord) -> str:
+    reason = record.fallback_reason
+    return "" if reason is None else f" <small>on the CPU: {escape(labels.outcome(reason))}</small>"
 
 
 def _error_row(record: CallRecord) -> str:

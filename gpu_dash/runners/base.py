@@ -40,7 +40,7 @@ class Job(NamedTuple):
         return Start(partial(pool.submit, lambda: self.finish(self.call, work())))
 
     def here_if_possible(self, work: Callable[[], Ending]) -> Start:
-        """For work that only waits, and always ends soon after its call is stopped. It saves two hand-offs."""
+        """For work that only waits, and ends soon after its call is stopped. It saves two hand-offs."""
 
         def here() -> None:
             try:

@@ -57,7 +57,9 @@ class Guard:
         self._interrupt_at = 0.0
         self._ended = False
 
-    def run(self, function: Callable[[], Any], streams: bool) -> Iterator[Any]:
+    def run(
+        self, function: Callable[[], Any], streams: bool, on_return: Callable[[], None] | None = None
+    ) -> Iterator[Any]:
         """Run `function` under the limits, yielding its items if it streams. Never raises."""
         self._grace_s = CLOSE_GRACE_S if streams else 0.0
         self.begin()
@@ -68,6 +70,8 @@ class Guard:
                 yield from self._stream(self.interrupter.run(function))
             else:
                 self.value = self.interrupter.run(function)
+                if on_return is not None:
+                    on_return()
         except BaseException as error:
             self.note(error)
         finally:

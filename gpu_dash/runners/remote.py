@@ -85,11 +85,11 @@ class RemoteCall:
     def _check(self, now: float) -> None:
         """The worker's own watchdog cannot run while C code holds the GIL, so the last word is here."""
         call, status, terms = self._call, self._call.status, self._call.terms
-        if self._killed or not call.in_worker or status.started_at is None or status.ended_at is not None:
+        if self._killed or not call.in_worker or status.pid is None or status.ended_at is not None:
             return
         grace_s = CLOSE_GRACE_S if self._function.streams else 0
         stopped_at = min(
-            status.started_at + terms.time_limit,
+            (status.started_at or math.inf) + terms.time_limit,
             status.failed_at or math.inf,
             (status.cancelled_at or math.inf) + grace_s,
         )

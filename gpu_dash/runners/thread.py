@@ -25,9 +25,8 @@ class ThreadRunner:
         guard = Guard(call.terms, call.status, call.fail)
         CURRENT.set(guard.context)
         with torch_modes.enter(modes):
-            for item in guard.run(
-                own_loop.bind(function, job.args, job.kwargs, guard.context), function.streams
-            ):
+            bound = own_loop.bind(function, job.args, job.kwargs, guard.context)
+            for item in guard.run(bound, function.streams, call.rouse):
                 call.emit(item)
                 # In step with the caller, as a bare generator is: many yield a list, then change it.
                 call.resume.get()
