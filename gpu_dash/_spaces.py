@@ -79,6 +79,7 @@ def follow_request(is_wanted: Callable[[], bool]) -> Request:
     """Follow the request that this context is about to make. It leaves the queue once it is not wanted."""
     with _hooking:
         _hook_client()
+        _fork_one_at_a_time()
     request = Request(is_wanted)
     _request.set(request)
     return request
@@ -223,3 +224,17 @@ def sendable(error: BaseException) -> Exception:
             plain: Exception = gradio.Error(str(error.message), error.duration, error.visible, error.title)
             return plain.with_traceback(error.__traceback__)
     return error
+
+
+@functools.cache
+def _fork_one_at_a_time() -> None:
+    """From Python 3.12, `filelock` fails a fork that overlaps another, as those of two cold starts can."""
+    worker = private_name("spaces.zero.wrappers", "Worker", "keeping forks apart")
+    if worker is not None:
+        start, forking = worker.__init__, threading.RLock()
+
+        def start_alone(*args: Any, **kwargs: Any) -> None:
+            with forking:
+                start(*args, **kwargs)
+
+        worker.__init__ = start_alone

@@ -3,6 +3,7 @@ import shutil
 from functools import partial
 
 import pytest
+from support.processes import free_port
 
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 
@@ -73,7 +74,8 @@ def launch():
 
     def launch(blocks, **options):
         served.append(blocks)
-        return blocks.launch(prevent_thread_lock=True, quiet=True, server_name="127.0.0.1", **options)[1]
+        address = {"server_name": "127.0.0.1", "server_port": free_port()}  # Suites may run side by side.
+        return blocks.launch(prevent_thread_lock=True, quiet=True, **address, **options)[1]
 
     yield launch
     for blocks in served:

@@ -4,8 +4,10 @@ import gc
 import logging
 import os
 import signal
+import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gradio as gr
@@ -63,8 +65,11 @@ def test_select_data_is_named_and_the_visitor_is_told(manager, launch):
 
     seen = Visit(launch(demo), "run", event_data={"index": 0, "value": "a"}).seen()
 
-    assert seen["error"].startswith("Argument event (SelectData) of work cannot be pickled")
-    assert outcomes(manager) == ["unpicklable"]
+    if "__getattr__" in vars(gr.EventData):  # With it, from Gradio 6, unpickling recurses for ever.
+        assert seen["error"].startswith("Argument event (SelectData) of work cannot be pickled")
+        assert outcomes(manager) == ["unpicklable"]
+    else:
+        assert seen["result"] == ["a"]
     everything_comes_back(manager)
 
 
@@ -145,3 +150,25 @@ def test_logging_works_in_a_worker_though_another_thread_held_the_streams_lock_a
             log.removeHandler(handler)
 
     assert outcomes(manager) == ["ok"]
+
+
+def test_a_worker_does_not_hold_open_the_input_of_a_program_that_the_app_feeds(manager):
+    warm = in_worker(lambda: None)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as program:
+        warm()
+
+        assert program.communicate(b"all", timeout=20)[0] == b"all"
+
+
+def test_two_cold_starts_never_fork_at_once(manager, monkeypatch):
+    fork, forking = os.fork, threading.Lock()
+
+    def slow_fork():
+        assert forking.acquire(blocking=False)
+        time.sleep(0.2)
+        forking.release()
+        return fork()
+
+    monkeypatch.setattr(os, "fork", slow_fork)
+    with ThreadPoolExecutor(2) as callers:
+        assert list(callers.map(in_worker(len), ["a", "bb"])) == [1, 2]

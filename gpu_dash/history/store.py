@@ -92,12 +92,12 @@ class Store:
             self._db.execute("DELETE FROM calls WHERE started_at < ?", (at,))
             self._db.execute("DELETE FROM samples WHERE at < ?", (at,))
 
-    def query(self, sql: str, *parameters: object) -> list[Any]:
+    def query(self, sql: str, **parameters: object) -> list[Any]:
         with self._lock:
             return self._db.execute(sql, parameters).fetchall()
 
     def latest_calls(self, limit: int) -> list[CallRecord]:
-        rows = self.query(f"SELECT {_COLUMNS} FROM calls ORDER BY started_at DESC LIMIT ?", limit)
+        rows = self.query(f"SELECT {_COLUMNS} FROM calls ORDER BY started_at DESC LIMIT :most", most=limit)
         return [_as_record(dict(zip(_FIELDS, row, strict=True))) for row in rows]
 
     def close(self) -> None:

@@ -64,10 +64,10 @@ def window(store: Store, span_s: float, now: float) -> Window:
 
 def counts(store: Store, window: Window) -> list[Count]:
     rows = store.query(
-        "SELECT CAST(started_at / ?2 AS INTEGER) * ?2, outcome, count(*) FROM calls"
-        " WHERE started_at >= ?1 GROUP BY 1, 2 ORDER BY 1",
-        window.since,
-        window.bar_s,
+        "SELECT CAST(started_at / :step AS INTEGER) * :step, outcome, count(*) FROM calls"
+        " WHERE started_at >= :since GROUP BY 1, 2 ORDER BY 1",
+        since=window.since,
+        step=window.bar_s,
     )
     return [Count(*row) for row in rows]
 
@@ -84,10 +84,10 @@ def _extremes(store: Store, window: Window, column: str) -> list[Extreme]:
     # Beside max(), SQLite takes the bare columns from the row that holds the maximum.
     rows = store.query(
         f"SELECT started_at, outcome, function, max({column}), count(*) FROM calls"
-        f" WHERE started_at >= ?1 AND {column} IS NOT NULL"
-        " GROUP BY CAST(started_at / ?2 AS INTEGER), outcome ORDER BY 1",
-        window.since,
-        window.point_s,
+        f" WHERE started_at >= :since AND {column} IS NOT NULL"
+        " GROUP BY CAST(started_at / :step AS INTEGER), outcome ORDER BY 1",
+        since=window.since,
+        step=window.point_s,
     )
     return [Extreme(*row) for row in rows]
 
@@ -95,8 +95,8 @@ def _extremes(store: Store, window: Window, column: str) -> list[Extreme]:
 def levels(store: Store, window: Window) -> list[Level]:
     rows = store.query(
         "SELECT min(at), device, max(used_mb), max(reserved_mb) FROM samples"
-        " WHERE at >= ?1 GROUP BY CAST(at / ?2 AS INTEGER), device ORDER BY 1",
-        window.since,
-        window.point_s,
+        " WHERE at >= :since GROUP BY CAST(at / :step AS INTEGER), device ORDER BY 1",
+        since=window.since,
+        step=window.point_s,
     )
     return [Level(*row) for row in rows]

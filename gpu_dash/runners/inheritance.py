@@ -1,4 +1,4 @@
-"""What a fork hands a worker and it must not use: the parent's buffers, and its open connections."""
+"""What a fork hands a worker and it must not use: the parent's buffers, connections and pipes."""
 
 from __future__ import annotations
 
@@ -13,13 +13,17 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+import psutil
+
 _streams: dict[int, tuple[object, object]] = {}
 
 
 def disown() -> None:
     _reopen_streams()
-    with contextlib.suppress(OSError, ValueError):
-        _let_go_of_connections()
+    for find in (_connections, _pipes_to_programs):
+        with contextlib.suppress(OSError, ValueError, psutil.Error), open(os.devnull) as nothing:
+            for descriptor in find():
+                os.dup2(nothing.fileno(), descriptor, inheritable=False)  # Its number stays taken.
 
 
 def _reopen_streams() -> None:
@@ -49,16 +53,30 @@ class _Socket(NamedTuple):
     listens: bool
 
 
-def _let_go_of_connections() -> None:
+def _connections() -> list[int]:
     """A copy keeps open what the parent has closed: the app's port, a visitor, a place in ZeroGPU's queue."""
     sockets = list(_network_sockets())
     served = {found.port for found in sockets if found.listens}
     scheduler = urlsplit(os.environ.get("SPACES_ZERO_DEVICE_API_URL", ""))
     scheduler_port = scheduler.port or {"http": 80, "https": 443}.get(scheduler.scheme, -1)
-    with open(os.devnull) as nothing:
-        for found in sockets:
-            if found.port in served or found.peer_port == scheduler_port:
-                os.dup2(nothing.fileno(), found.descriptor, inheritable=False)  # Its number stays taken.
+    return [
+        found.descriptor for found in sockets if found.port in served or found.peer_port == scheduler_port
+    ]
+
+
+def _pipes_to_programs() -> list[int]:
+    """A program that the parent feeds, such as ffmpeg, would never see the end of its input."""
+    inputs = {_pipe(program.pid, 0) for program in psutil.Process(os.getppid()).children()}
+    inputs -= {None, _pipe(os.getpid(), 0)}
+    descriptors = map(int, os.listdir("/dev/fd")) if inputs else ()
+    return [number for number in descriptors if number > 2 and _pipe(os.getpid(), number) in inputs]
+
+
+def _pipe(pid: int, descriptor: int) -> str | None:
+    with contextlib.suppress(OSError):
+        if (name := os.readlink(f"/proc/{pid}/fd/{descriptor}")).startswith("pipe:"):
+            return name
+    return None
 
 
 def _network_sockets() -> Iterator[_Socket]:

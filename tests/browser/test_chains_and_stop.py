@@ -11,30 +11,38 @@ from support.waiting import eventually, everything_comes_back, outcomes
 pytestmark = [pytest.mark.browser, pytest.mark.everywhere]
 
 
+LINKS = ("then", "success", "failure")
+
+
 def check(text):
     if text == "bad":
         raise gr.Error("Not that.")
     return text
 
 
-def test_then_always_follows_and_success_only_after_a_success_as_under_spaces(page, launch, decorate):
+def test_chains_follow_as_they_do_under_spaces(page, launch, decorate):
     import spaces
 
     with gr.Blocks() as demo:
         text = gr.Textbox(label="Text")
         for name, gpu in (("theirs", spaces.GPU), ("ours", decorate)):
-            first = gr.Button(name).click(gpu(check), text, gr.Textbox())
-            for link in ("then", "success"):
-                getattr(first, link)(lambda text: text, text, gr.Textbox(label=f"{name} {link}"))
+            for link in LINKS:
+                first = gr.Button(f"{name} {link}").click(gpu(check), text, gr.Textbox())
+                getattr(first, link)(lambda text: text, text, gr.Textbox(label=f"after {name} {link}"))
     page.goto(launch(demo))
 
-    for typed, after_success in (("good", "good"), ("bad", "good")):
+    def after(name):
+        return {link: page.get_by_label(f"after {name} {link}").input_value() for link in LINKS}
+
+    for typed, fires in (("good", "success"), ("bad", "failure")):
         page.get_by_label("Text", exact=True).fill(typed)
         for name in ("theirs", "ours"):
-            page.get_by_role("button", name=name).click()
-            expect(page.get_by_label(f"{name} then")).to_have_value(typed)
-            page.wait_for_timeout(300)
-            expect(page.get_by_label(f"{name} success")).to_have_value(after_success)
+            for link in LINKS:
+                page.get_by_role("button", name=f"{name} {link}").dispatch_event("click")
+                page.wait_for_timeout(300)
+            expect(page.get_by_label(f"after {name} {fires}")).to_have_value(typed)
+        eventually(lambda: after("ours") == after("theirs") and after("ours")["then"])
+        assert after("ours")["success"] == "good"
     expect(page.get_by_text("Not that.").first).to_be_visible()
 
 

@@ -16,7 +16,8 @@ EMULATE = [sys.executable, "-m", "gpu_dash", "emulate"]
 
 
 def environment(**extra):
-    return os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])} | extra
+    path = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    return os.environ | {"PYTHONPATH": path, "GRADIO_SERVER_PORT": str(free_port())} | extra
 
 
 def run(command, timeout=150, **extra):
@@ -56,7 +57,6 @@ def serving(command, **extra):
     """Run an app with a Stats tab, and give the maintainer's link that it prints."""
     log = Path("app.log")
     with log.open("w") as file:
-        extra |= {"GRADIO_SERVER_PORT": str(free_port())}
         process = subprocess.Popen(command, stdout=file, stderr=file, env=environment(**extra))
 
     def link():
