@@ -35,7 +35,8 @@ MB = 2**20
 def scratch_manager(**settings: object) -> Iterator[GPUResourceManager]:
     """With history on, in a folder of its own. Everything must have come back by the end."""
     with tempfile.TemporaryDirectory() as home, open(os.devnull, "w") as nowhere:
-        manager = GPUResourceManager(environment.is_emulated(), settings=Settings(home=home, **settings))
+        own = Settings(home=home, normal_memory_mb=None, **settings)  # Not the demo's ceiling.
+        manager = GPUResourceManager(environment.is_emulated(), settings=own)
         log, handler = logging.getLogger("gpu_dash"), logging.StreamHandler(nowhere)
         try:
             with mock.patch.multiple(log, handlers=[handler], propagate=False):

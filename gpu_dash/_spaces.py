@@ -7,6 +7,7 @@ feature that needs it, with a warning.
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import importlib
 import logging
@@ -63,6 +64,13 @@ class Request:
         self.token: str | None = None
         self.released = False
         self.api: Any = None
+
+    def met_a_dead_worker(self, error: Exception) -> bool:
+        """One that dies just as it is reused trips the client's checks, or its write."""
+        closed = isinstance(error, OSError) and (
+            error.errno in (errno.EPIPE, errno.EBADF) or "is closed" in str(error)
+        )
+        return self.token is not None and (closed or isinstance(error, AssertionError))
 
     def release(self) -> None:
         """Give the GPU back, if the client has failed without doing so."""

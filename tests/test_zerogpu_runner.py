@@ -16,7 +16,7 @@ from support.visitor import Visit
 from support.waiting import eventually, everything_comes_back, outcomes, scheduler_state, states
 from support.work import fill, spin
 
-from gpu_dash import ResourcesUnavailable, TimeLimitExceeded, stats_tab, zerogpu_decorator
+from gpu_dash import ResourcesUnavailable, TimeLimitExceeded, WorkerDied, stats_tab, zerogpu_decorator
 
 pytestmark = pytest.mark.zerogpu
 
@@ -185,12 +185,27 @@ def test_auto_wrap_leaves_decorated_handlers_and_the_tab_alone(manager, launch, 
 
 
 def test_a_gpu_is_released_when_the_client_fails_without_releasing_it(manager, monkeypatch):
-    def cannot_fork(*args):
+    def cannot_fork():
         raise OSError("no more processes")
 
-    monkeypatch.setattr("spaces.zero.wrappers.Worker", cannot_fork)
+    monkeypatch.setattr(os, "fork", cannot_fork)
     with pytest.raises(OSError, match="no more processes"):
         zerogpu_decorator(len)("")
 
     assert outcomes(manager) == ["error"]
+    everything_comes_back(manager)
+
+
+def test_a_worker_that_dies_just_as_it_is_reused_is_named_and_its_gpu_released(manager, monkeypatch):
+    pid = zerogpu_decorator(lambda: os.getpid())
+    first = pid()
+    psutil.Process(first).kill()
+    eventually(lambda: not psutil.pid_exists(first))
+    time.sleep(0.2)
+    monkeypatch.setattr("multiprocessing.process.BaseProcess.is_alive", lambda process: True)
+
+    with pytest.raises(WorkerDied):
+        pid()
+
+    assert outcomes(manager) == ["ok", "worker_died"]
     everything_comes_back(manager)

@@ -36,7 +36,7 @@ def run(rules: Rules, app: list[str]) -> int:
     threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
     print(
         f"* Emulating ZeroGPU on the CPU: GPUs {rules.gpus}, cold start {rules.cold_start_s:g} s, "
-        f"{rules.tier} visitor with {rules.daily_s:g} s of quota",
+        f"{rules.tier} visitor with {rules.daily_s:,.10g} s of quota",
         file=sys.stderr,
     )
     reaper = [sys.executable, "-I", "-S", "-c", _REAPER]

@@ -26,6 +26,10 @@ _HUNG_AFTER_S = 2.0
 """How long the client gets to notice that its worker has died."""
 
 
+class _DeadOnArrival(Exception):
+    pass
+
+
 class ZeroGPURunner:
     def __init__(self, function: Function, size: str | None) -> None:
         self._function = function
@@ -63,11 +67,13 @@ class ZeroGPURunner:
             for parcel in self._on_gpu(order._replace(arguments=parcels.pack(order.arguments, call.id))):
                 yield parcel
                 watch.heard_at = time.monotonic()
-        except Exception:
+        except Exception as error:
             request.release()
             # A worker that raised is never used again, but its helper threads may run on.
             remote.kill(remote.worker_of(call.status.pid))
             parcels.sweep(call.id)
+            if request.met_a_dead_worker(error):
+                raise _DeadOnArrival from None
             raise
         finally:
             watchdog.unwatch(watch.check)
@@ -129,6 +135,8 @@ def _serve(function: Function, order: Order) -> Iterator[Parcel]:
 def _explain(call: Call, asked_at: float, error: Exception, report: Failure | None) -> Ending:
     if report is not None:
         return Ending(report, error=error)
+    if isinstance(error, _DeadOnArrival):
+        return Ending(failures.worker_died(call.terms.name, "ended just as the call was sent to it"))
     outcome = _spaces.outcome_of(error)
     failure = failures.raised(error, outcome)._replace(traceback=None)
     if outcome == "worker_died":
