@@ -46,11 +46,16 @@ def request_source() -> Source:
 class Event:
     """A request in Gradio's queue, whose handler is running."""
 
-    def __init__(self, event: Any, jobs: list[Any], place: int, analytics: dict[str, Any]) -> None:
+    def __init__(
+        self, event: Any, jobs: list[Any], place: int, analytics: dict[str, Any], task: Any = None
+    ) -> None:
         self._event, self._jobs, self._place, self._analytics = event, jobs, place, analytics
+        self._task = task
 
     def was_stopped(self) -> bool:
         """It has lost its place among the running jobs, and not by finishing, which notes a time first."""
+        if self._task is not None:
+            return bool(self._task.cancelled())
         running = self._event is not None and self._event in (self._jobs[self._place] or ())
         return not running and self._analytics.get("process_time") is None
 
@@ -62,6 +67,7 @@ def current_event() -> Event | None:
     event_id, blocks = _local("event_id", "Stop"), _local("blocks", "Stop")
     if event_id is None or blocks is None:
         return None
+    in_handler = threading.current_thread().name == _HANDLER_THREAD
     try:
         jobs, analytics = blocks._queue.active_jobs, blocks._queue.event_analytics.get(event_id)
         if analytics is None:
@@ -70,12 +76,18 @@ def current_event() -> Event | None:
         for place, job in enumerate(jobs):
             for event in job or ():
                 if event._id == event_id:
-                    return Event(event, jobs, place, analytics)
+                    task = None if in_handler else _task_of(blocks._queue, event_id)
+                    return Event(event, jobs, place, analytics, task)
     except (AttributeError, KeyError):
         warn_missing("Queue.active_jobs or event_analytics", "Stop for plain functions")
         return None
     # It is over. The handler's own thread runs on after a Stop; any other is work meant to outlive it.
-    return Event(None, jobs, 0, analytics) if threading.current_thread().name == _HANDLER_THREAD else None
+    return Event(None, jobs, 0, analytics) if in_handler else None
+
+
+def _task_of(queue: Any, event_id: str) -> Any:
+    """Work in the background can see its handler raise, and only the task tells that apart from a Stop."""
+    return next((t for t in reversed(list(queue._asyncio_tasks)) if t.get_name().endswith(event_id)), None)
 
 
 def warn_visitor(title: str, text: str) -> None:

@@ -21,8 +21,10 @@ Kwargs = dict[str, Any]
 class Function:
     def __init__(self, target: Callable[..., Any]) -> None:
         self.target = target
-        self.is_async = inspect.iscoroutinefunction(target) or inspect.isasyncgenfunction(target)
-        self.streams = inspect.isgeneratorfunction(target) or inspect.isasyncgenfunction(target)
+        inner = _behind_partials(target)
+        code = inner if inspect.isroutine(inner) else type(inner).__call__
+        self.is_async = inspect.iscoroutinefunction(code) or inspect.isasyncgenfunction(code)
+        self.streams = inspect.isgeneratorfunction(code) or inspect.isasyncgenfunction(code)
         try:
             self._signature: inspect.Signature | None = inspect.signature(target)
         except ValueError:  # Some built-ins have none.
@@ -34,9 +36,7 @@ class Function:
 
     @property
     def name(self) -> str:
-        target = self.target
-        while isinstance(target, functools.partial):
-            target = target.func
+        target = _behind_partials(self.target)
         return str(getattr(target, "__qualname__", type(target).__qualname__))
 
     def bind(self, args: Args, kwargs: Kwargs, context: GPUContext | None) -> Callable[[], Any]:
@@ -79,3 +79,9 @@ class Function:
             return typing.get_type_hints(types.SimpleNamespace(__annotations__=hints, __wrapped__=source))
         except Exception:
             return {}
+
+
+def _behind_partials(target: Callable[..., Any]) -> Callable[..., Any]:
+    while isinstance(target, functools.partial):
+        target = target.func
+    return target

@@ -25,7 +25,7 @@ def wrap(task: Task) -> Callable[..., Any]:
 def _plain(task: Task) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if (context := task.inline_context(args, kwargs)) is not None:
-            with entered(context):
+            with _noticing_failure(context), entered(context):
                 return task.function.bind(args, kwargs, context)()
         call = task.open()
         try:
@@ -41,7 +41,7 @@ def _plain(task: Task) -> Callable[..., Any]:
 def _stream(task: Task) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Generator[Any, None, Any]:
         if (context := task.inline_context(args, kwargs)) is not None:
-            with closing(task.function.bind(args, kwargs, context)()) as items, _noticing_close(context):
+            with closing(task.function.bind(args, kwargs, context)()) as items, _noticing_failure(context):
                 while True:
                     with entered(context):
                         try:
@@ -65,7 +65,7 @@ def _stream(task: Task) -> Callable[..., Any]:
 def _awaited(task: Task) -> Callable[..., Any]:
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
         if (context := task.inline_context(args, kwargs)) is not None:
-            with entered(context):
+            with _noticing_failure(context), entered(context):
                 return await task.function.bind(args, kwargs, context)()
         call = task.open()
         try:
@@ -82,7 +82,7 @@ def _async_stream(task: Task) -> Callable[..., Any]:
     async def wrapper(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         if (context := task.inline_context(args, kwargs)) is not None:
             async with aclosing(task.function.bind(args, kwargs, context)()) as items:
-                with _noticing_close(context):
+                with _noticing_failure(context):
                     while True:
                         with entered(context):
                             try:
@@ -104,12 +104,12 @@ def _async_stream(task: Task) -> Callable[..., Any]:
 
 
 @contextmanager
-def _noticing_close(context: GPUContext) -> Iterator[None]:
-    """Let an inline stream's helper threads see that it was closed, unless the context is an outer call's."""
+def _noticing_failure(context: GPUContext) -> Iterator[None]:
+    """Let an inline call's helper threads see it raise or close, unless the context is an outer call's."""
     is_own = context is not enclosing_context()
     try:
         yield
-    except GeneratorExit:
+    except BaseException:
         if is_own:
             context._status.cancelled_at = time.monotonic()
         raise

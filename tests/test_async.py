@@ -190,3 +190,42 @@ def test_a_loop_that_is_closed_under_a_stream_leaks_no_slot(manager):
     assert outcomes(manager) == ["cancelled"]
     del stream
     gc.collect()
+
+
+def test_a_closed_stream_gets_a_moment_to_finish_its_clean_up(manager):
+    @zerogpu_decorator
+    async def ticks():
+        try:
+            yield
+        finally:
+            await asyncio.sleep(0.05)
+            Path("closed").touch()
+
+    async def main():
+        async with contextlib.aclosing(ticks()) as stream:
+            await anext(stream)
+        await asyncio.to_thread(everything_comes_back, manager)
+
+    asyncio.run(main())
+    assert Path("closed").exists()
+
+
+@everywhere
+def test_an_object_whose_call_method_is_async_is_limited_too(decorate):
+    class Model:
+        async def __call__(self):
+            await wait()
+
+    with pytest.raises(TimeLimitExceeded):
+        asyncio.run(decorate(Model(), time_limit=0.1)())
+
+
+def test_ctrl_c_inside_a_coroutine_reaches_its_caller_and_counts_as_cancelled(manager):
+    async def interrupted():
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        asyncio.run(zerogpu_decorator(interrupted)())
+
+    assert outcomes(manager) == ["cancelled"]
+    everything_comes_back(manager)

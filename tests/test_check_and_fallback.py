@@ -125,10 +125,15 @@ def test_a_fallback_has_the_same_limits_and_may_be_of_another_shape(refusal):
     assert list(decorate(letters, fallback=async_letters)("hi")) == ["h", "i"]
     assert asyncio.run(collect(decorate(async_letters, fallback=letters)("hi"))) == ["h", "i"]
     assert asyncio.run(decorate(awaited, fallback=lambda: "plain")()) == "plain"
+    assert list(decorate(letters, fallback=lambda text: letters(text))("hi")) == ["h", "i"]
+    assert list(decorate(letters, fallback=lambda text: async_letters(text))("hi")) == ["h", "i"]
+    assert decorate(on_gpu, fallback=lambda text: asyncio.sleep(0, text))("hi") == "hi"
+    with pytest.raises(SettingsError, match="not a generator"):
+        decorate(on_gpu, fallback=lambda text: letters(text))("hi")
     with pytest.raises(TimeLimitExceeded):
         decorate(awaited.__call__, fallback=spin, time_limit=0.1)()
 
-    assert outcomes(manager) == ["ok"] * 4 + ["time_limit"]
+    assert outcomes(manager) == ["ok"] * 7 + ["error", "time_limit"]
     assert {record.fallback_reason for record in manager.recent_calls()} == {reason}
 
 
@@ -180,3 +185,16 @@ def test_disabled_a_stream_still_has_its_context_and_sees_that_it_is_closed(disa
 @pytest.mark.zerogpu
 def test_disabled_the_fallback_still_runs(disabled):
     assert zerogpu_decorator(on_gpu, manager=disabled, duration=4000, fallback=on_cpu)("hi") == "hi on cpu"
+
+
+def test_disabled_helper_threads_see_that_the_call_raised():
+    contexts = []
+
+    @zerogpu_decorator(manager=GPUResourceManager(False, settings=Settings(disable=True)))
+    def fail(gpu_context):
+        contexts.append(gpu_context)
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        fail()
+    assert contexts[0].cancelled

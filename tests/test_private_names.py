@@ -33,6 +33,7 @@ def test_the_queue_has_what_stop_and_workers_use():
 
     queue = gr.Blocks()._queue
     assert (queue.active_jobs, queue.event_analytics) == ([], {})
+    assert not queue._asyncio_tasks
     assert callable(queue.set_progress) and callable(queue.log_message)
 
 

@@ -1,5 +1,6 @@
 """What only `isolate=True` has."""
 
+import importlib
 import os
 import socket
 import subprocess
@@ -9,15 +10,17 @@ import time
 from pathlib import Path
 from unittest.mock import Mock
 
+import gradio as gr
 import psutil
 import pytest
+from gradio.context import LocalContext
 from support.processes import alive, environment, script
 from support.waiting import eventually, everything_comes_back, outcomes
-from support.work import MB, fill
+from support.work import MB, fill, spin
 
 from gpu_dash import GPUDashError, MemoryLimitExceeded, SettingsError, TimeLimitExceeded, zerogpu_decorator
 from gpu_dash.devices import cuda
-from gpu_dash.runners import forks
+from gpu_dash.runners import child, forks, remote
 
 isolated = zerogpu_decorator(isolate=True)
 
@@ -161,3 +164,48 @@ def test_it_is_refused_with_the_reason_once_cuda_is_initialised_or_without_fork(
     monkeypatch.delattr(os, "fork")
     with pytest.raises(SettingsError, match="needs fork"):
         isolated(len)
+
+
+def test_stop_iteration_arrives_as_itself(manager):
+    with pytest.raises(StopIteration):
+        isolated(lambda: next(iter([])))()
+
+
+def test_the_worker_has_no_terminal_that_could_suspend_it(manager):
+    assert isolated(lambda: os.getsid(0) == os.getpid())()
+
+
+def test_an_interrupt_never_splits_a_long_message_to_the_visitor(manager):
+    def chatter():
+        while True:
+            gr.Progress()(0, "x" * 300_000)
+
+    token = LocalContext.event_id.set("an event")
+    try:
+        for _ in range(10):
+            with pytest.raises(TimeLimitExceeded):
+                zerogpu_decorator(chatter, isolate=True, time_limit=0.03)()
+    finally:
+        LocalContext.event_id.reset(token)
+    everything_comes_back(manager)
+
+
+def test_a_worker_that_hangs_after_its_function_was_stopped_is_killed(manager, monkeypatch):
+    monkeypatch.setattr(remote, "_KILL_AFTER_END_S", 0.1)
+    monkeypatch.setattr(child, "_flush", lambda: time.sleep(600))
+
+    with pytest.raises(TimeLimitExceeded):
+        zerogpu_decorator(spin, isolate=True, time_limit=0.05)()
+    everything_comes_back(manager)
+
+
+@pytest.mark.parametrize("library", ["numpy", pytest.param("torch", marks=pytest.mark.torch)])
+def test_new_workers_draw_new_random_numbers_that_the_apps_seed_repeats(manager, library):
+    module = importlib.import_module("numpy.random" if library == "numpy" else library)
+
+    def two_workers():
+        (module.seed if library == "numpy" else module.manual_seed)(7)
+        return [isolated(lambda: float(module.rand(1)[0]))() for _ in range(2)]
+
+    first, second = two_workers()
+    assert first != second and two_workers() == [first, second]

@@ -122,10 +122,25 @@ def test_a_handler_that_was_stopped_before_its_call_asks_for_no_gpu(manager, lau
     assert (record.outcome, record.device, record.requested_s) == ("cancelled", None, None)
 
 
-def test_work_that_is_meant_to_outlive_its_request_is_left_alone(manager, launch):
+def test_stop_reaches_a_call_that_the_handler_waits_for_on_another_thread(manager, launch):
+    async def handler(text):
+        return await asyncio.to_thread(zerogpu_decorator(plain), text)
+
+    visit = Visit(launch(blocks(handler)), "run", "hi")
+    eventually(Path("running").exists)
+
+    visit.stop()
+
+    eventually(lambda: outcomes(manager) == ["cancelled"])
+
+
+@pytest.mark.parametrize("handler_raises", [False, True])
+def test_work_that_is_meant_to_outlive_its_request_is_left_alone(manager, launch, handler_raises):
     def start_in_background(text):
         threading.Thread(target=copy_context().run, args=(zerogpu_decorator(plain), text)).start()
-        return eventually(Path("running").exists)
+        eventually(Path("running").exists)
+        if handler_raises:
+            raise gr.Error("no")
 
     Visit(launch(blocks(start_in_background)), "run", "hi").seen()
     time.sleep(0.3)
@@ -187,8 +202,14 @@ def test_ctrl_c_in_a_script_ends_the_call(isolate):
         from support.work import spin
         from gpu_dash import get_gpu_manager, zerogpu_decorator
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
+        def work():
+            try:
+                pathlib.Path("running").touch()
+                spin()
+            finally:
+                pathlib.Path("cleaned").touch()
         try:
-            zerogpu_decorator(lambda: (pathlib.Path("running").touch(), spin()), isolate={isolate})()
+            zerogpu_decorator(work, isolate={isolate})()
         except KeyboardInterrupt:
             everything_comes_back(get_gpu_manager())
             pathlib.Path("outcomes").write_text(str(outcomes(get_gpu_manager())))
@@ -201,4 +222,4 @@ def test_ctrl_c_in_a_script_ends_the_call(isolate):
         finally:
             process.kill()
 
-    assert Path("outcomes").read_text() == "['cancelled']"
+    assert Path("outcomes").read_text() == "['cancelled']" and Path("cleaned").exists()

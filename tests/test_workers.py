@@ -1,5 +1,7 @@
 """What both kinds of worker must do: `isolate=True` here, and ZeroGPU's under the emulator."""
 
+import asyncio
+import contextlib
 import gc
 import logging
 import os
@@ -13,6 +15,7 @@ from pathlib import Path
 import gradio as gr
 import psutil
 import pytest
+from support.processes import alive
 from support.visitor import Visit
 from support.waiting import eventually, everything_comes_back, outcomes
 
@@ -158,6 +161,55 @@ def test_a_worker_does_not_hold_open_the_input_of_a_program_that_the_app_feeds(m
         warm()
 
         assert program.communicate(b"all", timeout=20)[0] == b"all"
+
+
+def test_a_worker_can_feed_a_program_that_the_app_keeps_running(manager):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as program:
+        echo = in_worker(lambda line: (program.stdin.write(line), program.stdout.readline())[1], time_limit=9)
+
+        assert echo(b"one\n") == b"one\n"
+        time.sleep(0.3)
+        assert echo(b"two\n") == b"two\n"
+
+
+@pytest.mark.parametrize("ending", ["closed", "raised"])
+@pytest.mark.parametrize("helper_polls", [False, True])
+def test_no_helper_thread_outlives_a_call_that_ended_early(manager, ending, helper_polls):
+    def stream(gpu_context):
+        def helper():
+            while not (helper_polls and gpu_context.cancelled):
+                time.sleep(0.005)
+
+        threading.Thread(target=helper).start()
+        while ending == "closed":
+            yield os.getpid()
+            time.sleep(0.005)
+        yield os.getpid()
+        raise gr.Error("no")
+
+    decorated = in_worker(stream)
+    with contextlib.closing(decorated()) as items:
+        pid = next(items)
+        if ending == "raised":
+            with pytest.raises(gr.Error):
+                next(items)
+    everything_comes_back(manager)
+
+    if helper_polls and not (environment.is_emulated() and ending == "raised"):
+        assert alive(pid)
+    else:
+        eventually(lambda: not alive(pid))
+
+
+def test_a_worker_keeps_one_event_loop(manager):
+    loops = []
+
+    async def count_loops():
+        loops.append(asyncio.get_running_loop())
+        return len(loops), len(set(loops))
+
+    counted = in_worker(count_loops)
+    assert [asyncio.run(counted()) for _ in range(3)] == [(1, 1), (2, 1), (3, 1)]
 
 
 def test_two_cold_starts_never_fork_at_once(manager, monkeypatch):

@@ -10,12 +10,12 @@ from typing import Any
 from .. import _gradio
 from ..functions import Function
 from ..status import Terms
-from . import parcels, torch_modes, worker
+from . import parcels, seeds, torch_modes, worker
 from .channel import Channel
 from .worker import Order
 
-ITEM, RESULT, EVENT, END, ERROR, RETIRE = range(6)
-"""The kinds of message. Each call ends with RESULT or one of the last three."""
+ITEM, RESULT, EVENT, END, ERROR, LAST_ERROR, RETIRE = range(7)
+"""The kinds of message. A call ends with RESULT or one of the last four, and its worker with the last two."""
 
 
 def write_order(order: Order, modes: torch_modes.Modes | None) -> bytes:
@@ -30,7 +30,8 @@ def _read_order(message: bytes) -> tuple[Order, torch_modes.Modes | None]:
     return Order(call_id, slot, Terms(*terms), arguments, None), modes and torch_modes.Modes(*modes)
 
 
-def serve(function: Function, channel: Channel) -> None:
+def serve(function: Function, drawn: dict[str, int], channel: Channel) -> None:
+    seeds.sow(drawn)
     while True:
         Context().run(_serve_one, function, channel, *_read_order(channel.receive()[1]))
 
@@ -53,8 +54,9 @@ def _serve_one(function: Function, channel: Channel, order: Order, modes: torch_
                     kind, body = RESULT, data
     except worker.Retire:
         kind = RETIRE
-    except BaseException as error:
-        kind, body = ERROR, parcels.dumps_error(error)
+    except worker.Raised as raised:
+        kind = LAST_ERROR if worker.helpers_run_on(raised.earlier_threads) else ERROR
+        body = parcels.dumps_error(raised.error)
     over = True
     _flush()
     channel.send(kind, body)

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
+from collections.abc import Callable, Generator
 from contextlib import nullcontext
+from functools import partial
+from typing import Any
 
 from .. import _gradio, environment, failures
 from ..calls import Ending
+from ..context import GPUContext
+from ..errors import SettingsError
 from ..functions import Function
 from ..records import Outcome
-from . import packed, torch_modes
+from . import own_loop, packed, torch_modes
 from .base import Job
 from .thread import ThreadRunner
 
@@ -24,11 +30,14 @@ log = logging.getLogger("gpu_dash")
 
 
 class FallbackRunner(ThreadRunner):
-    """The fallback of a stream may be a plain function, whose result is then the only item."""
+    """It goes by what the fallback returns, since a lambda hides the shape of the function that it calls."""
 
     def __init__(self, fallback: Function, streams: bool) -> None:
         super().__init__(fallback)
-        self._result_is_item = streams and not fallback.streams
+        self._streams = streams
+
+    def _bind(self, job: Job, context: GPUContext) -> Callable[[], Any]:
+        return partial(_items if self._streams else _result, super()._bind(job, context))
 
     def _run(self, job: Job, modes: torch_modes.Modes | None) -> Ending:
         call = job.call
@@ -38,10 +47,28 @@ class FallbackRunner(ThreadRunner):
                 "Running on the CPU", f"{REASONS[call.fallback_reason]}, so this runs on the CPU."
             )
             with packed.out_of_bounds(call.terms.name) if environment.is_zerogpu() else nullcontext():
-                ending = super()._run(job, modes)
+                return super()._run(job, modes)
         except Exception as error:
             return Ending(failures.raised(error), error=error)
-        if self._result_is_item and ending.error is None and not (ending.failure and ending.failure.toast):
-            call.emit(ending.value)
-            return ending._replace(value=None)
-        return ending
+
+
+def _awaited(bound: Callable[[], Any]) -> Any:
+    value = bound()
+    return own_loop.result(lambda: value) if inspect.isawaitable(value) else value
+
+
+def _result(bound: Callable[[], Any]) -> Any:
+    value = _awaited(bound)
+    if inspect.isgenerator(value) or inspect.isasyncgen(value):
+        raise SettingsError("fallback must return a result, as the function does, and not a generator.")
+    return value
+
+
+def _items(bound: Callable[[], Any]) -> Generator[Any, None, Any]:
+    value = _awaited(bound)
+    if inspect.isasyncgen(value):
+        return (yield from own_loop.stream(lambda: value))
+    if inspect.isgenerator(value):
+        return (yield from value)
+    yield value
+    return None

@@ -90,7 +90,7 @@ def _close(*ends: socket.socket) -> None:
 
 def _live(serve: Callable[[Channel], object], channel: Channel, lifeline: socket.socket) -> NoReturn:
     try:
-        os.setpgid(0, 0)  # Ctrl-C is the parent's to act on.
+        os.setsid()  # Ctrl-C is the parent's to act on, and a terminal would suspend a mere group.
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_DFL)

@@ -61,8 +61,7 @@ class Guard:
         self, function: Callable[[], Any], streams: bool, on_return: Callable[[], None] | None = None
     ) -> Iterator[Any]:
         """Run `function` under the limits, yielding its items if it streams. Never raises."""
-        self._grace_s = CLOSE_GRACE_S if streams else 0.0
-        self.begin()
+        self.begin(streams)
         try:
             if self._status.stopping:
                 return
@@ -88,7 +87,8 @@ class Guard:
         finally:
             self.interrupter.run(items.close)
 
-    def begin(self) -> None:
+    def begin(self, streams: bool = False) -> None:
+        self._grace_s = CLOSE_GRACE_S if streams else 0.0
         terms = self._terms
         try:
             if self.context.device_id is None or environment.is_emulated():

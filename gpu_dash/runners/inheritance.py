@@ -9,21 +9,32 @@ import os
 import socket
 import stat
 import sys
+import threading
+import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import psutil
 
+_PIPES_EVERY_S = 0.1
+
 _streams: dict[int, tuple[object, object]] = {}
 
 
 def disown() -> None:
     _reopen_streams()
-    for find in (_connections, _pipes_to_programs):
-        with contextlib.suppress(OSError, ValueError, psutil.Error), open(os.devnull) as nothing:
-            for descriptor in find():
-                os.dup2(nothing.fileno(), descriptor, inheritable=False)  # Its number stays taken.
+    with contextlib.suppress(OSError, ValueError):
+        for descriptor in _connections():
+            _drop(descriptor)
+    with contextlib.suppress(OSError, psutil.Error):
+        if pipes := _pipes_to_programs():
+            threading.Thread(target=_follow_parent, args=(pipes,), name="gpu-dash-pipes", daemon=True).start()
+
+
+def _drop(descriptor: int) -> None:
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), descriptor, inheritable=False)  # Its number stays taken.
 
 
 def _reopen_streams() -> None:
@@ -64,12 +75,22 @@ def _connections() -> list[int]:
     ]
 
 
-def _pipes_to_programs() -> list[int]:
-    """A program that the parent feeds, such as ffmpeg, would never see the end of its input."""
+def _pipes_to_programs() -> dict[int, str]:
     inputs = {_pipe(program.pid, 0) for program in psutil.Process(os.getppid()).children()}
     inputs -= {None, _pipe(os.getpid(), 0)}
     descriptors = map(int, os.listdir("/dev/fd")) if inputs else ()
-    return [number for number in descriptors if number > 2 and _pipe(os.getpid(), number) in inputs]
+    pipes = {number: _pipe(os.getpid(), number) for number in descriptors if number > 2}
+    return {number: pipe for number, pipe in pipes.items() if pipe is not None and pipe in inputs}
+
+
+def _follow_parent(pipes: dict[int, str]) -> None:
+    """Close each pipe when the parent does, or a program such as ffmpeg would never see its input end."""
+    parent = os.getppid()
+    while pipes:
+        time.sleep(_PIPES_EVERY_S)
+        for number, pipe in list(pipes.items()):
+            if _pipe(parent, number) != pipe and _pipe(os.getpid(), number) == pipes.pop(number):
+                _drop(number)
 
 
 def _pipe(pid: int, descriptor: int) -> str | None:

@@ -13,6 +13,7 @@ from collections.abc import Generator
 from types import FrameType
 from typing import Any
 
+from .. import failures
 from ..calls import Ending
 from ..context import CURRENT
 from ..functions import Function
@@ -67,7 +68,7 @@ class _AwaitedCall:
         interrupter = _TaskInterrupter(self._task)
         self._guard = guard = Guard(job.call.terms, job.call.status, job.call.fail, interrupter)
         CURRENT.set(guard.context)
-        guard.begin()
+        guard.begin(function.streams)
         try:
             if not job.call.settled:
                 running = interrupter.running = function.bind(job.args, job.kwargs, guard.context)()
@@ -77,6 +78,9 @@ class _AwaitedCall:
                     guard.value = await interrupter.await_armed(running)
         except GeneratorExit:
             raise  # Collected after its loop was closed.
+        except KeyboardInterrupt as error:
+            stop = failures.cancelled(job.call.terms.name, "its caller was interrupted")
+            job.call.settle(Ending(stop._replace(toast=None), error=error))
         except BaseException as error:
             if isinstance(error, asyncio.CancelledError) and not job.call.status.stopping:
                 job.call.cancel("its task was cancelled")

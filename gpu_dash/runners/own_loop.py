@@ -5,53 +5,63 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Generator
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..context import GPUContext
 from ..functions import Args, Function, Kwargs
 from .watchdog import TICK_S
 
+if TYPE_CHECKING:
+    import asyncio
+
 _CANCEL_AGAIN_S = 0.15
 
+_kept: list[asyncio.AbstractEventLoop] = []
 
-def bind(function: Function, args: Args, kwargs: Kwargs, context: GPUContext) -> Callable[[], Any]:
+
+def bind(
+    function: Function, args: Args, kwargs: Kwargs, context: GPUContext, keep_loop: bool = False
+) -> Callable[[], Any]:
+    """A worker keeps its loop, since a client made at module level stays tied to the first that it meets."""
     bound = function.bind(args, kwargs, context)
     if not function.is_async:
         return bound
-    return partial(_stream, bound) if function.streams else partial(_result, bound)
+    return partial(stream if function.streams else result, bound, keep_loop)
 
 
-def _result(bound: Callable[[], Any]) -> Any:
+def result(bound: Callable[[], Any], keep_loop: bool = False) -> Any:
     async def one_item() -> Any:
         yield await bound()
 
-    (value,) = _stream(one_item)
+    (value,) = stream(one_item, keep_loop)
     return value
 
 
-def _stream(bound: Callable[[], Any]) -> Generator[Any, None, None]:
+def stream(bound: Callable[[], Any], keep_loop: bool = False) -> Generator[Any, None, None]:
     """One task runs the whole stream, as timeouts and task groups need. The loop pauses at each item."""
     import asyncio
 
-    loop = asyncio.new_event_loop()
+    loop = _kept.pop() if keep_loop and _kept else asyncio.new_event_loop()
     items: list[Any] = []
+    alarm: asyncio.TimerHandle
 
     async def pump() -> None:
-        async with contextlib.aclosing(bound()) as stream:
-            async for item in stream:
+        async with contextlib.aclosing(bound()) as source:
+            async for item in source:
                 items.append(item)
                 loop.stop()
                 await asyncio.sleep(0)
 
     def stay_awake() -> None:
-        loop.call_later(TICK_S, stay_awake)  # An interrupt cannot land while the loop sleeps.
+        nonlocal alarm
+        alarm = loop.call_later(TICK_S, stay_awake)  # An interrupt cannot land while the loop sleeps.
 
     def pause(_task: object) -> None:
         loop.stop()
 
     task = loop.create_task(pump())
     task.add_done_callback(pause)
-    stay_awake()
+    alarm = loop.call_later(TICK_S, stay_awake)
     try:
         while not task.done():
             loop.run_forever()
@@ -64,4 +74,8 @@ def _stream(bound: Callable[[], Any]) -> Generator[Any, None, None]:
             while left := [other for other in asyncio.all_tasks(loop) if other.cancel()]:
                 loop.run_until_complete(asyncio.wait(left, timeout=_CANCEL_AGAIN_S))
         finally:
-            loop.close()
+            alarm.cancel()
+            if keep_loop:
+                _kept.append(loop)
+            else:
+                loop.close()

@@ -19,10 +19,10 @@ from ..devices import cuda
 from ..errors import GPUDashError, SettingsError
 from ..failures import Failure
 from ..functions import Function
-from . import child, torch_modes, watchdog
+from . import child, seeds, torch_modes, watchdog
 from .base import Job, Start
 from .forks import Fork
-from .remote import RemoteCall
+from .remote import KILL_AFTER_S, RemoteCall
 from .worker import Order, Retire
 
 _AHEAD = 8
@@ -70,8 +70,12 @@ class ProcessRunner:
                 if warm and call.status.started_at is None and not call.settled:
                     continue  # It died while idle, and the function has not begun.
                 raise _Died(how) from None
-            except BaseException:
-                worker.kill_and_wait()
+            except BaseException as error:
+                try:
+                    if isinstance(error, KeyboardInterrupt):
+                        _let_it_clean_up(call)
+                finally:
+                    worker.kill_and_wait()
                 raise
             worker.idle_since = time.monotonic()
             self._idle.append(worker)
@@ -95,6 +99,8 @@ class ProcessRunner:
                 _gradio.replay(*pickle.loads(body))
             elif kind == child.RETIRE:
                 raise Retire
+            elif kind == child.LAST_ERROR:
+                raise _Raised(body)
             else:
                 return _Raised(body) if kind == child.ERROR else None
 
@@ -108,7 +114,7 @@ class ProcessRunner:
     def _fork(self) -> Fork:
         if (obstacle := _obstacle()) is not None:
             raise GPUDashError(obstacle)
-        return Fork(partial(child.serve, self._function))
+        return Fork(partial(child.serve, self._function, seeds.draw()))
 
 
 def _obstacle() -> str | None:
@@ -126,6 +132,13 @@ def _wait_for_caller(call: Call) -> None:
     while call.status.ended_at is None and not call.status.stopping:
         with contextlib.suppress(Empty):
             return call.resume.get(timeout=watchdog.TICK_S)
+
+
+def _let_it_clean_up(call: Call) -> None:
+    call.cancel("its caller was interrupted")
+    until = time.monotonic() + KILL_AFTER_S
+    while call.status.ended_at is None and time.monotonic() < until:
+        time.sleep(watchdog.TICK_S)
 
 
 def _kill_all(workers: list[Fork]) -> None:

@@ -21,6 +21,8 @@ from .parcels import Parcel, Reducer
 from .worker import Order
 
 KILL_AFTER_S = 0.5
+_KILL_AFTER_END_S = 5.0
+"""A worker whose function has ended may be sending, and is given longer."""
 
 
 class RemoteCall:
@@ -85,7 +87,7 @@ class RemoteCall:
     def _check(self, now: float) -> None:
         """The worker's own watchdog cannot run while C code holds the GIL, so the last word is here."""
         call, status, terms = self._call, self._call.status, self._call.terms
-        if self._killed or not call.in_worker or status.pid is None or status.ended_at is not None:
+        if self._killed or not call.in_worker or status.pid is None:
             return
         grace_s = CLOSE_GRACE_S if self._function.streams else 0
         stopped_at = min(
@@ -93,7 +95,10 @@ class RemoteCall:
             status.failed_at or math.inf,
             (status.cancelled_at or math.inf) + grace_s,
         )
-        if now >= stopped_at + KILL_AFTER_S:
+        kill_at = stopped_at + KILL_AFTER_S
+        if status.ended_at is not None:
+            kill_at = max(stopped_at, status.ended_at) + _KILL_AFTER_END_S if status.stopping else math.inf
+        if now >= kill_at:
             self._killed = True
             worker = worker_of(call.status.pid)
             call.fail(

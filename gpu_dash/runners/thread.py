@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextvars import copy_context
 from functools import partial
+from typing import Any
 
 from ..calls import Ending
-from ..context import CURRENT
+from ..context import CURRENT, GPUContext
 from ..functions import Function
-from . import own_loop, torch_modes
+from . import torch_modes
 from .base import Job, Start
 from .guard import Guard
 
@@ -16,17 +18,20 @@ from .guard import Guard
 class ThreadRunner:
     def __init__(self, function: Function) -> None:
         self._function = function
+        self._streams = function.streams
 
     def prepare(self, job: Job) -> Start:
         return job.on_a_thread(partial(copy_context().run, self._run, job, torch_modes.capture()))
 
+    def _bind(self, job: Job, context: GPUContext) -> Callable[[], Any]:
+        return self._function.bind(job.args, job.kwargs, context)
+
     def _run(self, job: Job, modes: torch_modes.Modes | None) -> Ending:
-        call, function = job.call, self._function
+        call = job.call
         guard = Guard(call.terms, call.status, call.fail)
         CURRENT.set(guard.context)
         with torch_modes.enter(modes):
-            bound = own_loop.bind(function, job.args, job.kwargs, guard.context)
-            for item in guard.run(bound, function.streams, call.rouse):
+            for item in guard.run(self._bind(job, guard.context), self._streams, call.rouse):
                 call.emit(item)
                 # In step with the caller, as a bare generator is: many yield a list, then change it.
                 call.resume.get()

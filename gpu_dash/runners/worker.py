@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,6 +15,9 @@ from ..status import Terms
 from . import board, inheritance, own_loop, parcels
 from .guard import Guard
 from .parcels import Parcel
+from .watchdog import TICK_S
+
+_HELPERS_GRACE_S = 0.25
 
 _forked_at: list[float] = []
 
@@ -40,8 +44,16 @@ class Retire(Exception):
     """The worker must not serve another call. Why is on the board."""
 
 
+class Raised(Exception):
+    """Carries the function's own error, which a generator could not raise if it were a StopIteration."""
+
+    def __init__(self, error: BaseException, earlier_threads: list[threading.Thread]) -> None:
+        self.error = error
+        self.earlier_threads = earlier_threads
+
+
 def serve(function: Function, order: Order, refuse_ram: bool = False) -> Iterator[bytes]:
-    """Yield the pickled result, or each item of the stream. Raises the function's own error, or Retire."""
+    """Yield the pickled result, or each item of the stream. Raises Raised or Retire."""
     status = board.inherited().attach(order.slot)
     if _forked_at:
         status.forked_at = _forked_at.pop()
@@ -56,18 +68,33 @@ def serve(function: Function, order: Order, refuse_ram: bool = False) -> Iterato
         _gradio.restore(request)
         guard = Guard(order.terms, status, refuse_ram=refuse_ram)
         set_worker_context(guard.context)
-        for item in guard.run(own_loop.bind(function, args, kwargs, guard.context), function.streams):
+        threads = threading.enumerate()
+        bound = own_loop.bind(function, args, kwargs, guard.context, keep_loop=True)
+        for item in guard.run(bound, function.streams):
             yield from _pickled(item, order, status)
         # An interrupt does not reach helper threads, and may have left any state half changed.
         if guard.interrupter.sent:
             raise Retire
         if (own_error := guard.take_error()) is not None:
-            raise own_error
+            raise Raised(own_error, threads)
         failure = status.failure()
+        was_stopped = status.cancelled_at is not None or (failure is not None and failure.toast is not None)
+        if was_stopped and helpers_run_on(threads):
+            raise Retire
         if not function.streams and (failure is None or failure.toast is None):
             yield from _pickled(guard.value, order, status)
     finally:
         status.detach()  # A helper thread may still hold the context, when the slot serves another call.
+
+
+def helpers_run_on(earlier: list[threading.Thread]) -> bool:
+    """Whether threads that the call started are alive still, after a moment in which to notice its end."""
+    until = time.monotonic() + _HELPERS_GRACE_S
+    while any(t not in earlier and not t.name.startswith("gpu-dash-") for t in threading.enumerate()):
+        if time.monotonic() >= until:
+            return True
+        time.sleep(TICK_S)
+    return False
 
 
 def _pickled(value: object, order: Order, status: board.SharedStatus) -> Iterator[bytes]:

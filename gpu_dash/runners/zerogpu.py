@@ -128,8 +128,11 @@ def _serve(function: Function, order: Order) -> Iterator[Parcel]:
             yield parcels.pack(data, order.call_id)
     except worker.Retire:
         raise _spaces.quiet_error() from None
-    except BaseException as error:
-        raise _spaces.sendable(error)  # noqa: B904 - most often the same error.
+    except worker.Raised as raised:
+        error = raised.error
+    else:
+        return
+    raise _spaces.sendable(error)
 
 
 def _explain(call: Call, asked_at: float, error: Exception, report: Failure | None) -> Ending:
