@@ -33,6 +33,8 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.speed
 	$(EMULATED) -m benchmarks.speed
 	$(BIN)/python -m benchmarks.tokens
+	$(BIN)/python -m benchmarks.tab
+	$(EMULATED) -m benchmarks.tab
 
 stress: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.stress

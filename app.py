@@ -1,6 +1,6 @@
 """A Space whose functions run under limits. The same file runs on ZeroGPU, on a GPU and on a CPU."""
 
-from gpu_dash import GPUContext, GPUDashError, get_gpu_manager, stats_tab, zerogpu_decorator  # isort: split
+from gpu_dash import GPUContext, GPUDashError, get_gpu_manager, routes, stats_tab, zerogpu_decorator  # isort: split
 
 import os
 from collections.abc import Iterator
@@ -150,4 +150,4 @@ with gr.Blocks(title="gpu_dash", analytics_enabled=False) as demo:
 demo.queue(max_size=32)  # On ZeroGPU the default holds a single waiting visitor.
 
 if __name__ == "__main__":
-    demo.launch()
+    demo.launch(app_kwargs={"routes": routes()})  # For Prometheus and health checks.

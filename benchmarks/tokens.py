@@ -19,11 +19,14 @@ from collections.abc import Callable, Iterator
 
 _ROUNDS = 15
 _VIEWER = """
-import itertools, json, sys, time, urllib.request
-for second in itertools.count():
-    body = json.dumps({"data": [{"charts": second % 5 == 0}]}).encode()
+import json, sys, time, urllib.request
+have = None
+while True:
+    body = json.dumps({"data": [{"have": have}]}).encode()
     request = urllib.request.Request(sys.argv[1], body, {"Content-Type": "application/json"})
-    assert "panels" in json.load(urllib.request.urlopen(request))["data"][0]
+    (answer,) = json.load(urllib.request.urlopen(request))["data"]
+    assert answer["panels"]
+    have = answer.get("version", have)
     time.sleep(1)
 """
 

@@ -5,7 +5,7 @@ The names in `__all__` are the public interface. Every submodule is private.
 
 from . import _spaces, environment
 from .context import GPUContext, current_context
-from .dashboard import stats_tab
+from .dashboard import routes, stats_tab
 from .decorator import zerogpu_decorator
 from .errors import (
     CallCancelled,
@@ -34,6 +34,7 @@ __all__ = [
     "WorkerDied",
     "current_context",
     "get_gpu_manager",
+    "routes",
     "stats_tab",
     "zerogpu_decorator",
 ]

@@ -176,3 +176,22 @@ def on_launch(blocks: Any, callback: Callable[[str | None], None]) -> None:
         callback(next((app.local_url for app in apps if app.local_url), None))
 
     events.append(launched)
+
+
+def enable_sign_in() -> None:
+    """Have Gradio serve its sign-in routes, which it does for an app that holds a LoginButton.
+
+    This one is hidden and has no events: a working one takes a place in the queue at every page load.
+    """
+    kind = sys.modules["gradio"].LoginButton
+    button = kind.__new__(kind)
+    button.activate = lambda: None
+    button.__init__(visible=False)
+
+
+def follows_other_content(blocks: Any) -> bool:
+    """Whether a tab that is added now would stand alone below the app, and so be open for every visitor."""
+    gradio = sys.modules["gradio"]
+    parent = private_name("gradio.context", "Context.block", "folding a lone Stats tab") or blocks
+    siblings = getattr(parent, "children", [])
+    return bool(siblings) and not isinstance(siblings[-1], gradio.Tab)

@@ -57,7 +57,7 @@ class Call:
     since the garbage collector can close a stream on any thread, at any point.
     """
 
-    def __init__(self, terms: Terms, source: Source, keep: Callable[[CallRecord], None]) -> None:
+    def __init__(self, terms: Terms, source: Source, keep: Callable[[CallRecord, Terms], None]) -> None:
         self.id = f"{next(_ids):016x}"
         self.terms = terms
         self.source = source
@@ -120,7 +120,7 @@ class Call:
         self.instead = None
         if ending.failure is not None and not self.status.stopping:
             self.status.cancelled_at = time.monotonic()
-        self._keep(self.record)
+        self._keep(self.record, self.terms)
         self._ending = ending
         self._inbox.put(None)
         self.resume.put(None)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import io
 import os
+import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib import metadata
 from typing import TypeVar
@@ -13,6 +16,9 @@ from typing import TypeVar
 from . import quantities
 from .emulator.quota import TIERS
 from .emulator.scheduler import Rules
+from .errors import GPUDashError
+from .history import export, places, snapshot
+from .settings import Settings
 
 T = TypeVar("T")
 
@@ -23,8 +29,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     about = "Run a Gradio app as ZeroGPU would: the real spaces client, a local scheduler, and the CPU."
     _add_emulate(commands.add_parser("emulate", help=about, description=about))
+    about = "Write every call in the local store and the archive to standard output, oldest first."
+    _add_export(commands.add_parser("export", help=about, description=about))
+    about = "Show the stored history in the Stats tab, with no app running."
+    _add_serve(commands.add_parser("serve", help=about, description=about))
     arguments = parser.parse_args(argv)
-    status: int = arguments.run(arguments)
+    try:
+        status: int = arguments.run(arguments)
+    except GPUDashError as error:
+        parser.exit(1, f"gpu-dash: {error}\n")
     return status
 
 
@@ -96,3 +109,61 @@ def _emulate(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> 
         max_duration_s=arguments.max_duration,
     )
     return run(rules, [*(["-m"] if arguments.module else []), arguments.app, *arguments.app_arguments])
+
+
+def _add_history_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--home", metavar="FOLDER", help="the local store's folder (default: GPU_DASH_HOME)")
+    parser.add_argument("--archive", metavar="FOLDER", help="the archive (default: GPU_DASH_ARCHIVE_DIR)")
+    parser.add_argument("--emulated", action="store_true", help="read the history of `gpu-dash emulate`")
+
+
+@contextlib.contextmanager
+def _history(arguments: argparse.Namespace) -> Iterator[tuple[Settings, snapshot.Snapshot]]:
+    given = {"home": arguments.home, "archive_dir": arguments.archive}
+    settings = Settings(**{name: value for name, value in given.items() if value})
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that the copy is deleted.
+    with snapshot.taken(*places.of(settings, arguments.emulated)) as taken:
+        for problem in taken.problems:
+            print(f"gpu-dash: {problem}", file=sys.stderr)
+        yield settings, taken
+
+
+def _add_export(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--format", choices=export.FORMATS, default="csv", help="(default: %(default)s)")
+    _add_history_options(parser)
+    parser.set_defaults(run=_export)
+
+
+def _export(arguments: argparse.Namespace) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", newline="")
+    with _history(arguments) as (_, taken):
+        try:
+            sys.stdout.writelines(export.everything(taken.store, arguments.format))
+            sys.stdout.flush()
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python tries again at exit.
+            if not isinstance(error, BrokenPipeError):  # Its reader, such as `head`, has had enough.
+                raise GPUDashError(f"The export could not be written: {error.strerror}.") from None
+        return 1 if taken.problems else 0
+
+
+def _add_serve(parser: argparse.ArgumentParser) -> None:
+    _add_history_options(parser)
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    parser.add_argument("--port", type=_typed(_port), help="(default: the first that is free from 7860)")
+    parser.set_defaults(run=_serve)
+
+
+def _port(value: object) -> int:
+    if (port := quantities.count(value)) > 65_535:
+        raise ValueError("must be at most 65535")
+    return port
+
+
+def _serve(arguments: argparse.Namespace) -> int:
+    from .dashboard.standalone import serve
+
+    with _history(arguments) as (settings, taken):
+        serve(taken, settings, arguments.host, arguments.port)
+    return 0

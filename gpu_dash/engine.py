@@ -9,19 +9,25 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from typing import TypeVar
 
-from . import _gradio, environment
+from . import _gradio, environment, sigterm
 from .calls import Call
 from .devices import host, inventory
 from .devices.base import Reading
 from .dispatcher import Dispatcher
 from .history import History, Sample
+from .insights import health
 from .runners import container
 from .settings import Settings
 from .status import Terms
 
 _DEFAULT_SLOTS = 3
 _EXIT_WAIT_S = 1.0
+_SAVE_WAIT_S = 4.0
+_MOST_DECLARED = 200
+
+T = TypeVar("T")
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
@@ -34,8 +40,12 @@ class Engine:
         if settings.disable:
             self.max_concurrent = None
         self._enable_gpu = enable_gpu
+        self.declared: dict[str, Terms] = {}
+        """The limits of each decorated function, by name."""
         self._reset()
         _engines.add(self)
+        if settings.archive_dir is not None and not settings.disable:
+            sigterm.precede(_on_sigterm)
 
     def _reset(self) -> None:
         self._setting_up = threading.Lock()
@@ -43,8 +53,7 @@ class Engine:
         self._gpus: tuple[str, ...] = ()
         self._counting = threading.Lock()
         self.total_requests = 0
-        name = "history-emulated.sqlite3" if environment.is_emulated() else "history.sqlite3"
-        self.history = History(self.settings.home / name, self.settings, _weakly(self.samples))
+        self.history = History(self.settings, _weakly(self.samples))
 
     @property
     def dispatcher(self) -> Dispatcher:
@@ -67,16 +76,34 @@ class Engine:
     def default_device(self) -> str:
         return self.gpus[0] if self.gpus else "cpu"
 
+    def declare(self, terms: Terms) -> None:
+        if len(self.declared) < _MOST_DECLARED or terms.name in self.declared:
+            self.declared[terms.name] = terms
+
+    def start(self) -> None:
+        """Start the threads that work in the background, if they have not been."""
+        if self.history.start() and self.settings.webhook_url is not None:
+            from . import webhook
+
+            webhook.start(self.settings.webhook_url, _weakly(self.verdict))
+
     def open(self, terms: Terms) -> Call:
         if self.settings.disable:
-            return Call(terms._replace(time_limit=math.inf, memory_mb=None), "python", lambda record: None)
-        self.history.start()
+            return Call(terms._replace(time_limit=math.inf, memory_mb=None), "python", lambda *_: None)
+        self.start()
         with self._counting:
             self.total_requests += 1
         return Call(terms, _gradio.request_source(), self.history.add)
 
     def calls(self) -> list[Call]:
         return [] if self._dispatcher is None else self._dispatcher.calls()
+
+    def verdict(self) -> health.Verdict:
+        """It reads neither a disk nor a GPU's driver, so it answers while those hang."""
+        history, slots = self.history, self.max_concurrent or math.inf
+        return health.judge(
+            history.judged(), history.recent(1), self.calls(), slots, host.read(), time.time()
+        )
 
     def readings(self) -> list[Reading]:
         """Read every device now, GPUs first, and tell admission what is free."""
@@ -102,17 +129,16 @@ class Engine:
         statuses = [call.status for call in calls if call.in_worker and call.status.started_at is not None]
         used_mb = sum((status.loaded_mb or 0) + (status.used_mb or 0) for status in statuses)
         total_mb = sum(status.total_mb or 0 for status in statuses) or None
-        return Reading("cuda:0", environment.label(), total_mb, used_mb)
+        return Reading("cuda:0", environment.label(), total_mb, used_mb, own_mb=used_mb)
 
 
-def _weakly(method: Callable[[], list[Sample]]) -> Callable[[], list[Sample] | None]:
-    """History's thread must not keep a dropped manager alive: it ends when this gives `None`."""
+def _weakly(method: Callable[[], T]) -> Callable[[], T | None]:
+    """A thread must not keep a dropped manager alive: it ends when this gives `None`."""
     reference = weakref.WeakMethod(method)
     return lambda: None if (alive := reference()) is None else alive()
 
 
-@atexit.register
-def _wind_down() -> None:
+def _stop_calls() -> None:
     """A daemon thread that is inside torch when the interpreter ends aborts the process."""
     calls = [call for engine in list(_engines) for call in engine.calls()]
     for call in calls:
@@ -120,8 +146,20 @@ def _wind_down() -> None:
     deadline = time.monotonic() + _EXIT_WAIT_S
     for call in calls:
         call.wait_for_release(deadline)
+
+
+@atexit.register
+def _wind_down() -> None:
+    _stop_calls()
     for engine in list(_engines):
-        engine.history.close()
+        engine.history.close(_SAVE_WAIT_S)
+
+
+def _on_sigterm(is_fatal: bool) -> None:
+    if is_fatal:
+        _stop_calls()
+    for engine in list(_engines):
+        engine.history.save(_SAVE_WAIT_S)
 
 
 _inherited: list[History] = []

@@ -26,6 +26,9 @@ Outcome = Literal[
 
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+BLAMELESS: tuple[Outcome, ...] = ("rejected", "cancelled", "quota_exceeded")
+"""The visitor's own doing. They are shown, but count neither for nor against the app."""
+FAULTS: tuple[Outcome, ...] = tuple(outcome for outcome in OUTCOMES if outcome not in ("ok", *BLAMELESS))
 
 
 @dataclass(frozen=True, kw_only=True)

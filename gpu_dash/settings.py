@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import difflib
 import hashlib
 import logging
 import os
 import re
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from . import quantities
 from .errors import SettingsError
@@ -46,6 +49,15 @@ def _secret(value: object) -> str:
     return value.strip()
 
 
+def _web_address(value: object) -> str:
+    address = _secret(value)
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(address)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and " " not in address:
+            return address
+    raise ValueError("must be a URL that begins with https:// or http://")
+
+
 def _default_home() -> Path:
     """One folder for each working directory, so that two apps keep two histories."""
     app = Path.cwd()
@@ -65,6 +77,7 @@ class Settings:
     """
 
     home: Path = _setting(_default_home, _folder)
+    archive_dir: Path | None = _setting(None, _folder)
     token: str | None = _setting(None, _secret, secret=True)
     max_concurrent: int | None = _setting(None, quantities.count)
     max_wait_s: float = _setting(60, partial(quantities.seconds, zero=True))
@@ -78,7 +91,9 @@ class Settings:
     stop_on_disconnect: bool = _setting(False, quantities.switch)
     disable: bool = _setting(False, quantities.switch)
     retention_days: int = _setting(90, quantities.count)
+    max_history_mb: float = _setting(512, quantities.megabytes)
     store_error_text: bool = _setting(False, quantities.switch)
+    webhook_url: str | None = _setting(None, _web_address, secret=True)
 
     def __init__(self, **given: object) -> None:
         for key in given:
@@ -105,6 +120,12 @@ class Settings:
     def _memory_ceiling(self, priority: Priority) -> float | None:
         ceiling: float | None = getattr(self, f"{priority}_memory_mb")
         return ceiling
+
+    def _oldest_kept(self) -> float:
+        return time.time() - 86_400 * self.retention_days
+
+    def _most_bytes(self) -> float:
+        return self.max_history_mb * 2**20
 
 
 def _names() -> list[str]:

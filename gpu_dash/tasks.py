@@ -39,6 +39,9 @@ class Task:
         self._check = None if given.check is None else Function(given.check)
         self._fallback = None if given.fallback is None else self._fallback_runner(Function(given.fallback))
         self._runner = self._choose_runner()
+        fixed_s = given.duration if isinstance(given.duration, int) else None
+        limits = given.limit_s(engine.settings, fixed_s), given.limit_mb(engine.settings)
+        engine.declare(Terms(self._name, given.priority, "", *limits))
 
     def _choose_runner(self) -> Runner:
         if self._engine.on_zerogpu:

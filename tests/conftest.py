@@ -41,7 +41,7 @@ def pytest_runtest_makereport(item):
 def own_settings(tmp_path, monkeypatch):
     """No test sees the demo's settings file, the developer's variables or another test's history."""
     for name in list(os.environ):
-        if name.startswith("GPU_DASH_") or name == "SPACE_ID":
+        if name.startswith("GPU_DASH_") or name in ("SPACE_ID", "SYSTEM"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("GPU_DASH_HOME", str(tmp_path / "home"))
     monkeypatch.setattr(manager_module, "_shared", None)

@@ -1,41 +1,50 @@
-import dataclasses
+"""The local store, and what becomes of calls when its disk fails."""
+
+import math
+import shutil
 import sqlite3
 import threading
 import time
 from contextlib import closing, suppress
 
 import pytest
+from support.history import call, counted, ids
 from support.processes import python
 from support.waiting import eventually
 
-from gpu_dash import CallRecord, GPUResourceManager, Settings, zerogpu_decorator
-from gpu_dash.history import Sample, Store, recorder
+from benchmarks import traffic
+from gpu_dash import GPUResourceManager, Settings, zerogpu_decorator
+from gpu_dash.history import Store, StoredCall, local, recorder
+from gpu_dash.history.rows import DAY_S, RECORD_FIELDS, Batch
 from gpu_dash.insights import summaries
 
 
-def record(id, started_at, outcome="ok", **fields):
-    return CallRecord(
-        id=str(id), function="f", outcome=outcome, priority="low", started_at=started_at, **fields
-    )
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "home").mkdir()
+    return tmp_path / "home/history.sqlite3"
 
 
-def test_calls_and_samples_outlast_the_process(tmp_path):
+def test_calls_samples_and_starts_outlast_the_process(path):
     for _ in range(2):
-        python("from gpu_dash import zerogpu_decorator; zerogpu_decorator(len)('')")
+        python("from gpu_dash import zerogpu_decorator; zerogpu_decorator(len, time_limit=9)('')")
 
-    with closing(Store(tmp_path / "home/history.sqlite3")) as store:
-        assert [call.function for call in store.latest_calls(10)] == ["len", "len"]
-        assert store.query("SELECT count(*) FROM samples WHERE device = 'cpu' AND used_mb > 0")[0][0] >= 2
+    with closing(Store(path)) as store:
+        assert [(call.function, call.time_limit_s) for call in store.latest_calls(10)] == [("len", 9)] * 2
+        assert store.query("SELECT count(*) FROM levels WHERE device = 'cpu' AND used_mb > 0")[0][0] >= 4
+        assert store.query("SELECT count(*) FROM starts") == [(2,)]
 
 
-def test_a_record_comes_back_whole_and_only_once():
-    full = record(
-        1, 5.0, "error", cold=False, memory_shared=True, run_s=0.5, requested_s=9, error="é", traceback="t"
+def test_a_call_comes_back_whole_and_is_counted_once():
+    full = call(
+        1, "error", cold=False, memory_shared=True, run_s=0.1 + 0.2, requested_s=9, error="é\0", traceback="t"
     )
     with closing(Store(None)) as store:
-        store.add([full, full], [])
+        store.add(Batch([full, full]))
+        store.add(Batch([full]), archived=True)
 
-        assert [repr(call) for call in store.latest_calls(5)] == [repr(full)]
+        assert repr(store.calls_after(0, "", 5)) == repr([full]) and counted(store) == 1
+    assert StoredCall._fields[:-2] == RECORD_FIELDS
 
 
 @pytest.mark.parametrize("kept", [False, True])
@@ -55,25 +64,58 @@ def test_error_text_stays_off_the_disk_unless_a_setting_keeps_it(tmp_path, kept)
 
     assert "ValueError" in stored.traceback and "RuntimeError" in stored.traceback
     assert any(b"my-secret" in path.read_bytes() for path in (tmp_path / "home").iterdir()) == kept
-    assert dataclasses.replace(stored, error="my-secret") == manager.recent_calls()[0]
+    assert stored.error == ("my-secret" if kept else None) and manager.recent_calls()[0].error == "my-secret"
 
 
-def newer_format(path):
+def test_a_store_of_a_newer_format_is_left_untouched_and_calls_go_on(path, manager):
     with closing(sqlite3.connect(path)) as database:
         database.execute("PRAGMA user_version = 99")
-
-
-@pytest.mark.parametrize("spoil", [lambda path: path.write_bytes(b"not a database" * 100), newer_format])
-def test_a_file_that_cannot_be_used_is_left_alone_and_calls_go_on(tmp_path, manager, spoil):
-    path = tmp_path / "home/history.sqlite3"
-    path.parent.mkdir()
-    spoil(path)
     before = path.read_bytes()
 
     assert zerogpu_decorator(len)("ab") == 2
-    assert len(manager._engine.history.store().latest_calls(5)) == 1
-    assert "cannot be opened" in manager._engine.history.problem
-    assert path.read_bytes() == before
+    assert counted(manager._engine.history.store()) == 1
+    assert "from a newer gpu_dash" in manager._engine.history.local.problem
+    assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("intact_pages", [0, 1, 4], ids=["header", "schema", "rows"])
+def test_a_damaged_store_is_set_aside_and_reported_and_a_new_one_begun(path, manager, intact_pages, caplog):
+    with closing(Store(path)) as store:
+        store.add(Batch([call(number) for number in range(200)]))
+    whole = path.read_bytes()
+    damaged = whole[: 4096 * intact_pages].ljust(len(whole), b"\xa5")
+    path.write_bytes(damaged)
+    history = manager._engine.history
+
+    assert zerogpu_decorator(len)("ab") == 2
+    eventually(lambda: history.local.set_aside and counted(history.store()) == 1)
+
+    (aside,) = path.parent.glob("*.damaged-*.sqlite3")
+    assert aside.read_bytes() == damaged and aside.name in caplog.text and history.local.on_disk
+
+
+def test_calls_made_while_the_home_cannot_be_opened_are_stored_once_it_can(tmp_path, manager, monkeypatch):
+    monkeypatch.setattr(local, "RETRY_S", 0)
+    (tmp_path / "home").touch()
+    history = manager._engine.history
+    zerogpu_decorator(len)("")
+    assert counted(history.store()) == 1 and "cannot be opened" in history.local.problem
+
+    (tmp_path / "home").unlink()
+
+    assert counted(history.store()) == 1 and history.local.on_disk and history.local.problem is None
+
+
+def test_a_home_that_is_deleted_under_the_app_is_made_again_with_its_calls(path, manager):
+    history = manager._engine.history
+    zerogpu_decorator(len)("")
+    history.store()
+
+    path.parent.rename("gone")
+    shutil.rmtree("gone")
+    zerogpu_decorator(len)("")
+
+    assert counted(history.store()) == 2 and path.exists()
 
 
 def test_a_stalled_disk_delays_no_call_and_what_overflows_is_counted(manager, monkeypatch):
@@ -85,40 +127,73 @@ def test_a_stalled_disk_delays_no_call_and_what_overflows_is_counted(manager, mo
 
     assert [zerogpu_decorator(len)("a") for _ in range(8)] == [1] * 8
     freed.set()
-    assert len(manager._engine.history.store().latest_calls(10)) == 5
+    assert counted(manager._engine.history.store()) == 5
     assert manager.get_statistics()["dropped_records"] == 3
 
 
-def test_records_wait_out_a_full_disk(manager):
+@pytest.mark.parametrize(
+    ("spoil", "cure", "why"),
+    [
+        ("query_only = ON", "query_only = OFF", "readonly"),
+        ("max_page_count = 1", "max_page_count = 9999", "full"),
+    ],
+)
+def test_records_wait_out_a_read_only_or_full_disk(manager, spoil, cure, why):
     history = manager._engine.history
     store = history.store()
-    store.query("PRAGMA query_only = ON")
-    zerogpu_decorator(len)("")
-    eventually(lambda: history.problem)
+    store.query(f"PRAGMA {spoil}")
+    assert [zerogpu_decorator(len)("a") for _ in range(100)] == [1] * 100
+    eventually(lambda: why in (history.local.problem or ""))
 
-    store.query("PRAGMA query_only = OFF")
-    eventually(lambda: store.latest_calls(5) and history.problem is None)
+    store.query(f"PRAGMA {cure}")
+    eventually(lambda: counted(store) == 100 and history.local.problem is None)
 
 
-def test_old_history_is_dropped_after_the_retention(tmp_path):
+def test_old_history_is_dropped_after_the_retention(path):
     now = time.time()
-    with closing(Store(tmp_path / "home/history.sqlite3")) as store:
-        store.add([record("old", now - 3 * 86_400), record("new", now - 86_400)], [])
-        history = GPUResourceManager(False, settings=Settings(retention_days=2))._engine.history
-        history.start()
+    with closing(Store(path)) as store:
+        store.add(Batch([call("old", at=now - 4 * DAY_S), call("new", at=now - DAY_S)]))
+        manager = GPUResourceManager(False, settings=Settings(retention_days=2))
+        manager._engine.start()
 
-        eventually(lambda: [call.id for call in store.latest_calls(5)] == ["new"])
+        eventually(lambda: ids(store) == ["new"] and counted(store) == 1)
 
 
-def test_summaries_count_every_call_in_a_bounded_number_of_points():
-    calls = [record(i, 10_000 + i, "error" if i % 10 == 0 else "ok", run_s=i % 7) for i in range(5000)]
+def test_the_size_cap_drops_the_oldest_calls_and_they_are_not_counted_again(path):
+    now = time.time()
+    calls = [call(f"{number:05}", at=now - 5000 + number, traceback="x" * 400) for number in range(5000)]
+    with closing(Store(path)) as store:
+        store.add(Batch(calls))
+        store.prune(0, 2**20, now)
+        kept, before = ids(store), counted(store)
+        store.add(Batch(calls), archived=True)
+
+        assert (
+            500 < len(kept) < 2500 and kept[-1] == "04999" and (ids(store), counted(store)) == (kept, before)
+        )
+    assert path.stat().st_size <= 2**20
+
+
+@pytest.mark.parametrize("span_s", [900, 3600, 86_400, 7 * DAY_S, 90 * DAY_S])
+def test_roll_ups_count_exactly_and_give_percentiles_within_two_percent(span_s):
+    now = time.time()
+    calls = list(traffic.calls(3000, now - 1.2 * span_s, now, seed=span_s))
     with closing(Store(None)) as store:
-        store.add(calls, [Sample(10_000 + i, "cpu", i, 0) for i in range(5000)])
-        window = summaries.window(store, 3600, now=15_000)
-        counts, times = summaries.counts(store, window), summaries.run_times(store, window)
+        for start in range(7):
+            store.add(Batch(calls[start::7]))
+        window = summaries.window(store, span_s, now)
+        summary, groups = summaries.summarise(store, window), summaries.failures(store, window)
+        chats = summaries.summarise(store, window, "chat").whole
 
-        assert sum(count.calls for count in counts if count.outcome == "error") == 360
-        assert sum(count.calls for count in counts) == sum(point.calls for point in times) == 3600
-        assert len(counts) <= 122 and len(times) <= 802 and len(summaries.levels(store, window)) <= 401
-        assert max(point.value for point in times) == 6
-        assert summaries.window(store, 86_400, now=15_000).since == 9995
+    inside = [call for call in calls if call.started_at >= window.since]
+    assert window.bars <= 96 and now - span_s <= window.since <= now - span_s + window.bar_s
+    assert summary.whole.count() == sum(bar.count() for bar in summary.by_bar) == len(inside)
+    assert sum(group.calls for group in groups) == sum(c.outcome not in ("ok", "cancelled") for c in inside)
+    assert chats.count() == summary.by_function["chat"].count()
+    for name, totals in summary.by_function.items():
+        own = [call for call in inside if call.function == name and call.run_s is not None]
+        times = sorted(call.run_s for call in own)
+        exact = [times[math.ceil(len(times) * percent / 100) - 1] for percent in (50, 95, 99)]
+        assert totals.percentiles == pytest.approx(exact, rel=0.02)
+        assert totals.highs["peak_memory_mb"] == max(call.peak_memory_mb for call in own)
+        assert totals.sums["gpu_s"] == pytest.approx(sum(call.held_s for call in own))

@@ -29,6 +29,7 @@ def test_the_public_names():
         "WorkerDied",
         "current_context",
         "get_gpu_manager",
+        "routes",
         "stats_tab",
         "zerogpu_decorator",
     ]
@@ -39,7 +40,7 @@ def test_importing_loads_nothing_heavy_starts_no_thread_and_writes_no_file(tmp_p
         import sys, threading
         import gpu_dash
         gpu_dash.zerogpu_decorator(len)
-        assert not {"torch", "gradio", "plotly", "spaces", "pynvml"} & set(sys.modules)
+        assert not {"torch", "gradio", "plotly", "spaces", "pynvml", "numpy"} & set(sys.modules)
         assert threading.active_count() == 1
     """)
     assert not (tmp_path / "home").exists()
@@ -48,7 +49,7 @@ def test_importing_loads_nothing_heavy_starts_no_thread_and_writes_no_file(tmp_p
 def test_limits_work_with_torch_gradio_and_plotly_absent():
     python("""
         import sys
-        sys.modules.update(torch=None, gradio=None, plotly=None, spaces=None)
+        sys.modules.update(torch=None, gradio=None, plotly=None, spaces=None, numpy=None)
         from support.work import spin
         from gpu_dash import TimeLimitExceeded, get_gpu_manager, zerogpu_decorator
         try:
@@ -66,7 +67,15 @@ def test_the_repository_is_a_space():
 
     assert front["sdk"] == "gradio" and (ROOT / front["app_file"]).is_file()
     assert len(front["short_description"]) <= 60 and front["python_version"] in ("3.10", "3.12")
-    assert requirements == {"nvidia-ml-py", "plotly", "psutil", "tomli", "torch", "transformers"}
+    assert requirements == {
+        "nvidia-ml-py",
+        "plotly",
+        "prometheus-client",
+        "psutil",
+        "tomli",
+        "torch",
+        "transformers",
+    }
 
 
 @pytest.fixture(scope="module")

@@ -4,18 +4,31 @@ import json
 import re
 import stat
 import threading
-from contextlib import suppress
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from pathlib import Path
 
 import gradio as gr
 import httpx
 import plotly.graph_objects as go
 import pytest
 from gradio_client import Client
-from support.waiting import eventually, states
+from support.history import call
+from support.shapes import blocks
+from support.stats import asker, words
+from support.visitor import Visit
+from support.waiting import eventually, scheduler_state, states
+from support.work import fill
 
+from benchmarks import traffic
 from gpu_dash import GPUDashError, GPUResourceManager, Settings, stats_tab, zerogpu_decorator
-from gpu_dash.dashboard import charts
-from gpu_dash.insights.summaries import Level, Window
+from gpu_dash.dashboard import causes, live, overviews
+from gpu_dash.dashboard.charts import Charts
+from gpu_dash.history import Sample, Store
+from gpu_dash.history.rows import Batch, levels_of
+from gpu_dash.insights import summaries
+from gpu_dash.records import OUTCOMES
 
 
 @pytest.fixture
@@ -34,24 +47,12 @@ def serve(launch):
     return serve
 
 
-def asker(demo, url):
-    (index,) = (i for i, fn in demo.fns.items() if str(fn.api_name).startswith("gpu_dash_"))
-
-    def ask(query=None, **options):
-        response = httpx.post(
-            f"{url}gradio_api/run/predict", json={"fn_index": index, "data": [query]}, **options
-        )
-        return response.raise_for_status().json()["data"][0]
-
-    return ask
-
-
 def test_a_stranger_learns_nothing_but_how_to_get_in(serve):
     url, ask = serve(token="sesame")
     attempts = [None, "sesame", [], {}, *({"token": t} for t in ("", "wrong", "sésame", True, ["sesame"]))]
 
     for answer in [*map(ask, attempts), ask(params={"token": "sesame"})]:
-        assert answer == {"role": "stranger", "help": "Enter the value of GPU_DASH_TOKEN."}
+        assert answer == {"role": "stranger", "help": "Enter the value of GPU_DASH_TOKEN.", "sign_in": False}
     for page in ("", "config", "gradio_api/info"):
         assert not re.search("transcribe|sesame|private words", httpx.get(url + page).text)
 
@@ -68,7 +69,7 @@ def test_a_public_tab_shows_figures_but_no_error_text(serve):
     answer = serve(public=True)[1]({"range": ["nonsense"]})
 
     assert answer["role"] == "viewer" and "transcribe" in answer["panels"]["recent"]
-    assert answer["charts"]["calls"]["data"][0]["y"] == [1]
+    assert answer["charts"]["calls"]["data"][0]["name"] == "error"
     assert not re.search(r"private words|ValueError|test_tab\.py", json.dumps(answer))
 
 
@@ -100,25 +101,157 @@ def test_the_handler_is_unqueued_and_unlisted(serve):
     assert "gpu_dash" not in listed
 
 
-def test_every_figure_is_valid_plotly(serve):
-    figures = serve(public=True)[1]()["charts"]
+@pytest.fixture
+def show(launch):
+    """Gives the tab's answer to a maintainer, for a manager."""
 
-    assert set(figures) == {"calls", "time", "peak", "memory"}
-    assert all(go.Figure(figure).layout.yaxis.title.text for figure in figures.values())
+    def show(manager, **query):
+        with gr.Blocks() as demo:
+            stats_tab(manager=manager)
+        ask = asker(demo, launch(demo))
+        return lambda **more: ask({"token": (manager.settings.home / "token").read_text(), **query, **more})
+
+    return show
+
+
+def test_every_figure_is_valid_plotly_whether_empty_or_full(manager, show):
+    ask, now = show(manager), time.time()
+    empty = ask()["charts"]
+    traffic.fill(manager._engine.history.store(), 2000, now - 90 * 86_400, now)
+    full = ask(range="90 days")
+
+    assert len(full["charts"]) == 8 and len(json.dumps(full)) < 300_000
+    assert all(go.Figure(figure).data for figure in full["charts"].values())
+    assert all(go.Figure(figure).layout.annotations for name, figure in empty.items() if name != "host")
+    assert len(full["charts"]["calls"]["layout"]["shapes"]) >= 9
+
+
+def test_tiles_functions_and_failures_add_up(manager, show):
+    gpu = {"device": "cuda:0", "requested_s": 30, "source": "browser"}
+    frames = '  File "/app/app.py", line 7, in draw\n  File "/x/site-packages/y.py", line 1, in z\nKeyError'
+    calls = [
+        call(1, run_s=4, startup_s=2, cold=True, first_output_s=3, peak_memory_mb=700, **gpu),
+        call(2, run_s=4, startup_s=0, cold=False, first_output_s=1, **gpu | {"source": "api"}),
+        *(
+            call(n, "error", run_s=1, startup_s=0, cold=False, error_type="KeyError", traceback=frames, **gpu)
+            for n in "ab"
+        ),
+        call(5, "quota_exceeded", requested_s=30, source="browser"),
+    ]
+    manager._engine.history.store().add(Batch(calls))
+    zerogpu_decorator(len, name="f", time_limit=20, memory_mb=1024)
+    zerogpu_decorator(len, name="unused")
+
+    panels = {name: words(panel) for name, panel in show(manager)()["panels"].items()}
+
+    assert panels["tiles"].startswith(
+        "Calls 5 last 15 min Success rate 50 % 2 failed · 1 out of quota p95 run time 4 s"
+    )
+    assert panels["cost"] == "GPU seconds held 12 120 requested GPU seconds wasted 2.0 on failures: 16.6 %"
+    assert "f 20 s · 1,024 MB 5 2 1 s 4 s 4 s 700 MB 25 % 2 s browser 80 % · API 20 %" in panels[
+        "functions"
+    ].replace("999 ms", "1 s")
+    assert "unused 120 s 0" in panels["functions"]
+    assert panels["failures"].startswith(
+        "2 error f KeyError at app.py:7 in draw last What to try. Read the traceback"
+    )
+    assert "1 quota exceeded f" in panels["failures"]
+
+
+def test_every_failure_has_something_to_try():
+    assert set(causes.TO_TRY) == set(OUTCOMES) - {"ok", "cancelled"}
 
 
 def test_a_chart_that_breaks_costs_only_itself(serve, monkeypatch):
-    monkeypatch.setattr(charts, "run_time", lambda *_: 1 / 0)
+    monkeypatch.setattr(Charts, "phases", lambda *_: 1 / 0)
 
     answer = serve(public=True)[1]()
 
-    assert answer["charts"]["time"] is None and answer["charts"]["calls"] and answer["panels"]["recent"]
+    assert answer["charts"]["phases"] is None and answer["charts"]["calls"] and answer["panels"]["recent"]
 
 
-def test_a_time_with_no_samples_is_a_gap():
-    levels = [Level(at, "cpu", 100, 0) for at in (0, 15, 400, 415)]
+def test_a_time_with_no_calls_or_samples_is_a_gap():
+    start = int(time.time()) // 15 * 15 - 450
+    window = summaries.Window(start, 15, 30)
+    with closing(Store(None)) as store:
+        samples = [Sample(start + at, "cpu", 100, 0) for at in (0, 15, 400, 415)]
+        store.add(Batch([call(at, at=start + at, run_s=2) for at in (0, 31)], levels_of(samples)))
+        charts = Charts(window, summaries.summarise(store, window), summaries.levels(store, window), [])
 
-    assert charts.device_memory(levels, Window(0, 900))["data"][0]["y"] == [100, 100, None, 100, 100]
+    assert charts.host()["data"][0]["y"] == [100, 100, None, 100, 100]
+    assert [y is None for y in charts.percentiles()["data"][0]["y"][:4]] == [False, True, False, True]
+
+
+def test_many_viewers_share_one_drawing_and_are_not_sent_it_twice(manager, show, monkeypatch):
+    monkeypatch.setitem(overviews.RANGES, "15 min", overviews.Range(900, 600))
+    ask = show(manager)
+
+    first, second = ask(), ask()
+
+    assert first["version"] == second["version"]
+    assert "charts" not in ask(have=first["version"])
+
+
+def test_the_verdict_and_live_calls_show_while_the_disk_hangs(manager, show, monkeypatch):
+    ask, stalled, freed = show(manager), threading.Event(), threading.Event()
+    monkeypatch.setattr(overviews, "_WAIT_S", 0.05)
+    monkeypatch.setattr(summaries, "window", lambda *_: (stalled.set(), freed.wait()))
+    with ThreadPoolExecutor(1) as unlucky:
+        unlucky.submit(ask)
+        stalled.wait()
+        try:
+            panels = ask()["panels"]
+        finally:
+            freed.set()
+
+    assert "Idle" in panels["verdict"] and "cannot be read right now" in panels["failures"]
+
+
+@pytest.mark.parametrize(
+    ("on_space", "archive", "said"),
+    [
+        (False, None, "History is on this disk alone"),
+        (
+            True,
+            None,
+            "History is not durable: it is on a disk that each restart wipes. Mount a Storage Bucket",
+        ),
+        (False, "bucket", "Last synced"),
+        (False, "file/bucket", "cannot be used: Not a directory"),
+    ],
+)
+def test_the_tab_says_how_durable_history_is(monkeypatch, tmp_path, on_space, archive, said):
+    monkeypatch.setattr("gpu_dash.environment.is_space", lambda: on_space)
+    (tmp_path / "file").touch()
+    engine = GPUResourceManager(False, settings=Settings(archive_dir=archive))._engine
+    engine.start()
+
+    eventually(lambda: said in words(live.panels(engine, True, None)["storage"]))
+    assert str(tmp_path) not in live.panels(engine, False, None)["storage"]
+
+
+@pytest.mark.zerogpu
+def test_viewers_cost_visitors_no_place_in_the_queue_and_ask_for_no_gpu(manager, launch):
+    def work(text):
+        held = fill(64)
+        Path("running").touch()
+        return eventually(Path("done").exists) and held and text
+
+    demo = blocks(zerogpu_decorator(work, name="work"))
+    with demo:
+        stats_tab(public=True)
+    url, requests = launch(demo), scheduler_state()["requests"]
+    ask, first = asker(demo, url), Visit(url, "run", "a")
+    eventually(Path("running").exists)
+    with ThreadPoolExecutor(20) as viewers:
+        answers = viewers.map(ask, [{}] * 40)
+        second = Visit(url, "run", "b")
+        assert all(answer["panels"] for answer in answers)
+    eventually(lambda: re.search(r"emulated\).* work [6-9]\d MB", words(ask()["panels"]["devices"])))
+    Path("done").touch()
+
+    assert demo._queue.max_size == 1 and [first.seen()["result"], second.seen()["result"]] == [["a"], ["b"]]
+    assert scheduler_state()["requests"] == requests + 2
 
 
 def test_running_and_waiting_calls_show_while_gradios_threads_are_all_taken(launch):
@@ -139,7 +272,7 @@ def test_running_and_waiting_calls_show_while_gradios_threads_are_all_taken(laun
         done.set()
 
     assert re.search(r"running.* of 50 s.* of 64 MB.*waiting for a slot", panels["live"])
-    assert re.search(r"Reserved.*<b>64 MB</b>", panels["devices"])
+    assert "64 MB reserved" in panels["devices"] and "Cancel" not in panels["live"]
     assert all(job.exception() is None for job in jobs)
 
 

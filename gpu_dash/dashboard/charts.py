@@ -6,121 +6,167 @@ Times are Unix seconds. The page turns them into the viewer's time zone, and add
 from __future__ import annotations
 
 import itertools
+import math
+from collections.abc import Iterable
 from html import escape
 from typing import Any
 
 from ..history.recorder import IDLE_SAMPLE_S
-from ..insights.summaries import Count, Extreme, Level, Window
-from ..records import OUTCOMES, Outcome
+from ..history.rows import Level
+from ..insights.summaries import PERCENTILES, Summary, Window
+from ..records import OUTCOMES
 from . import labels
+from .labels import SERIES
 
 Figure = dict[str, Any]
 
-_DEVICE_COLOURS = ("#7c6fe0", "#3d9bd1", "#b08a3e", "#7a8b99")
-_SYMBOLS: dict[Outcome, str] = {"ok": "circle", "time_limit": "diamond", "memory_limit": "square"}
+WAIT, COLD, RUN = "#a7b0bb", SERIES[1], SERIES[0]
+_GREY = "#8a8f98"
 
 
-def calls(counts: list[Count], window: Window) -> Figure:
-    traces = [
-        {
-            "type": "bar",
-            "name": labels.outcome(outcome),
-            "x": [count.at + window.bar_s / 2 for count in own],
-            "y": [count.calls for count in own],
-            "width": window.bar_s * 850,
-            "marker": {"color": labels.colour(outcome), "line": {"width": 0}},
-            "hovertemplate": "%{y} %{fullData.name}<extra></extra>",
-        }
-        for outcome in OUTCOMES
-        if (own := [count for count in counts if count.outcome == outcome])
-    ]
-    figure = _figure(traces, window, f"calls per {_period(window.bar_s)}", "Calls will be counted here.")
-    figure["layout"]["barmode"] = "stack"
-    if sum(count.calls for count in counts) < 8 or max(count.calls for count in counts) < 4:
-        figure["layout"]["yaxis"]["dtick"] = 1
-    return figure
+def text(name: str, most: int = 200) -> str:
+    """Plotly renders links and other tags in every label."""
+    return escape(name if len(name) <= most else f"{name[: most - 1]}…", quote=False)
 
 
-def _period(seconds: int) -> str:
-    size, unit = next((size, unit) for size, unit in ((3600, "h"), (60, "min"), (1, "s")) if seconds >= size)
-    return f"{seconds / size:g} {unit}"
-
-
-def run_time(extremes: list[Extreme], window: Window) -> Figure:
-    return _figure(_marks(extremes, "%{y:.3~f} s"), window, "seconds", "Each call's run time will show here.")
-
-
-def peak_memory(extremes: list[Extreme], window: Window) -> Figure:
-    return _figure(_marks(extremes, "%{y:,.0f} MB"), window, "MB", "Each call's peak memory will show here.")
-
-
-def _marks(extremes: list[Extreme], value: str) -> list[Figure]:
-    return [
-        {
-            "type": "scatter",
-            "mode": "markers",
-            "name": labels.outcome(outcome),
-            "x": [point.at for point in own],
-            "y": [round(point.value, 4) for point in own],
-            "text": [_hover_text(point) for point in own],
-            "marker": {"color": labels.colour(outcome), "size": 8, "symbol": _SYMBOLS.get(outcome, "x")},
-            "cliponaxis": False,
-            "hovertemplate": f"%{{text}}<br>{value}<extra></extra>",
-        }
-        for outcome in OUTCOMES
-        if (own := [point for point in extremes if point.outcome == outcome])
-    ]
-
-
-def _hover_text(point: Extreme) -> str:
-    name = escape(point.function, quote=False)  # Plotly renders links and other tags.
-    return name if point.calls == 1 else f"{name} (highest of {point.calls})"
-
-
-def device_memory(levels: list[Level], window: Window) -> Figure:
-    traces = []
-    devices = sorted({level.device for level in levels}, key=lambda device: (device == "cpu", device))
-    for device, colour in zip(devices, itertools.cycle(_DEVICE_COLOURS)):
-        own = _with_gaps([level for level in levels if level.device == device], window)
-        for name, field, dash in (("used", "used_mb", "solid"), ("reserved", "reserved_mb", "dot")):
-            values = [None if level is None else getattr(level, field) for _, level in own]
-            if name == "used" or any(values):
-                traces.append(
-                    {
-                        "type": "scatter",
-                        "mode": "lines" if len(own) > 1 else "markers",
-                        "name": f"{escape(labels.device(device))} {name}",
-                        "x": [at for at, _ in own],
-                        "y": [None if value is None else round(value, 1) for value in values],
-                        "line": {"color": colour, "width": 2, "dash": dash, "shape": "hv"},
-                        "hovertemplate": "%{fullData.name}: %{y:,.0f} MB<extra></extra>",
-                    }
-                )
-    return _figure(traces, window, "MB", "Memory is sampled while the app runs.")
-
-
-def _with_gaps(levels: list[Level], window: Window) -> list[tuple[float, Level | None]]:
-    """Break the line where the app was not running."""
-    longest_s = 2 * max(IDLE_SAMPLE_S, window.point_s)
-    points: list[tuple[float, Level | None]] = []
-    for level in levels:
-        if points and level.at - points[-1][0] > longest_s:
-            points.append((points[-1][0], None))
-        points.append((level.at, level))
-    return points
-
-
-def _figure(traces: list[Figure], window: Window, unit: str, when_empty: str) -> Figure:
+def figure(traces: list[Figure], unit: str, when_empty: str, **layout: Any) -> Figure:
     note = {"text": when_empty, "showarrow": False, "xref": "paper", "yref": "paper", "x": 0.5, "y": 0.5}
-    return {
-        "data": traces,
-        "layout": {
-            "xaxis": {
-                "type": "date",
-                "range": [window.since, window.until + window.bar_s],
-                "showgrid": False,
-            },
-            "yaxis": {"title": {"text": unit}, "rangemode": "tozero", "visible": bool(traces)},
-            "annotations": [] if traces else [note],
-        },
+    frame = {
+        "xaxis": {"type": "date", "showgrid": False, "visible": bool(traces)},
+        "yaxis": {"title": {"text": unit}, "rangemode": "tozero", "visible": bool(traces)},
+        "annotations": [] if traces else [note],
     }
+    return {"data": traces, "layout": frame | layout}
+
+
+class Charts:
+    """The charts that share one window of time. A bar with no calls has no point, so a gap stays a gap."""
+
+    def __init__(self, window: Window, summary: Summary, levels: list[Level], starts: list[float]) -> None:
+        self._window, self._summary, self._levels, self._starts = window, summary, levels, starts
+        self._times = [window.since + (index + 0.5) * window.bar_s for index in range(window.bars)]
+        self._per = labels.period(window.bar_s)
+
+    def calls(self) -> Figure:
+        bars = self._summary.by_bar
+        traces = [
+            self._bars(labels.outcome(name), [int(b.sums[name]) for b in bars], labels.colour(name), "%{y:,}")
+            for name in OUTCOMES
+            if self._summary.whole.sums[name]
+        ]
+        drawn = self._figure(traces, f"calls per {self._per}", "Calls will be counted here.", barmode="stack")
+        if max(bar.count() for bar in bars) < 6:
+            drawn["layout"]["yaxis"]["dtick"] = 1
+        return drawn
+
+    def percentiles(self) -> Figure:
+        lines = zip(PERCENTILES, *(bar.percentiles for bar in self._summary.by_bar), SERIES, strict=False)
+        traces = [
+            self._line(f"p{percent}", values, colour, "%{y:.3~r} s") for percent, *values, colour in lines
+        ]
+        return self._figure(traces, "seconds", "The median and the slowest run times will show here.")
+
+    def phases(self) -> Figure:
+        traces = [
+            self._bars(name, [bar.mean(total, "ran") for bar in self._summary.by_bar], colour, "%{y:.3~r} s")
+            for name, total, colour in (
+                ("run", "run_s", RUN),
+                ("cold start", "startup_s", COLD),
+                ("wait", "wait_s", WAIT),
+            )
+        ]
+        return self._figure(
+            traces, "mean seconds", "Wait, cold start and run will show here.", barmode="stack"
+        )
+
+    def peaks(self) -> Figure:
+        summary, traces = self._summary, []
+        highest = sorted(
+            summary.memory, key=lambda name: -(summary.by_function[name].highs["peak_memory_mb"] or 0)
+        )
+        for name, colour in zip(sorted(highest[:4]), SERIES, strict=False):
+            peaks, caps = zip(*summary.memory[name], strict=True)
+            own: Figure = {"legendgroup": name}
+            traces.append(self._line(text(name, 24), peaks, colour, "%{y:,.0f} MB") | own)
+            dotted: Figure = {"line": {"color": colour, "width": 1, "dash": "dot"}, "showlegend": False}
+            dotted["marker"] = {"color": colour, "size": 2}
+            traces.append(self._line(f"{text(name, 24)} cap", caps, colour, "%{y:,.0f} MB") | own | dotted)
+        return self._figure(traces, "MB", "Each function's peak memory will show here, under its cap.")
+
+    def seconds(self) -> Figure:
+        sums = [bar.sums for bar in self._summary.by_bar]
+        traces = [
+            self._bars("requested", [own["requested_s"] for own in sums], WAIT, "%{y:,.0f} s"),
+            self._bars("held on a GPU", [own["gpu_s"] for own in sums], RUN, "%{y:,.3~r} s"),
+        ]
+        if not self._summary.whole.sums["gpu_s"]:
+            traces.append(self._bars("held on the CPU", [own["cpu_s"] for own in sums], RUN, "%{y:,.3~r} s"))
+        empty = "Seconds that calls asked for and held will show here."
+        return self._figure(traces, f"seconds per {self._per}", empty, barmode="overlay")
+
+    def device(self) -> Figure:
+        gpus = sorted({level.device for level in self._levels} - {"cpu"})
+        return self._figure(self._memory(gpus), "MB", "A GPU's memory will show here, when there is one.")
+
+    def host(self) -> Figure:
+        return self._figure(self._memory(["cpu"]), "MB", "RAM is sampled while the app runs.")
+
+    def _memory(self, devices: list[str]) -> list[Figure]:
+        traces = []
+        for device, colour in zip(devices, itertools.cycle(SERIES)):
+            times, own = self._with_gaps([level for level in self._levels if level.device == device])
+            name = text(labels.device(device))
+            used = [level and level.used_mb for level in own]
+            traces.append(self._line(f"{name} used", used, colour, "%{y:,.0f} MB") | {"x": times})
+            if any(reserved := [level and level.reserved_mb for level in own]):
+                traces.append(self._line(f"{name} reserved", reserved, colour, "%{y:,.0f} MB") | {"x": times})
+                traces[-1] |= {"mode": "lines", "line": {"color": colour, "width": 1, "dash": "dot"}}
+        return traces
+
+    def _with_gaps(self, levels: list[Level]) -> tuple[list[float], list[Level | None]]:
+        """Break the line where the app was not running, which a bar with no sample does not prove."""
+        times: list[float] = []
+        points: list[Level | None] = []
+        for level in levels:
+            at = level.at + level.width / 2
+            if times and at - times[-1] > level.width * math.ceil((IDLE_SAMPLE_S + 2) / level.width):
+                times.append(times[-1] + level.width)
+                points.append(None)
+            times.append(at)
+            points.append(level)
+        return times, points
+
+    def _trace(self, name: str, values: Iterable[float | None], shown: str) -> Figure:
+        y = [value if value is None or isinstance(value, int) else float(f"{value:.5g}") for value in values]
+        return {
+            "name": name,
+            "x": self._times,
+            "y": y,
+            "hovertemplate": f"%{{fullData.name}}: {shown}<extra></extra>",
+        }
+
+    def _bars(self, name: str, values: Iterable[float | None], colour: str, shown: str) -> Figure:
+        style = {"width": self._window.bar_s * 820, "marker": {"color": colour, "line": {"width": 0}}}
+        return {"type": "bar"} | self._trace(name, (value or None for value in values), shown) | style
+
+    def _line(self, name: str, values: Iterable[float | None], colour: str, shown: str) -> Figure:
+        style = {"line": {"color": colour, "width": 1.6}, "marker": {"color": colour, "size": 3.5}}
+        return (
+            {"type": "scatter", "mode": "lines+markers", "cliponaxis": False}
+            | self._trace(name, values, shown)
+            | style
+        )
+
+    def _figure(self, traces: list[Figure], unit: str, when_empty: str, **layout: Any) -> Figure:
+        traces = [trace for trace in traces if any(value is not None for value in trace["y"])]
+        line = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
+        line["line"] = {"color": _GREY, "width": 1, "dash": "3px,3px"}
+        marks = [line | {"x0": at, "x1": at} for at in self._starts]
+        drawn = figure(
+            traces, unit, when_empty, shapes=marks if traces else [], hovermode="x unified", **layout
+        )
+        drawn["layout"]["xaxis"]["range"] = [self._window.since, self._window.until]
+        if unit == "MB":  # Some room above a line that is flat.
+            highest = max((value or 0 for trace in traces for value in trace["y"]), default=0)
+            drawn["layout"]["yaxis"]["autorangeoptions"] = {"include": max(1, 1.1 * highest)}
+        return drawn

@@ -27,6 +27,9 @@ COLOURS: dict[Outcome, str] = {
     "worker_died": "#b02a4c",
 }
 
+SERIES = ("#7c6fe0", "#3d9bd1", "#c9862b", "#44aa99", "#cc6677", "#7a8b99")
+"""For things that are not outcomes: functions, devices and phases."""
+
 
 def colour(outcome: Outcome) -> str:
     return COLOURS.get(outcome, COLOURS["error"])
@@ -46,7 +49,7 @@ def seconds(value: float | None) -> str:
     if value == math.inf:
         return "no limit"
     if value < 0.9995:
-        return f"{value * 1000:.0f} ms"
+        return "under 1 ms" if 0 < value < 0.0005 else f"{value * 1000:.0f} ms"
     return f"{value:.1f} s".replace(".0 ", " ") if value < 100 else f"{value:,.0f} s"
 
 
@@ -54,3 +57,14 @@ def megabytes(value: float | None) -> str:
     if value is None:
         return DASH
     return f"{value:,.0f} MB" if value < 10_240 else f"{value / 1024:,.1f} GB"
+
+
+def percent(share: float | None) -> str:
+    """Rounded down, so that it reads 100 % only when nothing is missing."""
+    return DASH if share is None else f"{math.floor(1000 * share + 1e-9) / 10:g} %"
+
+
+def period(seconds: int) -> str:
+    units = ((86_400, "day"), (3600, "h"), (60, "min"), (1, "s"))
+    size, unit = next((size, unit) for size, unit in units if seconds >= size)
+    return unit if seconds == size == 86_400 else f"{seconds / size:g} {unit}"

@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
-import asyncio
 import importlib.util
 import itertools
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from .. import _gradio, _spaces
 from ..errors import GPUDashError
 from ..manager import GPUResourceManager, get_gpu_manager
+from . import sign_in
 from .access import Access
-from .view import RANGES, View
+
+if TYPE_CHECKING:
+    from .view import View
 
 _STATIC = Path(__file__).parent / "static"
+_SCRIPTS = ("panels.js", "charts.js", "link.js", "tab.js")
 _numbers = itertools.count(1)
 
 
 def stats_tab(
     label: str = "Stats", *, public: bool = False, manager: GPUResourceManager | None = None
 ) -> Any:
-    """Add a tab of live and past calls to the open `gr.Blocks`, and return the `gr.Tab`.
+    """Add a tab of health, live calls and history to the open `gr.Blocks`, and return the `gr.Tab`.
 
         with gr.Blocks() as demo:
             with gr.Tab("Demo"):
@@ -33,26 +36,56 @@ def stats_tab(
 
     Args:
         label: The tab's title.
-        public: Show everyone the figures and charts. Error text still needs the token.
+        public: Show everyone the figures and charts. Error text, export and cancel still need a maintainer.
         manager: The manager to show, in place of the shared one.
     """
-    import gradio as gr
+    import gradio  # noqa: F401 - what follows finds it in sys.modules.
+
+    from . import live
+    from .overviews import Overviews
+    from .view import Present, View
 
     blocks = _gradio.open_blocks()
     if blocks is None:
         raise GPUDashError("stats_tab() must be called inside `with gr.Blocks():`, or `with demo:`.")
     if not isinstance(public, bool):  # The string "false" would open the tab to everyone.
         raise TypeError(f"public must be True or False, not {public!r}.")
-    engine = (manager or get_gpu_manager())._engine
+    manager = manager or get_gpu_manager()
+    engine = manager._engine
     access = Access(engine.settings, public)
-    name = f"gpu_dash_{next(_numbers)}"
+    overviews = Overviews(engine.history, engine.declared, lambda: bool(engine.gpus))
+    present = Present(
+        lambda maintainer: live.panels(engine, maintainer, overviews.last_success_at), manager.cancel
+    )
+    tab = attach(blocks, label, View(access, engine.history, overviews, present))
 
+    def launched(url: str | None) -> None:
+        if not engine.settings.disable:
+            engine.start()
+        print_link(label, url, access)
+
+    _gradio.on_launch(blocks, launched)
+    return tab
+
+
+def print_link(label: str, url: str | None, access: Access) -> None:
+    if access.made_token is not None:
+        link = f"{url or '<the address of the app>'}#gpu-dash-token={quote(access.made_token)}"
+        print(f"* {label}, as a maintainer: {link}", flush=True)
+
+
+def attach(blocks: Any, label: str, view: View, **page_options: object) -> Any:
+    import gradio as gr
+
+    name, folded = f"gpu_dash_{next(_numbers)}", _gradio.follows_other_content(blocks)
     with gr.Tab(label, elem_id=f"{name}_tab") as tab:
         gr.HTML(f'<div class="gpu-dash" id="{name}"></div>', padding=False)
         # Never shown. The script posts to this event itself, and only while the tab is in view.
         wire = gr.Textbox(visible=False)
+        if sign_in.is_offered():
+            _gradio.enable_sign_in()
     wire.submit(
-        _handler(View(engine, access), gr.Request),
+        _handler(view, gr.Request),
         wire,
         wire,
         api_name=name,
@@ -61,23 +94,19 @@ def stats_tab(
         postprocess=False,
         **_gradio.unlisted(wire.submit),
     )
-    script = _script(name, label, _serve_plotly(gr.set_static_paths))
-    blocks.load(None, js=script, queue=False, **_gradio.unlisted(blocks.load))
-
-    def launched(url: str | None) -> None:
-        engine.history.start()
-        if access.made_token is not None:
-            link = f"{url or '<the address of the app>'}#gpu-dash-token={quote(access.made_token)}"
-            print(f"* {label}, as a maintainer: {link}", flush=True)
-
-    _gradio.on_launch(blocks, launched)
+    options = {
+        "name": name,
+        "label": str(label),
+        "folded": folded,
+        "plotlyPath": _serve_plotly(gr.set_static_paths),
+    }
+    blocks.load(None, js=_script(options | page_options), queue=False, **_gradio.unlisted(blocks.load))
     return tab
 
 
 def _handler(view: View, request_type: type) -> Callable[..., Any]:
     async def gpu_dash_stats(query: Any, request: Any) -> Any:
-        # Not on Gradio's own threads: calls can fill those, and that is when the tab is needed most.
-        return await asyncio.to_thread(view.answer, query, request)
+        return await view.answer(query, request)
 
     gpu_dash_stats.__annotations__ = {"request": request_type}
     _spaces.exempt_from_auto_wrap(gpu_dash_stats)
@@ -94,16 +123,11 @@ def _serve_plotly(set_static_paths: Callable[[list[str]], None]) -> str | None:
     return path
 
 
-def _script(name: str, label: str, plotly_path: str | None) -> str:
+def _script(options: dict[str, object]) -> str:
+    from .overviews import RANGES
+
     def read(file: str) -> str:
         return (_STATIC / file).read_text(encoding="utf-8")
 
-    options = {
-        "name": name,
-        "label": str(label),
-        "plotlyPath": plotly_path,
-        "ranges": list(RANGES),
-        "frame": read("frame.html"),
-        "css": read("tab.css"),
-    }
-    return f"() => {{\n{read('charts.js')}\n{read('tab.js')}\nstartTab({json.dumps(options)});\n}}"
+    options = options | {"ranges": list(RANGES), "frame": read("frame.html"), "css": read("tab.css")}
+    return "\n".join(["() => {", *map(read, _SCRIPTS), f"startTab({json.dumps(options)});", "}"])

@@ -1,73 +1,89 @@
-"""One refresh of the tab: what this viewer may see, gathered into one answer."""
+"""The tab's one handler: what this viewer may see or do, gathered into one answer."""
 
 from __future__ import annotations
 
-import functools
-import logging
+import asyncio
+import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..engine import Engine
-from ..history import Store
+from ..history import export
 from ..insights import summaries
-from ..records import CallRecord
-from . import charts, panels
+from . import markup, sign_in
 from .access import Access, Role
+from .overviews import RANGES, Overviews, Past, with_text
 
-RANGES = {"15 min": 900, "1 hour": 3600, "24 hours": 86_400, "7 days": 604_800}
-_RECENT_ROWS = 20
+_LIVE_FRESH_S = 0.9
 
-log = logging.getLogger("gpu_dash")
+
+class Present(NamedTuple):
+    """The running app, if there is one."""
+
+    panels: Callable[[bool], dict[str, str]]
+    cancel: Callable[[str], bool]
 
 
 class View:
-    def __init__(self, engine: Engine, access: Access) -> None:
-        self._engine = engine
-        self._access = access
-        self._warned: set[str] = set()
+    def __init__(self, access: Access, past: Past, overviews: Overviews, present: Present) -> None:
+        self._access, self._past, self._overviews, self._present = access, past, overviews, present
+        self._live: dict[bool, tuple[float, dict[str, str]]] = {}
 
-    def answer(self, query: object, request: Any) -> dict[str, Any]:
-        """`query` is whatever a client sent, so nothing in it is trusted."""
+    async def answer(self, query: object, request: Any) -> dict[str, Any]:
+        """`query` is whatever a client sent, so nothing in it is trusted.
+
+        Work is done on asyncio's threads: calls can fill Gradio's, and that is when the tab is needed most.
+        """
         asked = query if isinstance(query, dict) else {}
         role = self._access.role(asked.get("token"), request)
-        answer: dict[str, Any] = {"role": role.value, "help": self._access.how_to_get_in()}
+        maintainer = role is Role.MAINTAINER
+        answer: dict[str, Any] = {"role": role.value}
+        if not maintainer:
+            answer |= {"help": self._access.how_to_get_in(), "sign_in": sign_in.is_offered()}
         if role is Role.STRANGER:
             return answer
-        engine, maintainer = self._engine, role is Role.MAINTAINER
         span = asked["range"] if asked.get("range") in list(RANGES) else next(iter(RANGES))
-        store, calls, readings = engine.history.store(), engine.calls(), functools.cache(engine.readings)
-        window = functools.cache(lambda: summaries.window(store, RANGES[span], time.time()))
-        counts = functools.cache(lambda: summaries.counts(store, window()))
-        parts: dict[str, Callable[[], str]] = {
-            "environment": lambda: panels.environment(engine, readings(), maintainer),
-            "tiles": lambda: panels.tiles(counts(), span, calls, engine.max_concurrent),
-            "live": lambda: panels.live(calls),
-            "devices": lambda: panels.devices(readings(), engine.dispatcher.reserved_mb),
-            "recent": lambda: panels.recent(self._recent(store), maintainer),
-        }
-        answer["panels"] = {name: self._safely(name, draw) or panels.BROKEN for name, draw in parts.items()}
-        if asked.get("charts", True):
-            figures: dict[str, Callable[[], charts.Figure]] = {
-                "calls": lambda: charts.calls(counts(), window()),
-                "time": lambda: charts.run_time(summaries.run_times(store, window()), window()),
-                "peak": lambda: charts.peak_memory(summaries.peaks(store, window()), window()),
-                "memory": lambda: charts.device_memory(summaries.levels(store, window()), window()),
+        function = asked["function"] if asked.get("function") in self._overviews.names else None
+        if maintainer and asked.get("export") in export.FORMATS:
+            page = await asyncio.to_thread(self._export, asked["export"], span, function, asked.get("after"))
+            return answer | page
+        if maintainer and isinstance(asked.get("cancel"), str):
+            answer["cancelled"] = self._present.cancel(asked["cancel"])
+            self._live.clear()
+        overviews = self._overviews
+        overview = overviews.fresh(span, function) or await asyncio.to_thread(overviews.get, span, function)
+        answer["panels"] = await self._live_panels(maintainer)
+        if overview is not None and (version := f"{overview.version} {role.value}") != asked.get("have"):
+            answer["panels"] = answer["panels"] | overview.panels[maintainer]
+            answer |= {"version": version, "charts": overview.charts, "functions": overviews.names}
+        elif overview is None:
+            answer["panels"] = answer["panels"] | {
+                "failures": markup.empty("History cannot be read right now.")
             }
-            answer["charts"] = {name: self._safely(f"{name} chart", draw) for name, draw in figures.items()}
-        return answer
+        return answer | {"now": time.time(), "function": function}
 
-    def _recent(self, store: Store) -> list[CallRecord]:
-        """The store has the calls from before a restart, and memory has the error text."""
-        records = [*store.latest_calls(_RECENT_ROWS), *self._engine.history.recent(_RECENT_ROWS * 3)]
-        unique = {record.id: record for record in records}
-        return sorted(unique.values(), key=lambda record: -record.started_at)[:_RECENT_ROWS]
+    async def _live_panels(self, maintainer: bool) -> dict[str, str]:
+        now, (made_at, panels) = time.monotonic(), self._live.get(maintainer, (-math.inf, {}))
+        if now >= made_at + _LIVE_FRESH_S:
+            if panels:
+                self._live[maintainer] = now, panels  # Other viewers make do with these meanwhile.
+            panels = await asyncio.to_thread(self._present.panels, maintainer)
+            self._live[maintainer] = now, panels
+        return panels
 
-    def _safely(self, name: str, draw: Callable[[], Any]) -> Any:
-        try:
-            return draw()
-        except Exception:
-            if name not in self._warned:
-                self._warned.add(name)
-                log.exception("The Stats tab could not draw its %s.", name)
-            return None
+    def _export(self, kind: str, span: str, function: str | None, after: object) -> dict[str, Any]:
+        """One page. The client asks again with its `after`, until that is null."""
+        store, head = self._past.store(), ""
+        match after:
+            case [int() | float() as at, str() as call_id] if abs(at) < 2**53 and call_id.isascii():
+                pass
+            case _:
+                at, call_id = summaries.window(store, RANGES[span].span_s, time.time()).since, ""
+                head = export.head(kind)
+        texts = self._past.error_texts()
+        calls = [with_text(call, texts) for call in store.calls_after(at, call_id, export.PAGE, function)]
+        more = len(calls) == export.PAGE
+        return {
+            "text": head + export.rows(calls, kind),
+            "after": [calls[-1].started_at, calls[-1].id] if more else None,
+        }

@@ -18,6 +18,11 @@ class Reading:
     used_mb: float | None = None
     free_mb: float | None = None
     """What a new call could get."""
+    own_mb: float | None = None
+    """This app's part of what is used."""
+    busy_percent: float | None = None
+    celsius: float | None = None
+    watts: float | None = None
 
 
 class Meter(Protocol):

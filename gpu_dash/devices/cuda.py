@@ -39,6 +39,11 @@ def cached_mb(index: int) -> float:
     return (usage.reserved - usage.allocated) / MB
 
 
+def held_mb(index: int) -> float:
+    """VRAM that torch holds in this process, in use or cached."""
+    return _usage(index).reserved / MB
+
+
 class _Usage(NamedTuple):
     allocated: int = 0
     peak: int = 0

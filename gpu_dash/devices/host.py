@@ -79,4 +79,4 @@ def read() -> Reading:
     total, free = machine.total, machine.available
     for group in cgroups.limited():
         total, free = min(total, group.limit), min(free, group.free())
-    return Reading("cpu", "RAM", total / MB, process_mb(), free / MB)
+    return Reading("cpu", "RAM", total / MB, (total - free) / MB, free / MB, process_mb())

@@ -30,7 +30,8 @@ def _matching(torch: Any, index: int, cards: list[nvml.Card]) -> nvml.Card:
 
 def _reading(index: int, card: nvml.Card) -> Reading:
     free_mb = None if card.free_mb is None else card.free_mb + cuda.cached_mb(index)
-    return Reading(f"cuda:{index}", card.name, card.total_mb, card.used_mb, free_mb)
+    memory = card.total_mb, card.used_mb, free_mb, cuda.held_mb(index)
+    return Reading(f"cuda:{index}", card.name, *memory, card.busy_percent, card.celsius, card.watts)
 
 
 @functools.cache

@@ -18,6 +18,9 @@ class Card:
     total_mb: float | None
     used_mb: float | None
     free_mb: float | None
+    busy_percent: float | None = None
+    celsius: float | None = None
+    watts: float | None = None
 
 
 @functools.cache
@@ -76,6 +79,12 @@ def _card(handle: Any) -> Card:
     nvml = _library()
     uuid, name = _ask(nvml.nvmlDeviceGetUUID, handle), _ask(nvml.nvmlDeviceGetName, handle) or "GPU"
     memory = _ask(nvml.nvmlDeviceGetMemoryInfo, handle)
+    rates, milliwatts = (
+        _ask(nvml.nvmlDeviceGetUtilizationRates, handle),
+        _ask(nvml.nvmlDeviceGetPowerUsage, handle),
+    )
+    celsius = _ask(nvml.nvmlDeviceGetTemperature, handle, nvml.NVML_TEMPERATURE_GPU)
+    sensors = None if rates is None else rates.gpu, celsius, None if milliwatts is None else milliwatts / 1000
     if memory is None:
-        return Card(uuid, name, None, None, None)
-    return Card(uuid, name, memory.total / MB, memory.used / MB, memory.free / MB)
+        return Card(uuid, name, None, None, None, *sensors)
+    return Card(uuid, name, memory.total / MB, memory.used / MB, memory.free / MB, *sensors)

@@ -1,6 +1,7 @@
-"""Finished calls and device samples, kept in a local SQLite file."""
+"""Finished calls and device samples: in a local SQLite file, and in an archive that outlasts it."""
 
 from .recorder import History
-from .store import Sample, Store
+from .rows import Sample, StoredCall
+from .store import Store
 
-__all__ = ["History", "Sample", "Store"]
+__all__ = ["History", "Sample", "Store", "StoredCall"]

@@ -2,77 +2,125 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import logging
-import sqlite3
+import shutil
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from pathlib import Path
 
-from ..records import CallRecord
+from .. import environment
+from ..records import BLAMELESS, CallRecord
 from ..settings import Settings
-from .store import Sample, Store
+from ..status import Terms
+from . import places
+from .archiver import Archiver
+from .local import Local
+from .rows import Batch, Sample, StoredCall, levels_of
+from .store import Store
 
 WRITE_EVERY_S = 0.25
 BUSY_SAMPLE_S = 1.0
 IDLE_SAMPLE_S = 15.0
-_PRUNE_EVERY_S = 3600.0
+PRUNE_EVERY_S = 30.0
 _RECENT = 1000
 _BUFFER = 20_000
-_EXIT_WAIT_S = 2.0
+_MOST_BYTES_IN_MEMORY = 32 * 2**20
 
 log = logging.getLogger("gpu_dash")
 
 
 class History:
-    """`sample` reads the devices. When it gives `None` its owner is gone, and the thread ends."""
+    """`sample` reads the devices. When it gives `None` its owner is gone, and the threads end."""
 
-    def __init__(self, path: Path, settings: Settings, sample: Callable[[], list[Sample] | None]) -> None:
+    def __init__(self, settings: Settings, sample: Callable[[], list[Sample] | None]) -> None:
         self.dropped = 0
         """Records that were made but will never be stored."""
-        self.problem: str | None = None
-        """Why history is not reaching the disk right now."""
-        self._path = path
+        self.revision = 0
+        """Goes up with each record."""
+        self.disk_mb: tuple[float, float] | None = None
+        """Used and total, of the disk that holds the home folder."""
+        path, folder = places.of(settings, environment.is_emulated())
+        self.local = Local(path)
+        self.archiver = None if folder is None else Archiver(folder, settings, self.local, self._unstored)
         self._settings = settings
         self._sample = sample
         self._recent: deque[CallRecord] = deque(maxlen=_RECENT)
-        self._unwritten: deque[CallRecord] = deque()
-        self._store: Store | None = None
-        self._on_disk = False
+        self._judged: deque[CallRecord] = deque(maxlen=_RECENT)
+        self._failed: deque[CallRecord] = deque(maxlen=_RECENT)
+        self._unwritten: deque[tuple[CallRecord, Terms]] = deque()
+        self._starts: list[float] = []
+        self._follower: Callable[[CallRecord], None] | None = None
+        self._unheard: deque[CallRecord] = deque(maxlen=5 * _BUFFER)
         self._writing = threading.RLock()
         self._unstarted = threading.Lock()
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
         self._last_samples: list[Sample] = []
 
-    def start(self) -> None:
-        if self._unstarted.acquire(blocking=False):
+    def start(self) -> bool:
+        """True the first time."""
+        if first := self._unstarted.acquire(blocking=False):
+            self._starts.append(time.time())
             self._thread = threading.Thread(target=self._run, name="gpu-dash-history", daemon=True)
             self._thread.start()
+            if self.archiver is not None:
+                self.archiver.start()
+        return first
 
-    def add(self, record: CallRecord) -> None:
+    def add(self, record: CallRecord, terms: Terms) -> None:
         """Takes no lock, so it is safe anywhere."""
         self._recent.append(record)
+        if record.outcome not in BLAMELESS:
+            self._judged.append(record)
+        if record.error is not None:
+            self._failed.append(record)
+        if self._follower is not None:
+            self._unheard.append(record)
         if len(self._unwritten) < _BUFFER:
-            self._unwritten.append(record)
+            self._unwritten.append((record, terms))
         else:
             self.dropped += 1
+        self.revision += 1
 
     def recent(self, limit: int) -> list[CallRecord]:
         """This process's records, newest first, with their error text."""
         return list(self._recent.copy())[::-1][:limit]
 
-    def store(self) -> Store:
-        """The store, with every record made so far in it."""
-        self._write([])
-        return self._open()
+    def judged(self) -> list[CallRecord]:
+        """The same for those that say something of the app's health, which refusals cannot crowd out."""
+        return list(self._judged.copy())[::-1]
 
-    def close(self) -> None:
+    def error_texts(self) -> dict[str, str | None]:
+        return {record.id: record.error for record in self._failed.copy()}
+
+    def follow(self, follower: Callable[[CallRecord], None]) -> None:
+        """Have every record told to `follower`, off the path of its call, by the time `tell` returns."""
+        self._unheard.extend(self._recent.copy())
+        self._follower = follower
+
+    def tell(self) -> None:
+        with contextlib.suppress(IndexError):
+            while self._follower is not None:
+                self._follower(self._unheard.popleft())
+
+    def store(self) -> Store:
+        """The store, with every record made so far in it. This waits for the disk."""
+        self._write([])
+        return self.local.store()
+
+    def save(self, wait_s: float) -> None:
+        """Write the store and the archive now. A thread does it, so that a hung disk can be left behind."""
+        if self._thread is not None and not self._closing.is_set():
+            saving = threading.Thread(target=self._save, name="gpu-dash-save", daemon=True)
+            saving.start()
+            saving.join(wait_s)
+
+    def close(self, wait_s: float = 5) -> None:
         self._closing.set()
         if self._thread is not None:
-            self._thread.join(_EXIT_WAIT_S)
+            self._thread.join(wait_s)
 
     def _run(self) -> None:
         sample_at = prune_at = 0.0
@@ -81,14 +129,22 @@ class History:
             samples: list[Sample] | None = []
             if now >= sample_at:
                 sample_at, samples = now + BUSY_SAMPLE_S, self._take_samples()
+            self.tell()
             self._write(samples or [])
             if now >= prune_at:
-                prune_at = now + _PRUNE_EVERY_S
-                self._attempt(lambda s: s.drop_before(time.time() - 86_400 * self._settings.retention_days))
+                prune_at = now + PRUNE_EVERY_S
+                self._attempt(self._prune)
             if samples is None or self._closing.wait(WRITE_EVERY_S):
                 break
+        if self.archiver is not None:
+            self.archiver.close()
+        self._save()
+        self.local.close()
+
+    def _save(self) -> None:
         self._write([])
-        self._open().close()
+        if self.archiver is not None:
+            self.archiver.send_now()
 
     def _take_samples(self) -> list[Sample] | None:
         """Each second's readings are kept if they differ from the last, so an idle app stores few."""
@@ -105,43 +161,45 @@ class History:
         self._last_samples = samples
         return samples
 
+    def _as_stored(self, waiting: list[tuple[CallRecord, Terms]]) -> list[StoredCall]:
+        calls = [StoredCall.of(record, terms.time_limit, terms.memory_mb) for record, terms in waiting]
+        if self._settings.store_error_text:
+            return calls
+        return [call if call.error is None else call._replace(error=None) for call in calls]
+
+    def _unstored(self) -> list[StoredCall]:
+        self._write([])
+        return self._as_stored(list(self._unwritten.copy())) if self.local.problem else []
+
     def _write(self, samples: list[Sample]) -> None:
         with self._writing:
-            calls = [self._unwritten.popleft() for _ in range(len(self._unwritten))]
-            if not self._settings.store_error_text:
-                calls = [
-                    call if call.error is None else dataclasses.replace(call, error=None) for call in calls
-                ]
-            if (calls or samples) and not self._attempt(lambda store: store.add(calls, samples)):
-                self._unwritten.extendleft(reversed(calls))
+            waiting = [self._unwritten.popleft() for _ in range(len(self._unwritten))]
+            batch = Batch(self._as_stored(waiting), levels_of(samples), self._starts)
+            if any(batch) and self._attempt(lambda store: store.add(batch)):
+                self._starts = []
+                if self.local.on_disk:
+                    self.local.report(None)
+            else:
+                self._unwritten.extendleft(reversed(waiting))
+
+    def _prune(self, store: Store) -> None:
+        with contextlib.suppress(OSError):
+            disk = shutil.disk_usage(self._settings.home)
+            self.disk_mb = disk.used / 2**20, (disk.used + disk.free) / 2**20
+        most_bytes = self._settings._most_bytes()
+        if not self.local.on_disk:
+            most_bytes = min(most_bytes, _MOST_BYTES_IN_MEMORY)
+        store.prune(self._settings._oldest_kept(), most_bytes, time.time())
 
     def _attempt(self, action: Callable[[Store], None]) -> bool:
         try:
-            action(self._open())
-        except (sqlite3.Error, OSError) as error:
-            self._report(f"{self._path} cannot be written: {error}. Calls wait in memory until it can.")
+            action(self.local.store())
+        except Exception as error:
+            self.local.report(
+                f"{self.local.path} cannot be written: {error}. Calls wait in memory until it can."
+            )
             return False
-        if self._on_disk:
-            self.problem = None
         return True
-
-    def _open(self) -> Store:
-        with self._writing:
-            if self._store is None:
-                try:
-                    self._store, self._on_disk = Store(self._path), True
-                except (sqlite3.Error, OSError) as error:
-                    self._store = Store(None)
-                    self._report(
-                        f"{self._path} cannot be opened: {error}. It is left as it is, and history is kept "
-                        "in memory until the app stops. GPU_DASH_HOME chooses another folder."
-                    )
-            return self._store
-
-    def _report(self, problem: str) -> None:
-        if problem != self.problem:
-            log.warning("%s", problem)
-        self.problem = problem
 
 
 def _adds_nothing(last: Sample, new: Sample) -> bool:

@@ -1,111 +1,233 @@
-"""The SQLite file of calls and samples. docs/history.md gives its format."""
+"""The local SQLite store. Adding is idempotent: a call that is already there is not counted again.
+
+Python's sqlite3 gives up the GIL for each statement and each row, and beside a busy thread takes 5 ms to
+win it back. So rows go in many to a statement, and those for the tab come out as one JSON value.
+"""
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import itertools
-import operator
+import json
 import sqlite3
+import struct
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from ..records import CallRecord
+from . import rollups, schema
+from .rollups import Tally
+from .rows import KEPT_S, Batch, Level, StoredCall, slots
 
-FORMAT = 1
+_MOST_VALUES = 32_766 if sqlite3.sqlite_version_info >= (3, 32) else 999
+_ROWS_AT_ONCE = 200
+_DROPPED_AT_ONCE = 20_000
+_COLUMNS = ", ".join(StoredCall._fields)
+_LISTED = "(SELECT value FROM json_each(:list))"
 
-_SCHEMA = (
-    """CREATE TABLE calls (
-        id TEXT PRIMARY KEY, function TEXT NOT NULL, outcome TEXT NOT NULL, priority TEXT NOT NULL,
-        device TEXT, size TEXT, started_at REAL NOT NULL, wait_s REAL, startup_s REAL, run_s REAL,
-        first_output_s REAL, cold INTEGER, requested_s INTEGER, peak_memory_mb REAL,
-        memory_shared INTEGER NOT NULL, fallback_reason TEXT, source TEXT NOT NULL,
-        error_type TEXT, error TEXT, traceback TEXT
-    )""",
-    "CREATE INDEX calls_by_time ON calls (started_at)",
-    "CREATE TABLE samples (at REAL NOT NULL, device TEXT NOT NULL, used_mb REAL, reserved_mb REAL NOT NULL)",
-    "CREATE INDEX samples_by_time ON samples (at)",
-    f"PRAGMA user_version = {FORMAT}",
-)
-
-_FIELDS = [field.name for field in dataclasses.fields(CallRecord)]
-_COLUMNS = ", ".join(_FIELDS)
-_ROW = f"({', '.join('?' * len(_FIELDS))})"
-_ROWS_AT_ONCE = 999 // len(_FIELDS)
-"""Each statement gives up the GIL and must win it back. Older SQLite takes 999 values in one."""
-_as_row = operator.attrgetter(*_FIELDS)
-
-
-class Sample(NamedTuple):
-    at: float
-    device: str
-    used_mb: float | None
-    reserved_mb: float
+_HIGHER_LEVEL = """ON CONFLICT (width, at, device) DO UPDATE SET
+    used_mb = coalesce(max(used_mb, excluded.used_mb), used_mb, excluded.used_mb),
+    reserved_mb = max(reserved_mb, excluded.reserved_mb), archived = min(archived, excluded.archived)
+    WHERE coalesce(excluded.used_mb, -1) > coalesce(used_mb, -1) OR excluded.reserved_mb > reserved_mb"""
+_MORE_FAILURES = """ON CONFLICT (width, at, function, outcome, error_type, place) DO UPDATE SET
+    calls = calls + excluded.calls, last_at = max(last_at, excluded.last_at),
+    last_id = CASE WHEN excluded.last_at > last_at THEN excluded.last_id ELSE last_id END"""
 
 
 class Store:
     """Safe to share between threads. With no path, it lives in memory."""
 
     def __init__(self, path: Path | None) -> None:
-        self._lock = threading.Lock()
-        if path is not None:
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._db = sqlite3.connect(path or ":memory:", timeout=5, check_same_thread=False)
-        try:
-            self._prepare()
-        except BaseException:
-            self._db.close()
-            raise
-
-    def _prepare(self) -> None:
-        if (version := self._version()) > FORMAT:
-            raise sqlite3.DatabaseError(f"it has format {version}, from a newer gpu_dash")
-        if version == 0:
-            with self._db:
-                self._db.execute("BEGIN IMMEDIATE")
-                if self._version() == 0:  # Another process may have just made it.
-                    for statement in _SCHEMA:
-                        self._db.execute(statement)
-        # Changing the journal does not wait for other processes. Either mode works, and one of them wins.
-        try:
-            self._db.execute("PRAGMA journal_mode = WAL")
-        except sqlite3.OperationalError:
-            return
-        self._db.execute("PRAGMA synchronous = NORMAL")
-
-    def _version(self) -> int:
-        return int(self._db.execute("PRAGMA user_version").fetchone()[0])
-
-    def add(self, calls: Sequence[CallRecord], samples: Sequence[Sample]) -> None:
-        with self._lock, self._db:
-            for start in range(0, len(calls), _ROWS_AT_ONCE):
-                rows = calls[start : start + _ROWS_AT_ONCE]
-                self._db.execute(
-                    f"INSERT OR IGNORE INTO calls ({_COLUMNS}) VALUES {', '.join([_ROW] * len(rows))}",
-                    list(itertools.chain.from_iterable(map(_as_row, rows))),
-                )
-            self._db.executemany("INSERT INTO samples VALUES (?, ?, ?, ?)", samples)
-
-    def drop_before(self, at: float) -> None:
-        with self._lock, self._db:
-            self._db.execute("DELETE FROM calls WHERE started_at < ?", (at,))
-            self._db.execute("DELETE FROM samples WHERE at < ?", (at,))
-
-    def query(self, sql: str, **parameters: object) -> list[Any]:
-        with self._lock:
-            return self._db.execute(sql, parameters).fetchall()
-
-    def latest_calls(self, limit: int) -> list[CallRecord]:
-        rows = self.query(f"SELECT {_COLUMNS} FROM calls ORDER BY started_at DESC LIMIT :most", most=limit)
-        return [_as_record(dict(zip(_FIELDS, row, strict=True))) for row in rows]
+        self.damage: str | None = None
+        """Set once any statement has found the file damaged."""
+        self._lock = threading.RLock()
+        self._db = schema.connect(path)
 
     def close(self) -> None:
         with self._lock:
             self._db.close()
 
+    @contextlib.contextmanager
+    def _using(self, writes: bool = False) -> Iterator[sqlite3.Connection]:
+        with self._lock:
+            try:
+                if writes:
+                    with self._db:
+                        self._db.execute("BEGIN IMMEDIATE")
+                        yield self._db
+                else:
+                    yield self._db
+            except (sqlite3.Error, struct.error) as error:
+                if schema.is_damage(error) or isinstance(error, struct.error):
+                    self.damage = str(error)
+                raise
 
-def _as_record(values: dict[str, Any]) -> CallRecord:
-    for flag in ("cold", "memory_shared"):
-        values[flag] = None if values[flag] is None else bool(values[flag])
-    return CallRecord(**values)
+    # Reading
+
+    def query(self, sql: str, **parameters: object) -> list[Any]:
+        with self._using() as database:
+            return database.execute(sql, parameters).fetchall()
+
+    def table(self, columns: str, source: str, **parameters: object) -> list[Any]:
+        """`SELECT columns FROM source` in one step. It promises no order, and keeps 15 digits of a float."""
+        ((text,),) = self.query(f"SELECT json_group_array(json_array({columns})) FROM {source}", **parameters)
+        return list(json.loads(text))
+
+    def latest_calls(self, limit: int, function: str | None = None, since: float = 0) -> list[StoredCall]:
+        own = "" if function is None else "AND function = :function"
+        source = (
+            f"(SELECT * FROM calls WHERE started_at >= :since {own} ORDER BY started_at DESC LIMIT :most)"
+        )
+        rows = self.table(_COLUMNS, source, since=since, function=function, most=limit)
+        return sorted(map(_as_call, rows), key=lambda call: -call.started_at)
+
+    def calls_with(self, ids: Iterable[str]) -> list[StoredCall]:
+        return list(
+            map(_as_call, self.table(_COLUMNS, f"calls WHERE id IN {_LISTED}", list=json.dumps([*ids])))
+        )
+
+    def calls_after(
+        self, at: float, call_id: str, limit: int, function: str | None = None
+    ) -> list[StoredCall]:
+        """A page of calls, oldest first. The next page comes after the time and id of its last."""
+        own = "" if function is None else "AND function = :function"
+        rows = self.query(
+            f"SELECT {_COLUMNS} FROM calls WHERE started_at >= :at AND (started_at > :at OR id > :id) {own}"
+            " ORDER BY started_at, id LIMIT :most",
+            at=at,
+            id=call_id,
+            function=function,
+            most=limit,
+        )
+        return list(map(_as_call, rows))
+
+    def size_bytes(self) -> int:
+        return int(self.query("PRAGMA page_count")[0][0] * self.query("PRAGMA page_size")[0][0])
+
+    def horizon(self) -> float:
+        """Calls up to this time have been dropped. Their slots may still count them."""
+        return float(self.query("SELECT max(at) FROM horizon")[0][0] or 0)
+
+    # Writing
+
+    def add(self, batch: Batch, archived: bool = False, now: float | None = None) -> None:
+        """`archived` says that the batch comes from the archive."""
+        now = time.time() if now is None else now
+        with self._using(writes=True):
+            horizon = self.horizon() if archived else -1
+            calls = {call.id: call for call in batch.calls if call.started_at > horizon}
+            if calls:
+                for (known,) in self.table("id", f"calls WHERE id IN {_LISTED}", list=json.dumps([*calls])):
+                    del calls[known]
+                self._insert("INSERT INTO calls", [*calls.values()], last=int(archived))
+                self._add_tallies(rollups.tallies(calls.values(), now))
+                self._add_failures([call for call in calls.values() if call.outcome != "ok"], now)
+            levels = [level for level in batch.levels if level.at + level.width > horizon]
+            levels = [level for level in levels if level.at + level.width >= now - KEPT_S[level.width]]
+            self._insert("INSERT INTO levels", levels, _HIGHER_LEVEL, last=int(archived))
+            starts = [(at,) for at in batch.starts if at > horizon]
+            self._insert("INSERT OR IGNORE INTO starts", starts, last=int(archived))
+
+    def _insert(
+        self, head: str, rows: Sequence[Sequence[Any]], tail: str = "", last: int | None = None
+    ) -> None:
+        """`last` is the value of one more column, in every row."""
+        width = len(rows[0]) if rows else 1
+        marks = f"({', '.join('?' * width)}{'' if last is None else f', {last}'})"
+        while rows:  # In powers of two, so that there are few statements to compile and to cache.
+            count = 1 << min(len(rows), _ROWS_AT_ONCE, _MOST_VALUES // width).bit_length() - 1
+            values = list(itertools.chain.from_iterable(rows[:count]))
+            self._db.execute(f"{head} VALUES {', '.join([marks] * count)} {tail}", values)
+            rows = rows[count:]
+
+    def _add_tallies(self, tallies: dict[tuple[int, int, str], Tally]) -> None:
+        earlier = self.table(
+            "width, at, function, hex(figures), hex(run_times)",
+            "json_each(:keys) CROSS JOIN tallies ON width = json_extract(value, '$[0]')"
+            " AND at = json_extract(value, '$[1]') AND function = json_extract(value, '$[2]')",
+            keys=json.dumps([*tallies]),
+        )
+        for width, at, function, *packed in earlier:
+            tallies[width, at, function].merge(Tally.unpack(*map(bytes.fromhex, packed)))
+        self._insert("REPLACE INTO tallies", [(*key, *tally.pack()) for key, tally in tallies.items()])
+
+    def _add_failures(self, calls: list[StoredCall], now: float) -> None:
+        groups: dict[tuple[Any, ...], tuple[int, float, str]] = {}
+        for call in sorted(calls, key=lambda call: call.started_at):
+            cause = call.function, call.outcome, call.error_type or "", rollups.place_of(call)
+            for slot in slots(call.started_at, now):
+                groups[slot + cause] = groups.get(slot + cause, (0,))[0] + 1, call.started_at, call.id
+        self._insert("INSERT INTO failures", [key + last for key, last in groups.items()], _MORE_FAILURES)
+
+    def prune(self, before: float, most_bytes: float, now: float) -> None:
+        """Drop what is older than `before`, and then the oldest calls until the store fits."""
+        while self._drop_oldest(before, _DROPPED_AT_ONCE):
+            pass
+        while (size := self.size_bytes()) > most_bytes:
+            ((calls,),) = self.query("SELECT count(*) FROM calls")
+            if not self._drop_oldest(
+                now, min(_DROPPED_AT_ONCE, 1 + int(calls * (1 - 0.9 * most_bytes / size)))
+            ):
+                break
+        before = max(before, min(now, self.horizon()))
+        with self._using(writes=True) as database:
+            database.execute("DELETE FROM starts WHERE at < ?", (before,))
+            for table, (width, kept_s) in itertools.product(
+                ("tallies", "failures", "levels"), KEPT_S.items()
+            ):
+                until = max(before, now - kept_s) - width
+                database.execute(f"DELETE FROM {table} WHERE width = ? AND at < ?", (width, until))
+
+    def _drop_oldest(self, before: float, most: int) -> bool:
+        oldest = "SELECT started_at FROM calls WHERE started_at < :before ORDER BY 1 LIMIT :most"
+        ((newest,),) = self.query(f"SELECT max(started_at) FROM ({oldest})", before=before, most=most)
+        if newest is not None:
+            with self._using(writes=True) as database:
+                database.execute("DELETE FROM calls WHERE started_at <= ?", (newest,))
+                database.execute("UPDATE horizon SET at = max(at, ?)", (newest,))
+        return newest is not None
+
+    # What the archive has
+
+    def unarchived(self, limit: int) -> Batch:
+        calls = self.query(
+            f"SELECT {_COLUMNS} FROM calls WHERE NOT archived ORDER BY started_at LIMIT :most", most=limit
+        )
+        levels = self.query(
+            f"SELECT {', '.join(Level._fields)} FROM levels WHERE NOT archived LIMIT :most", most=limit
+        )
+        starts = self.query("SELECT at FROM starts WHERE NOT archived LIMIT :most", most=limit)
+        return Batch([*map(_as_call, calls)], [*map(Level._make, levels)], [at for (at,) in starts])
+
+    def mark_archived(self, batch: Batch) -> None:
+        """A level that has risen since the batch was read stays due."""
+        with self._using(writes=True) as database:
+            ids = json.dumps([call.id for call in batch.calls])
+            database.execute(f"UPDATE calls SET archived = 1 WHERE id IN {_LISTED}", {"list": ids})
+            same_level = " AND ".join(f"{name} IS ?" for name in Level._fields)
+            database.executemany(f"UPDATE levels SET archived = 1 WHERE {same_level}", batch.levels)
+            database.executemany("UPDATE starts SET archived = 1 WHERE at = ?", zip(batch.starts))
+
+    def forget_archive(self) -> None:
+        with self._using(writes=True) as database:
+            for table in ("calls", "levels", "starts"):
+                database.execute(f"UPDATE {table} SET archived = 0")
+            database.execute("DELETE FROM segments")
+
+    def segments(self) -> set[str]:
+        """The names of the archive's segments whose rows are all here."""
+        return {name for (name,) in self.table("name", "segments")}
+
+    def note_segments(self, held: Iterable[str] = (), gone: Iterable[str] = ()) -> None:
+        with self._using(writes=True) as database:
+            self._insert("INSERT OR IGNORE INTO segments", [*zip(held)])
+            database.execute(f"DELETE FROM segments WHERE name IN {_LISTED}", {"list": json.dumps([*gone])})
+
+
+def _as_call(row: Sequence[Any]) -> StoredCall:
+    call = StoredCall._make(row)
+    return call._replace(
+        cold=None if call.cold is None else bool(call.cold), memory_shared=bool(call.memory_shared)
+    )

@@ -1,1 +1,1 @@
-"""Summaries of the stored history."""
+"""What the records mean: the verdict on health, and summaries of the stored history."""

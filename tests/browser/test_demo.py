@@ -42,16 +42,17 @@ def test_calls_made_in_the_demo_are_found_in_the_table_and_the_charts(page, runn
         expect(page.get_by_label("Result")).to_have_value(re.compile(r"order: (\w+, ){8}\w+\.$"))
 
         open_tab(page)
-        expect(page.locator(".gd-title h2")).to_have_text(title)
+        expect(page.locator(".gd-where")).to_have_text(title)
         expect(page.locator(".gd-call")).to_have_count(13)
         expect(row(page, "render")).to_contain_text(re.compile(r"ok.*[1-9]\d MB"))
         expect(row(page, "too_slow")).to_contain_text("time limit")
         expect(row(page, "too_large")).to_contain_text("memory limit")
-        totals = "traces.map((t) => `${t.name} ${t.y.reduce((a, b) => a + b)}`).join()"
+        totals = "traces.map((t) => `${t.name} ${t.y.reduce((a, b) => a + b, 0)}`).join()"
         wait_for_chart(page, "calls", f"{totals} === 'ok 11,time limit 1,memory limit 1'")
-        wait_for_chart(page, "time", "traces.some((t) => t.text[0] === 'too_slow' && t.y[0] >= 2)")
-        wait_for_chart(page, "peak", "traces.some((t) => t.text[0] === 'too_large' && t.y[0] > 256)")
-        wait_for_chart(page, "memory", "traces.some((t) => t.name === 'RAM used' && t.y.at(-1) > 100)")
+        wait_for_chart(page, "percentiles", "traces.at(-1).y.some((y) => y > 1.9)")
+        wait_for_chart(page, "peaks", "traces.some((t) => t.name === 'too_large' && Math.max(...t.y) > 256)")
+        wait_for_chart(page, "host", "traces.some((t) => t.name === 'RAM used' && t.y.at(-1) > 100)")
+        wait_for_chart(page, "timeline", "traces.some((t) => t.name === 'time limit')")
 
 
 def test_without_its_model_the_demo_starts_says_why_and_still_renders():

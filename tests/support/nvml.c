@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { OK = 0, INVALID_ARGUMENT = 2, NO_PERMISSION = 4, NOT_FOUND = 6 };
+enum { OK = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6 };
 typedef struct { const char *uuid, *name; unsigned long long total_mb, used_mb; } Card;
 
 static Card cards[] = {
@@ -36,4 +36,20 @@ int nvmlDeviceGetMemoryInfo(Card *card, unsigned long long total_free_used[3]) {
     total_free_used[1] = (card->total_mb - card->used_mb) << 20;
     total_free_used[2] = card->used_mb << 20;
     return OK;
+}
+
+/* Only the first card has every sensor. */
+int nvmlDeviceGetUtilizationRates(Card *card, unsigned gpu_memory[2]) {
+    gpu_memory[0] = 37;
+    return card == cards ? OK : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetPowerUsage(Card *card, unsigned *milliwatts) {
+    *milliwatts = 71500;
+    return card == cards ? OK : NO_PERMISSION;
+}
+
+int nvmlDeviceGetTemperature(Card *card, unsigned sensor, unsigned *celsius) {
+    *celsius = 54;
+    return card <= cards + 1 ? OK : NOT_SUPPORTED;
 }

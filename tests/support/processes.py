@@ -61,7 +61,7 @@ def serving(command, **extra):
 
     def link():
         assert process.poll() is None, log.read_text()
-        return re.search(r"as a maintainer: (\S+)\n", log.read_text())
+        return re.search(r"as a maintainer: (.+)\n", log.read_text())
 
     try:
         yield eventually(link, timeout=300)[1]

@@ -20,26 +20,126 @@ function wallClock(unixSeconds) {
   return new Date(date - date.getTimezoneOffset() * 60000).toISOString().slice(0, -1);
 }
 
-function drawChart(Plotly, element, { data, layout }, range) {
+function drawChart(Plotly, element, { data, layout }, zoom) {
   const { color, fontFamily } = getComputedStyle(element);
-  const lines = { gridcolor: "rgba(136,136,136,0.2)", zerolinecolor: "rgba(136,136,136,0.4)", automargin: true };
+  const { backgroundColor } = getComputedStyle(element.parentElement);
+  const lines = { gridcolor: "rgba(136,136,136,0.18)", zerolinecolor: "rgba(136,136,136,0.4)", automargin: true };
+  const range = zoom ? [...zoom] : layout.xaxis.range?.map(wallClock);
+  const ticks = { tickangle: 0, nticks: Math.max(3, Math.floor(element.clientWidth / 110)), spikethickness: -2, spikedash: "solid", spikecolor: "#8886" };
   return Plotly.react(
     element,
-    data.map((trace) => ({ ...trace, x: trace.x.map(wallClock) })),
+    data.map((trace) => ({ ...trace, x: trace.x.map(wallClock), visible: !element.legend.hides(trace) })),
     {
       ...layout,
-      xaxis: { ...layout.xaxis, ...lines, range: layout.xaxis.range.map(wallClock), tickangle: 0, nticks: 6 },
+      shapes: layout.shapes?.map((shape) => ({ ...shape, x0: wallClock(shape.x0), x1: wallClock(shape.x1) })),
+      xaxis: { ...layout.xaxis, ...lines, ...ticks, range, autorange: !range },
       yaxis: { ...layout.yaxis, ...lines, fixedrange: true, separatethousands: true, exponentformat: "none" },
       width: element.clientWidth,
       height: element.clientHeight,
-      margin: { l: 52, r: 8, t: 26, b: 36 },
+      margin: { l: 52, r: 8, t: 8, b: 36 },
       font: { color, family: fontFamily, size: 11 },
+      hoverlabel: { bgcolor: backgroundColor, bordercolor: "#8888", font: { color, family: fontFamily, size: 12 } },
       paper_bgcolor: "rgba(0,0,0,0)",
       plot_bgcolor: "rgba(0,0,0,0)",
-      showlegend: true,
-      legend: { orientation: "h", traceorder: "normal", x: 0, y: 1.02, yanchor: "bottom" },
-      uirevision: range, // Zoom lasts until the range is changed.
+      showlegend: false,
+      dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom", // A finger must be able to scroll.
     },
-    { displayModeBar: false, showTips: false },
+    { displayModeBar: false, showTips: false, doubleClick: "autosize" },
   );
+}
+
+// Plotly's own legend would take half of a narrow chart. A click hides a series.
+function legendAbove(element) {
+  const legend = Object.assign(document.createElement("div"), { className: "gd-legend" });
+  const hidden = new Set();
+  const groupOf = (trace) => trace.legendgroup ?? trace.name;
+  element.before(legend);
+  legend.onclick = ({ target }) => {
+    const group = target.closest("button")?.dataset.key;
+    if (group !== undefined && !hidden.delete(group)) hidden.add(group);
+    element.look = null;
+  };
+  return {
+    hides: (trace) => hidden.has(groupOf(trace)),
+    show({ data, layout }) {
+      const model = document.createElement("div");
+      for (const trace of data.filter((each) => each.showlegend !== false)) {
+        const button = Object.assign(document.createElement("button"), { type: "button" });
+        const mark = Object.assign(document.createElement("i"), { className: trace.line?.dash ? "gd-dash" : "gd-dot" });
+        mark.style.background = mark.style.borderColor = trace.line?.color ?? trace.marker.color;
+        button.dataset.key = groupOf(trace);
+        button.setAttribute("aria-pressed", !hidden.has(groupOf(trace)));
+        // The name is escaped for Plotly, so this turns it back into text.
+        button.append(mark, new DOMParser().parseFromString(trace.name, "text/html").body.textContent);
+        model.append(button);
+      }
+      if (layout.shapes?.length) model.insertAdjacentHTML("beforeend", '<span><i class="gd-start"></i>app started</span>');
+      patchChildren(legend, model);
+    },
+  };
+}
+
+// All the charts of one tab. They share a zoom, and only those near the screen are drawn.
+function chartsIn(root, plotlyUrl) {
+  const elements = [...root.querySelectorAll("[data-chart]")];
+  const reset = root.querySelector(".gd-unzoom");
+  let figures = null;
+  let zoom = null;
+  let pointer = null;
+  let drawing = false;
+
+  function setZoom(range) {
+    zoom = range;
+    reset.hidden = !zoom;
+  }
+  reset.onclick = () => setZoom(null);
+  for (const type of ["pointermove", "pointerdown", "pointerup"]) addEventListener(type, (event) => (pointer = event), true);
+
+  function followZoom(element) {
+    element.followed = true;
+    element.on("plotly_relayout", (change) => {
+      const ends = [0, 1].map((end) => change[`xaxis.range[${end}]`] ?? element.layout.xaxis.range[end]);
+      if (change["xaxis.autorange"]) setZoom(null);
+      else if (Object.keys(change).some((key) => key.startsWith("xaxis.range"))) setZoom(ends);
+    });
+  }
+
+  async function draw(element) {
+    const figure = figures[element.dataset.chart];
+    const { top, bottom } = element.getBoundingClientRect();
+    const look = `${element.clientWidth} ${getComputedStyle(element).color} ${zoom}`;
+    const isFar = element.figure !== undefined && (bottom < -300 || top > innerHeight + 300);
+    if (isFar || (element.figure === figure && element.look === look)) return;
+    Object.assign(element, { figure, look });
+    const Plotly = plotlyUrl && (await loadPlotly(plotlyUrl).catch(() => null));
+    if (!Plotly || !figure) {
+      Plotly?.purge(element);
+      element.followed = false;
+      element.innerHTML = '<p class="gd-empty">This chart could not be drawn.</p>';
+      return;
+    }
+    element.querySelector(".gd-empty")?.remove();
+    (element.legend ??= legendAbove(element)).show(figure);
+    await drawChart(Plotly, element, figure, zoom);
+    if (!element.followed) followZoom(element);
+    if (pointer && element.matches(":hover")) {
+      const { clientX, clientY } = pointer;
+      element.querySelector(".nsewdrag")?.dispatchEvent(new MouseEvent("mousemove", { clientX, clientY, bubbles: true }));
+    }
+  }
+
+  return {
+    unzoom: () => setZoom(null),
+    show: (fresh) => (figures = fresh),
+    // Never awaited: the figures above stay live while plotly.js downloads.
+    async catchUp() {
+      if (!figures || drawing) return;
+      drawing = true;
+      try {
+        for (const element of elements) if (!pointer?.buttons) await draw(element);
+      } finally {
+        drawing = false;
+      }
+    },
+  };
 }

@@ -1,44 +1,29 @@
 // Fills the tab's frame, and asks the server for news only while someone is looking at it.
 
-function startTab({ name, label, plotlyPath, ranges, frame, css }) {
+function startTab({ name, label, plotlyPath, ranges, firstRange, folded, stored, frame, css }) {
   const POLL_MS = 1000;
-  const CHARTS_MS = 5000;
-  const TOKEN_KEY = `gpu-dash-token:${location.pathname}`;
 
   if (((window.gpuDashTabs ??= new Set())).has(name)) return;
   window.gpuDashTabs.add(name);
   document.head.append(Object.assign(document.createElement("style"), { textContent: css }));
 
-  let token = "";
-  let range = ranges[0];
+  const link = serverLink(name);
+  const chosen = { range: firstRange ?? ranges[0], function: null };
+  let charts = null;
+  let version = null;
   let pollAt = 0;
-  let chartsAt = 0;
-  let lookedLike = "";
+  let polls = 0;
+  let pending = 0;
 
-  // Storage can be forbidden inside a frame. The token then lasts until the page is left.
-  function remember(value) {
-    token = value;
-    try { sessionStorage.setItem(TOKEN_KEY, value); } catch {}
-  }
-  try { token = sessionStorage.getItem(TOKEN_KEY) ?? ""; } catch {}
-
-  function refreshNow() {
-    pollAt = chartsAt = 0;
+  function inView() {
+    const root = document.getElementById(name);
+    return root && root.offsetParent !== null ? root : null;
   }
 
-  function apiUrl(path) {
-    const config = window.gradio_config ?? {};
-    const root = (config.root || location.origin + location.pathname).replace(/\/$/, "");
-    return `${root}${config.api_prefix ?? "/gradio_api"}/${path}`;
-  }
-
-  // A fragment is never sent to a server. It is also taken out of the address bar at once.
-  function followLink() {
-    const linked = new URLSearchParams(location.hash.slice(1)).get("gpu-dash-token");
-    if (!linked) return;
-    remember(linked);
-    refreshNow();
-    setTimeout(() => history.replaceState(history.state, "", location.pathname + location.search), 100);
+  function openIfLinked() {
+    if (!link.wasFollowed()) return;
+    folded = false;
+    pollAt = 0;
     let tries = 50;
     const opening = setInterval(() => {
       if (inView() || tries-- === 0) return clearInterval(opening);
@@ -48,112 +33,120 @@ function startTab({ name, label, plotlyPath, ranges, frame, css }) {
     }, 100);
   }
 
-  function inView() {
-    const root = document.getElementById(name);
-    return root && root.offsetParent !== null ? root : null;
-  }
-
   function build(root) {
     root.innerHTML = frame;
-    for (const choice of ranges) {
-      const button = Object.assign(document.createElement("button"), { type: "button", textContent: choice });
+    root.classList.toggle("gd-stored", Boolean(stored));
+    charts = chartsIn(root, plotlyPath && link.url(`file=${encodeURI(plotlyPath)}`));
+    version = null;
+    pollAt = 0;
+    for (const range of ranges) {
+      const button = Object.assign(document.createElement("button"), { type: "button", textContent: range });
       button.onclick = () => {
-        range = choice;
-        markRange(root);
-        refreshNow();
+        charts.unzoom();
+        choose(root, { range });
       };
       root.querySelector(".gd-ranges").append(button);
     }
     markRange(root);
+    const select = root.querySelector("select");
+    select.onchange = () => choose(root, { function: select.selectedIndex ? select.value : null });
+    root.querySelector(".gd-unfold").onclick = () => (folded = false);
+    root.querySelector(".gd-sign-in").onclick = link.signIn;
     root.querySelector("form").onsubmit = (event) => {
       event.preventDefault();
       const field = root.querySelector("input");
-      remember(field.value);
+      link.remember(field.value);
       field.value = "";
-      refreshNow();
+      poll(root);
     };
-    refreshNow();
+    root.onclick = ({ target }) => {
+      if (target.dataset.cancel) poll(root, { cancel: target.dataset.cancel });
+      if (target.dataset.export) download(root, target);
+    };
+  }
+
+  function choose(root, change) {
+    Object.assign(chosen, change);
+    markRange(root);
+    poll(root);
   }
 
   function markRange(root) {
     for (const button of root.querySelectorAll(".gd-ranges button")) {
-      button.setAttribute("aria-pressed", button.textContent === range);
+      button.setAttribute("aria-pressed", button.textContent === chosen.range);
     }
   }
 
-  function showAccess(root, { role, help }, offered) {
+  async function download(root, button) {
+    const status = root.querySelector(".gd-exports small");
+    button.disabled = true;
+    const progress = (pages) => (status.textContent = `Fetching page ${pages + 1}…`);
+    status.textContent = await link.download({ ...chosen, export: button.dataset.export }, progress).then(
+      () => "",
+      (error) => `The export failed. ${error.message}.`,
+    );
+    button.disabled = false;
+  }
+
+  function showAccess(root, { role, help, sign_in }) {
+    if (role !== root.dataset.role) for (const element of root.querySelectorAll("[data-panel]")) showPanel(element, "");
     root.dataset.role = role;
     const form = root.querySelector("form");
+    const title = role === "stranger" ? "These stats are private." : "Error details are for maintainers.";
     form.hidden = role === "maintainer";
-    form.querySelector("b").textContent =
-      role === "stranger" ? "These stats are private." : "Error details are for maintainers.";
-    form.querySelector("span").textContent = help;
-    form.querySelector("em").hidden = !offered;
+    if (form.querySelector("b").textContent !== title) form.querySelector("b").textContent = title;
+    if (form.querySelector("span").textContent !== help) form.querySelector("span").textContent = help ?? "";
+    form.querySelector(".gd-sign-in").hidden = !sign_in;
+    form.querySelector("em").hidden = !link.token;
   }
 
-  function showPanel(element, html) {
-    if (element.shown === html) return false;
-    const open = new Set([...element.querySelectorAll("details[open]")].map((details) => details.dataset.key));
-    element.innerHTML = element.shown = html;
-    for (const details of element.querySelectorAll("details")) details.open = open.has(details.dataset.key);
-    for (const time of element.querySelectorAll("time")) {
-      const date = new Date(time.dataset.at * 1000);
-      const today = date.toDateString() === new Date().toDateString();
-      time.textContent = date.toLocaleString([], { timeStyle: "medium", dateStyle: today ? undefined : "medium", hourCycle: "h23" });
+  function showFunctions(select, names) {
+    if (select.shown !== JSON.stringify(names)) {
+      select.shown = JSON.stringify(names);
+      select.replaceChildren(select.options[0], ...names.map((each) => new Option(each, each)));
     }
-    return true;
+    const place = names.indexOf(chosen.function) + 1;
+    if (select.selectedIndex !== place) select.selectedIndex = place;
   }
 
-  async function showCharts(root, figures, shownRange) {
-    const Plotly = plotlyPath && (await loadPlotly(apiUrl(`file=${encodeURI(plotlyPath)}`)).catch(() => null));
-    for (const element of root.querySelectorAll("[data-chart]")) {
-      const figure = figures[element.dataset.chart];
-      if (Plotly && figure) {
-        element.querySelector(".gd-empty")?.remove();
-        await drawChart(Plotly, element, figure, shownRange);
-      } else {
-        Plotly?.purge(element);
-        element.innerHTML = '<p class="gd-empty">This chart could not be drawn.</p>';
-      }
-    }
-  }
-
-  async function poll(root) {
-    const query = { token, range, charts: Date.now() >= chartsAt };
+  async function poll(root, action = {}) {
+    const number = ++polls;
     pollAt = Date.now() + POLL_MS;
-    if (query.charts) chartsAt = Date.now() + CHARTS_MS;
-    const response = await fetch(apiUrl(`run/${name}`), {
-      method: "POST",
-      headers: { "Content-Type": "application/json" },
-      body: JSON.stringify({ data: [query] }),
-      signal: AbortSignal.timeout(15000),
-    });
-    if (!response.ok) throw new Error(`The server answered ${response.status}`);
-    const [answer] = (await response.json()).data;
-    showAccess(root, answer, query.token);
-    for (const element of root.querySelectorAll("[data-panel]")) {
-      const changed = showPanel(element, answer.panels?.[element.dataset.panel] ?? "");
-      if (changed && element.dataset.panel === "recent" && !query.charts) chartsAt = 0;
+    pending++;
+    const answer = await link.ask({ ...chosen, have: version, ...action }).catch(() => null);
+    pending--;
+    if (number !== polls) return; // The viewer has asked for something else since.
+    root.querySelector(".gd-offline").hidden = Boolean(answer);
+    if (!answer) return;
+    showAccess(root, answer);
+    if (answer.role === "stranger") {
+      version = null;
+      pollAt = Infinity; // Nothing will change until a token is offered.
+      return;
     }
-    // Not awaited: the figures above stay live while plotly.js downloads.
-    if (answer.charts) showCharts(root, answer.charts, query.range).catch(console.error);
+    for (const [panel, html] of Object.entries(answer.panels)) {
+      showPanel(root.querySelector(`[data-panel="${panel}"]`), html);
+    }
+    showTimes(root, answer.now);
+    if (answer.version) {
+      version = answer.version;
+      if (!answer.functions.includes(chosen.function)) chosen.function = null;
+      showFunctions(root.querySelector("select"), answer.functions);
+      charts.show(answer.charts);
+    }
   }
 
-  async function tick() {
+  function tick() {
     const root = document.hidden ? null : inView();
-    if (root) {
-      if (!root.firstChild) build(root);
-      const looksLike = `${root.clientWidth} ${getComputedStyle(root).color}`;
-      if (looksLike !== lookedLike) chartsAt = 0;
-      lookedLike = looksLike;
-      if (Date.now() >= pollAt) {
-        root.querySelector(".gd-offline").hidden = await poll(root).then(() => true, () => false);
-      }
-    }
-    setTimeout(tick, 100);
+    if (!root) return;
+    if (!root.firstChild) build(root);
+    root.classList.toggle("gd-folded", folded);
+    if (folded) return;
+    if (!pending && Date.now() >= pollAt) poll(root);
+    if (root.dataset.role !== "stranger") charts.catchUp().catch(console.error);
   }
 
-  followLink();
-  addEventListener("hashchange", followLink);
-  tick();
+  openIfLinked();
+  addEventListener("hashchange", openIfLinked);
+  setInterval(tick, 100);
 }

@@ -1,0 +1,59 @@
+"""The tab over stored history alone, for `gpu-dash serve`."""
+
+from __future__ import annotations
+
+import time
+
+from ..errors import GPUDashError
+from ..history import Store
+from ..history.snapshot import Snapshot
+from ..records import CallRecord
+from ..settings import Settings
+from . import live, markup, tab
+from .access import Access
+from .overviews import RANGES, Overviews
+from .view import Present, View
+
+_LABEL = "Stats"
+
+
+class _Stored:
+    revision = 0
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def store(self) -> Store:
+        return self._store
+
+    def recent(self, limit: int) -> list[CallRecord]:
+        return []
+
+    def error_texts(self) -> dict[str, str | None]:
+        return {}
+
+
+def serve(snapshot: Snapshot, settings: Settings, host: str, port: int | None) -> None:
+    import gradio as gr
+
+    past, access, now = _Stored(snapshot.store), Access(settings), time.time()
+    last_at = next((call.started_at for call in snapshot.store.latest_calls(1)), None)
+    last = "It has no calls." if last_at is None else f"The last call was {markup.ago(last_at)}."
+    panels = {
+        "verdict": live.banner("idle", "Stored history", f"As it was at {markup.moment(now)}. {last}"),
+        "storage": "".join(map(markup.warning, snapshot.problems)),
+    }
+    view = View(access, past, Overviews(past, {}, lambda: False), Present(lambda _: panels, lambda _: False))
+    # The range that opens is the shortest that is well beyond the last call.
+    spans = [name for name, (span_s, _) in RANGES.items() if span_s > 2 * (now - (last_at or now))]
+    with gr.Blocks(title="gpu_dash", analytics_enabled=False) as page:
+        tab.attach(page, _LABEL, view, stored=True, firstRange=(spans or list(RANGES)[-1:])[0])
+    try:
+        url = page.launch(
+            server_name=host, server_port=port, prevent_thread_lock=True, quiet=True, ssr_mode=False
+        )[1]
+    except OSError as error:
+        raise GPUDashError(f"Cannot listen on {host}. Give another --port or --host. {error}") from None
+    print(f"* Serving stored history at {url}", flush=True)
+    tab.print_link(_LABEL, url, access)
+    page.block_thread()

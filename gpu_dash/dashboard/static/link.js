@@ -1,0 +1,66 @@
+// The page's dealings with the server: its address, the token, and the one handler.
+
+function serverLink(name) {
+  const keyOf = (what) => `gpu-dash-${what}:${location.pathname}`;
+  // Storage can be forbidden inside a frame. The token then lasts until the page is left.
+  const recall = (what) => { try { return sessionStorage.getItem(keyOf(what)) ?? ""; } catch { return ""; } };
+  const keep = (what, value) => { try { sessionStorage.setItem(keyOf(what), value); } catch {} };
+  const config = () => window.gradio_config ?? {};
+  const root = () => (config().root || location.origin + location.pathname).replace(/\/$/, "");
+
+  const link = {
+    token: recall("token"),
+    url: (path) => `${root()}${config().api_prefix ?? "/gradio_api"}/${path}`,
+
+    remember(token) {
+      link.token = token;
+      keep("token", token);
+    },
+
+    async ask(query) {
+      const response = await fetch(link.url(`run/${name}`), {
+        method: "POST",
+        headers: { "Content-Type": "application/json" },
+        body: JSON.stringify({ data: [{ ...query, token: link.token }] }),
+        signal: AbortSignal.timeout(15000),
+      });
+      if (!response.ok) throw new Error(`The server answered ${response.status}`);
+      return (await response.json()).data[0];
+    },
+
+    signIn() {
+      keep("signing-in", "yes");
+      window.parent?.postMessage({ type: "SET_SCROLLING", enabled: true }, "*"); // As Gradio's own button does.
+      location.assign(`${root()}/login/huggingface?_target_url=${encodeURIComponent(location.pathname)}`);
+    },
+
+    // Whether the page was opened in order to see the tab. A fragment is never sent to a server, and it is
+    // taken out of the address bar at once.
+    wasFollowed() {
+      const signedIn = recall("signing-in");
+      keep("signing-in", "");
+      const token = new URLSearchParams(location.hash.slice(1)).get("gpu-dash-token");
+      if (token) {
+        link.remember(token);
+        setTimeout(() => history.replaceState(history.state, "", location.pathname + location.search), 100);
+      }
+      return Boolean(token || signedIn);
+    },
+
+    async download(query, onProgress) {
+      const pages = [];
+      let after = null;
+      do {
+        const answer = await link.ask({ ...query, after });
+        if (answer.text === undefined) throw new Error("Only a maintainer may export");
+        pages.push(new Blob([answer.text]));
+        onProgress(pages.length);
+        after = answer.after;
+      } while (after);
+      const href = URL.createObjectURL(new Blob(pages, { type: "application/octet-stream" }));
+      Object.assign(document.createElement("a"), { href, download: `gpu-dash-calls.${query.export}` }).click();
+      setTimeout(() => URL.revokeObjectURL(href), 60000);
+    },
+  };
+  return link;
+}

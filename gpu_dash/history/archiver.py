@@ -1,0 +1,130 @@
+"""The thread that keeps the store and the archive in step. A slow bucket holds up nothing but this."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TypeVar
+
+from .. import environment
+from ..settings import Settings
+from . import segments
+from .archive import Archive
+from .local import Local
+from .rows import Batch, StoredCall
+
+SYNC_EVERY_S = 50.0
+"""Under a minute, to leave time for the writing."""
+
+log = logging.getLogger("gpu_dash")
+
+T = TypeVar("T")
+
+
+class Archiver:
+    """`unstored` gives the calls that the local store has been unable to take."""
+
+    def __init__(
+        self, folder: Path, settings: Settings, local: Local, unstored: Callable[[], list[StoredCall]]
+    ) -> None:
+        self.folder = folder
+        self.synced_at: float | None = None
+        """When the archive last had everything."""
+        self.problem: str | None = None
+        self.warnings: list[str] = []
+        self.left_to_restore = 0
+        self.is_mounted = True
+        self._archive = Archive(folder)
+        self._settings = settings
+        self._local = local
+        self._unstored = unstored
+        self._spilled: set[str] = set()
+        self._folder_seen = False
+        self._send_at = 0.0
+        self._sending = threading.Lock()
+        self._closing = threading.Event()
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, name="gpu-dash-archive", daemon=True).start()
+
+    def close(self) -> None:
+        self._closing.set()
+
+    def _run(self) -> None:
+        while not self._closing.is_set():
+            self.sync()
+            self._closing.wait(self._send_at - time.monotonic())
+
+    def sync(self) -> None:
+        problem = self._attempt(self._send)
+        problem = self._attempt(self._take_in) or problem or self._attempt(self._tidy)
+        self.left_to_restore = 0
+        warnings = self._archive.warnings()
+        for news in [problem, *warnings]:
+            if news is not None and news not in [self.problem, *self.warnings] and not self._closing.is_set():
+                log.warning("%s", news)
+        self.problem, self.warnings = problem, warnings
+
+    def send_now(self) -> None:
+        if problem := self._attempt(self._send):
+            log.warning("%s", problem)
+
+    def _attempt(self, step: Callable[[], None]) -> str | None:
+        try:
+            step()
+        except OSError as error:
+            return f"The archive in {self.folder} cannot be used: {error.strerror or error}."
+        except sqlite3.Error as error:
+            return f"The archive cannot be synced, as the local store has failed: {error}."
+        except Exception as error:
+            log.debug("The archive could not be synced.", exc_info=True)
+            return f"The archive cannot be synced: {error!r}."
+        return None
+
+    def _send(self) -> None:
+        with self._sending:
+            self._send_at = time.monotonic() + SYNC_EVERY_S
+            began = time.time()
+            if (
+                not self._folder_seen
+            ):  # Later, a missing folder is a lost mount, which must not be papered over.
+                self.folder.mkdir(parents=True, exist_ok=True)
+                self._folder_seen = True
+            # A Space keeps nothing that is on its own disk.
+            self.is_mounted = not environment.is_space() or self.folder.stat().st_dev != os.stat("/").st_dev
+            os.listdir(self.folder)
+            unstored = self._unstored()
+            if fresh := [call for call in unstored if call.id not in self._spilled]:
+                segments.write(self.folder, Batch(fresh))
+            self._spilled = {call.id for call in unstored}
+            self._archive.send(self._local.store())
+            self.synced_at = began
+
+    def _take_in(self) -> None:
+        steps = self._archive.take_in(self._local.store(), self._settings._oldest_kept())
+        for left in self._gently(steps):
+            self.left_to_restore = left
+
+    def _tidy(self) -> None:
+        settings = self._settings
+        steps = self._archive.tidy(
+            self._local.store(), settings._oldest_kept(), settings._most_bytes(), time.time()
+        )
+        for _ in self._gently(steps):
+            pass
+
+    def _gently(self, steps: Iterable[T]) -> Iterable[T]:
+        """Long work rests for as long as it computes, and does not put off the next segment."""
+        computed = time.thread_time()
+        for step in steps:
+            yield step
+            if self._closing.wait(time.thread_time() - computed):
+                return
+            if time.monotonic() >= self._send_at:
+                self._attempt(self._send)
+            computed = time.thread_time()

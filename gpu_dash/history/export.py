@@ -1,0 +1,46 @@
+"""Calls as text, one to a row, under the field names of CallRecord."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator, Sequence
+
+from .rows import RECORD_FIELDS, StoredCall
+from .store import Store
+
+FORMATS = ("csv", "jsonl")
+PAGE = 2000
+
+# A spreadsheet may split cells at a semicolon, a tab or a line break, whatever the quotes say.
+_FORMULA = re.compile(r"""(?:^|(?<=[;\t\r\n]))(?=[ "]*[=+\-@\uff1d\uff0b\uff0d\uff20])|^(?=[\t\r\n])""")
+
+
+def head(kind: str) -> str:
+    return ",".join(RECORD_FIELDS) + "\r\n" if kind == "csv" else ""
+
+
+def rows(calls: Sequence[StoredCall], kind: str) -> str:
+    if kind == "jsonl":
+        return "".join(json.dumps(dict(zip(RECORD_FIELDS, call, strict=False))) + "\n" for call in calls)
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_cell, call[: len(RECORD_FIELDS)]) for call in calls)
+    return text.getvalue()
+
+
+def everything(store: Store, kind: str) -> Iterator[str]:
+    """Oldest first."""
+    yield head(kind)
+    after = 0.0, ""
+    while calls := store.calls_after(*after, PAGE):
+        yield rows(calls, kind)
+        after = calls[-1].started_at, calls[-1].id
+
+
+def _cell(value: object) -> object:
+    """An apostrophe keeps text from being run as a formula."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return _FORMULA.sub("'", value.replace("\0", "")) if isinstance(value, str) else value

@@ -1,0 +1,123 @@
+"""Having a store at hand whatever the disk does: the file if it can be used, or else one in memory."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import sqlite3
+import threading
+import time
+from pathlib import Path
+
+from . import schema
+from .store import Store
+
+RETRY_S = 10.0
+_MOVED_AT_ONCE = 5000
+
+log = logging.getLogger("gpu_dash")
+
+
+class Local:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.on_disk = False
+        self.problem: str | None = None
+        """Why history is not reaching the disk right now."""
+        self.set_aside: list[str] = []
+        self._store: Store | None = None
+        self._file: tuple[int, int] | None = None
+        self._retry_at = 0.0
+        self._lock = threading.Lock()
+
+    def store(self) -> Store:
+        with self._lock:
+            if self.on_disk and self._store is not None:
+                if self._store.damage is None and self._identity() == self._file:
+                    return self._store
+                self._replace(self._store)
+            if self._store is None or time.monotonic() >= self._retry_at:
+                self._retry_at = time.monotonic() + RETRY_S
+                self._store = self._open(self._store)
+            return self._store
+
+    def close(self) -> None:
+        with self._lock:
+            if self._store is not None:
+                self._store.close()
+            self._store, self.on_disk = None, False
+
+    def report(self, problem: str | None) -> None:
+        if problem is not None and problem != self.problem:
+            log.warning("%s", problem)
+        self.problem = problem
+
+    def _identity(self) -> tuple[int, int] | None:
+        try:
+            status = self.path.stat()
+        except OSError:
+            return None
+        return status.st_dev, status.st_ino
+
+    def _replace(self, old: Store) -> None:
+        """The file is damaged, or was deleted or set aside under us. What a deleted one held is kept."""
+        self._store, self.on_disk, self._retry_at = None, False, 0
+        if old.damage is not None:
+            with contextlib.suppress(OSError):
+                self._move_aside(old.damage)
+        else:
+            with contextlib.suppress(sqlite3.Error):
+                rescued = Store(None)
+                old.forget_archive()
+                _move(old, rescued)
+                self._store = rescued
+        old.close()
+
+    def _open(self, in_memory: Store | None) -> Store:
+        try:
+            with contextlib.ExitStack() as on_failure:
+                store = self._open_file()
+                on_failure.callback(store.close)
+                if in_memory is not None:
+                    in_memory.forget_archive()
+                    _move(in_memory, store)
+                    in_memory.close()
+                on_failure.pop_all()
+        except (sqlite3.Error, OSError) as error:
+            self.report(
+                f"{self.path} cannot be opened: {error}. It is left as it is, and history is kept in memory "
+                "until it can be. GPU_DASH_HOME chooses another folder."
+            )
+            return in_memory or Store(None)
+        self.on_disk, self._file, self.problem = True, self._identity(), None
+        self.set_aside = sorted(
+            path.name for path in self.path.parent.glob(f"{self.path.stem}.damaged-*.sqlite3")
+        )
+        return store
+
+    def _open_file(self) -> Store:
+        self._file = self._identity()
+        try:
+            return Store(self.path)
+        except sqlite3.Error as error:
+            if not schema.is_damage(error):
+                raise
+            self._move_aside(str(error))
+        return Store(self.path)
+
+    def _move_aside(self, why: str) -> None:
+        if self._file is None or self._identity() != self._file:
+            return  # Another process has done it.
+        mark = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{os.urandom(2).hex()}"
+        aside = self.path.with_name(f"{self.path.stem}.damaged-{mark}.sqlite3")
+        for suffix in ("-wal", "-shm", ""):
+            with contextlib.suppress(FileNotFoundError):
+                os.rename(f"{self.path}{suffix}", f"{aside}{suffix}")
+        log.warning("%s is damaged (%s). It is now %s, and a new one is begun.", self.path, why, aside.name)
+
+
+def _move(source: Store, target: Store) -> None:
+    while any(batch := source.unarchived(_MOVED_AT_ONCE)):
+        target.add(batch)
+        source.mark_archived(batch)

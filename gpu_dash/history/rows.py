@@ -1,0 +1,94 @@
+"""What history is made of, in the store and in the archive alike. docs/history.md gives the formats."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..records import CallRecord, Outcome
+
+DAY_S = 86_400
+
+KEPT_S: dict[int, float] = {5: 4 * 3600, 300: 4 * DAY_S, 10_800: math.inf, DAY_S: math.inf}
+"""Calls and samples are summed up in slots of each of these widths. The narrow ones are soon dropped."""
+
+RECORD_FIELDS = tuple(field.name for field in dataclasses.fields(CallRecord))
+_record_values = operator.attrgetter(*RECORD_FIELDS)
+
+
+class StoredCall(NamedTuple):
+    """A CallRecord's fields, and then the limits that the call had."""
+
+    id: str
+    function: str
+    outcome: Outcome
+    priority: str
+    device: str | None
+    size: str | None
+    started_at: float
+    wait_s: float | None
+    startup_s: float | None
+    run_s: float | None
+    first_output_s: float | None
+    cold: bool | None
+    requested_s: int | None
+    peak_memory_mb: float | None
+    memory_shared: bool
+    fallback_reason: Outcome | None
+    source: str
+    error_type: str | None
+    error: str | None
+    traceback: str | None
+    time_limit_s: float | None
+    memory_limit_mb: float | None
+
+    @classmethod
+    def of(
+        cls, record: CallRecord, time_limit: float = math.inf, memory_mb: float | None = None
+    ) -> StoredCall:
+        return cls._make((*_record_values(record), None if time_limit == math.inf else time_limit, memory_mb))
+
+    @property
+    def held_s(self) -> float:
+        """How long it had its device."""
+        return (self.startup_s or 0) + (self.run_s or 0)
+
+    @property
+    def ended_at(self) -> float:
+        return self.started_at + (self.wait_s or 0) + self.held_s
+
+
+class Sample(NamedTuple):
+    at: float
+    device: str
+    used_mb: float | None
+    reserved_mb: float
+
+
+class Level(NamedTuple):
+    """The highest samples of a device in one slot. Two for the same slot merge by taking the higher."""
+
+    width: int
+    at: int
+    device: str
+    used_mb: float | None
+    reserved_mb: float
+
+
+class Batch(NamedTuple):
+    calls: Sequence[StoredCall] = ()
+    levels: Sequence[Level] = ()
+    starts: Sequence[float] = ()
+    """The times at which the app was started."""
+
+
+def slots(at: float, now: float) -> list[tuple[int, int]]:
+    """The width and beginning of each slot that holds this time and is still kept."""
+    return [(width, int(at // width) * width) for width, kept_s in KEPT_S.items() if at >= now - kept_s]
+
+
+def levels_of(samples: Sequence[Sample]) -> list[Level]:
+    return [Level._make(slot + sample[1:]) for sample in samples for slot in slots(sample.at, sample.at)]

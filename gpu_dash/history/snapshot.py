@@ -1,0 +1,60 @@
+"""The local store and the archive as one temporary store, for readers that must change neither."""
+
+from __future__ import annotations
+
+import contextlib
+import sqlite3
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ..errors import GPUDashError
+from .archive import Archive
+from .store import Store
+
+
+class Snapshot(NamedTuple):
+    store: Store
+    problems: list[str]
+    """What could not be read."""
+
+
+@contextlib.contextmanager
+def taken(path: Path, folder: Path | None) -> Iterator[Snapshot]:
+    if not path.exists() and not (folder is not None and folder.exists()):
+        nor = "no archive is set" if folder is None else f"there is no folder {folder}"
+        raise GPUDashError(
+            f"There is no history in {path.parent}, and {nor}. Run this in the app's folder, or give --home "
+            "or --archive. The emulator's history needs --emulated."
+        )
+    problems: list[str] = []
+    with tempfile.TemporaryDirectory(prefix="gpu-dash-") as scratch:
+        try:
+            store = _copy(path, Path(scratch, "copy.sqlite3"))
+        except (sqlite3.Error, OSError) as error:
+            problems.append(f"{path} cannot be read: {error}.")
+            store = Store(Path(scratch, "new.sqlite3"))
+        with contextlib.closing(store):
+            if folder is not None:
+                archive = Archive(folder)
+                try:
+                    for _ in archive.take_in(store, since=0, may_move=False):
+                        pass
+                except OSError as error:
+                    problems.append(f"The archive in {folder} cannot be read: {error.strerror}.")
+                problems += archive.warnings(set_aside=False)
+            yield Snapshot(store, problems)
+
+
+def _copy(path: Path, to: Path) -> Store:
+    if path.exists():
+        with (
+            contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as source,
+            contextlib.closing(sqlite3.connect(to)) as copy,
+        ):
+            source.backup(copy)
+            (verdict,) = copy.execute("PRAGMA quick_check(1)").fetchone()
+            if verdict != "ok":
+                raise sqlite3.DatabaseError("it is damaged")
+    return Store(to)
