@@ -103,8 +103,9 @@ def local() -> None:
         took = microseconds({"small": lambda: refresh(small), "large": lambda: refresh(large)}, 5, 15)
         say(
             f"Refresh of 90 days, 1,000,000 calls: {took['large'] / took['small']:.2f} x 10,000 calls "
-            f"({took['large'] / 1000:.0f} against {took['small'] / 1000:.0f} ms); {refresh(large) / 1000:.0f} kB"
+            f"({took['large'] / 1000:.0f} against {took['small'] / 1000:.0f} ms)"
         )
+        say(f"Its payload: {refresh(large) / 1000:.0f} kB")
         store = large._engine.history.store()
         say(f"Percentiles: within {100 * worst_percentile_error(store):.2f} % of exact")
         say(f"Store of 1,000,000 calls: {store.size_bytes() / 2**20:.0f} MB")

@@ -7,6 +7,7 @@ so none is run here.
 from __future__ import annotations
 
 import inspect
+import itertools
 import os
 import signal
 import statistics
@@ -15,9 +16,9 @@ import sys
 import tempfile
 import time
 import types
-from collections.abc import Callable, Iterator
 
-_ROUNDS = 15
+_ROUNDS = 30
+_TOKENS = 48
 _VIEWER = """
 import json, sys, time, urllib.request
 have = None
@@ -35,21 +36,25 @@ def main() -> None:
     import app
 
     messages = [{"role": "user", "content": "Tell me a long story about a lighthouse."}]
-    context = types.SimpleNamespace(device=app.DEVICE, cancelled=False)
     url = app.demo.launch(prevent_thread_lock=True, quiet=True)[1]
 
-    def rate(reply: Callable[[], Iterator[str]]) -> float:
+    def rate(decorated: bool) -> float:
+        viewer.send_signal(signal.SIGCONT if decorated else signal.SIGSTOP)
+        context = types.SimpleNamespace(device=app.DEVICE, cancelled=False)
+        reply = app.reply(messages) if decorated else inspect.unwrap(app.reply)(messages, context)
+        next(reply)  # The prompt is read.
         began = time.perf_counter()
-        return (sum(1 for _ in reply()) - 1) / (time.perf_counter() - began)  # One more ends the stream.
+        tokens = sum(1 for _ in itertools.islice(reply, _TOKENS))
+        took_s, context.cancelled = time.perf_counter() - began, True
+        reply.close()
+        time.sleep(1.2)  # The watchdog lingers, and must not slow the other side.
+        return tokens / took_s
 
     viewer = subprocess.Popen([sys.executable, "-c", _VIEWER, f"{url}gradio_api/run/gpu_dash_1"])
     pairs = []
     try:
         for _ in range(_ROUNDS + 1):
-            viewer.send_signal(signal.SIGCONT)
-            ours = rate(lambda: app.reply(messages))
-            viewer.send_signal(signal.SIGSTOP)
-            pairs.append((ours, rate(lambda: inspect.unwrap(app.reply)(messages, context))))
+            pairs.append((rate(decorated=True), rate(decorated=False)))
         assert viewer.poll() is None, "the viewer failed"
     finally:
         viewer.kill()

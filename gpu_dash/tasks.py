@@ -121,13 +121,14 @@ class Task:
         if event is None:
             return
 
-        def check(now: float) -> None:
+        def check(now: float) -> float:
             if event.was_stopped():
                 call.cancel("the visitor stopped it")
             elif self._engine.settings.stop_on_disconnect and event.has_lost_its_visitor():
                 call.cancel("the visitor left")
             if call.settled:
                 watchdog.unwatch(check)
+            return 0 if call.settled else math.inf
 
         check(0)
         watchdog.watch(check)

@@ -1,6 +1,7 @@
 """The guard reads files that stand for the kernel's. Each test writes the usage that it wants seen."""
 
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -29,8 +30,8 @@ def use(tmp_path, monkeypatch):
             ("memory.stat", f"inactive_file {cache_mb * MB}"),
             ("memory.current", megabytes * MB),
         ):
-            (group / "new").write_text(str(text))
-            (group / "new").replace(group / name)
+            (new := group / uuid.uuid4().hex).write_text(str(text))
+            new.replace(group / name)
 
     use(100)
     monkeypatch.setattr(container._guard, "groups", cgroups.limited(tmp_path))

@@ -16,6 +16,8 @@ from .base import MB
 if sys.platform != "win32":
     import resource
 
+FASTEST_MB_PER_S = 4000
+"""About as fast as a process can touch new pages."""
 _TRIM_ABOVE_MB = 8
 _UNTOUCHED_MB = 256 + 48 * (os.cpu_count() or 1)
 """The kernel counts address space, which thread stacks and BLAS buffers take and barely touch."""

@@ -5,6 +5,7 @@ This is the one place where a call is stopped on a guess: pages cannot be traced
 
 from __future__ import annotations
 
+import math
 import os
 import weakref
 from typing import Protocol
@@ -13,6 +14,7 @@ from .. import failures
 from ..calls import Call
 from ..devices import cgroups
 from ..devices.base import MB
+from ..devices.ram import FASTEST_MB_PER_S
 from ..records import PRIORITIES
 from . import watchdog
 
@@ -32,15 +34,16 @@ class _ContainerGuard:
         self._best_free: dict[cgroups.Group, int] = {}
         self._stopped: tuple[Call, int] | None = None
 
-    def check(self, now: float) -> None:
+    def check(self, now: float) -> float:
         watchdog.unwatch(self.check)  # First, so that a call which arrives meanwhile is not missed.
         calls = [call for ref in list(_sources) if (source := ref()) for call in source.calls()]
         if self.groups is None:
             self.groups = cgroups.limited()
         if not calls or not self.groups:
             self._best_free, self._stopped = {}, None
-            return
+            return math.inf
         watchdog.watch(self.check)
+        spare = math.inf
         for group in self.groups:
             margin = int(min(group.limit * _MARGIN, _MOST_MARGIN))
             free = group.free(exact_below=2 * margin)
@@ -48,6 +51,8 @@ class _ContainerGuard:
             best = self._best_free[group] = max(free, self._best_free.get(group, 0))
             if free < min(margin, best / 2):
                 self._stop_one(calls, group.limit, free)
+            spare = min(spare, free - margin)
+        return spare / MB / FASTEST_MB_PER_S / len(calls)
 
     def _stop_one(self, calls: list[Call], limit: int, free: int) -> None:
         if self._stopped is not None:

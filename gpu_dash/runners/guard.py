@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import threading
 import time
 import traceback
@@ -13,7 +14,7 @@ from .. import environment, failures
 from ..context import GPUContext
 from ..devices.base import Meter
 from ..devices.cuda import CudaMeter
-from ..devices.ram import RamMeter
+from ..devices.ram import FASTEST_MB_PER_S, RamMeter
 from ..failures import Failure
 from ..status import Status, Terms
 from . import watchdog
@@ -23,6 +24,9 @@ RESEND_S = 0.25
 """How long `finally` blocks get before a swallowed interrupt is sent again."""
 CLOSE_GRACE_S = 0.25
 """How long a cancelled stream gets to reach a `yield`, where it can be closed without an interrupt."""
+
+_STEADY_AFTER_S = 0.5
+_STEADY_WITHIN_MB = 16
 
 log = logging.getLogger("gpu_dash")
 
@@ -56,6 +60,8 @@ class Guard:
         self._grace_s = 0.0
         self._interrupt_at = 0.0
         self._ended = False
+        self._level_mb = 0.0
+        self._level_since = 0.0
 
     def run(
         self, function: Callable[[], Any], streams: bool, on_return: Callable[[], None] | None = None
@@ -97,7 +103,7 @@ class Guard:
                 self._meter = CudaMeter(self.context.device_id, terms.memory_mb)
         except Exception:
             log.exception("%s runs without a memory limit, as its memory cannot be measured.", terms.name)
-        self._status.started_at = now = time.monotonic()
+        self._status.started_at = self._level_since = now = time.monotonic()
         self._deadline = now + terms.time_limit
         watchdog.watch(self._check)
 
@@ -137,11 +143,11 @@ class Guard:
         error, self._error = self._error, None
         return error
 
-    def _check(self, now: float) -> None:
+    def _check(self, now: float) -> float:
         status = self._status
         with self._lock:
             if self._ended:
-                return
+                return 0
             self._sample()
             if not status.stopping and (failure := self._breach(now)):
                 failure = failure._replace(traceback=failures.frames_at(self.interrupter.frames()))
@@ -151,6 +157,18 @@ class Guard:
                     self._on_breach(failure)
             elif status.stopping and now >= (status.cancelled_at or 0) + self._grace_s:
                 self._interrupt(now)
+            return 0 if status.stopping else min(self._deadline - now, self._ram_can_wait_s(now))
+
+    def _ram_can_wait_s(self, now: float) -> float:
+        """RAM is only sampled, so it is watched closely while it moves or is near its cap."""
+        if not isinstance(self._meter, RamMeter):
+            return math.inf
+        used_mb = self._status.used_mb or 0
+        if abs(used_mb - self._level_mb) > _STEADY_WITHIN_MB:
+            self._level_mb, self._level_since = used_mb, now
+        if now < self._level_since + _STEADY_AFTER_S:
+            return 0
+        return ((self._terms.memory_mb or math.inf) - used_mb) / FASTEST_MB_PER_S
 
     def _interrupt(self, now: float) -> None:
         if now >= self._interrupt_at:

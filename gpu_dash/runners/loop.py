@@ -51,7 +51,7 @@ class _AwaitedCall:
         if self._task.done():
             self._job.finish(self._job.call, Ending())
 
-    def _check(self, now: float) -> None:
+    def _check(self, now: float) -> float:
         call = self._job.call
         if self._task.get_loop().is_closed():
             if self._guard is not None:
@@ -59,6 +59,7 @@ class _AwaitedCall:
             self._end(self._task)
         elif not self._admitted and (call.settled or call.fallback_reason):
             self._admission.put(None)
+        return watchdog.DOZE_S
 
     async def _run(self) -> None:
         await self._admission.arrival()

@@ -84,11 +84,11 @@ class RemoteCall:
             return self._blame_argument() or failure
         return failure
 
-    def _check(self, now: float) -> None:
+    def _check(self, now: float) -> float:
         """The worker's own watchdog cannot run while C code holds the GIL, so the last word is here."""
         call, status, terms = self._call, self._call.status, self._call.terms
         if self._killed or not call.in_worker or status.pid is None:
-            return
+            return math.inf
         grace_s = CLOSE_GRACE_S if self._function.streams else 0
         stopped_at = min(
             (status.started_at or math.inf) + terms.time_limit,
@@ -105,6 +105,7 @@ class RemoteCall:
                 status.failure() or failures.time_limit(terms.name, terms.time_limit, terms.time_advice)
             )
             kill(worker)
+        return kill_at - now
 
     def _blame_argument(self) -> Failure | None:
         for name, value in self._function.name_arguments(self._job.args, self._job.kwargs).items():

@@ -9,12 +9,15 @@ import time
 from collections.abc import Callable
 
 TICK_S = 0.01
+DOZE_S = 0.05
+"""The tick while no check is in a hurry. Each one takes the GIL, and perhaps a core, from a model."""
 _LINGER_TICKS = 100
 """Waking it costs as much as a short call, so it stays up between calls that come close together."""
 
 log = logging.getLogger("gpu_dash")
 
-Check = Callable[[float], None]
+Check = Callable[[float], float | None]
+"""Is given the time, and may return how many seconds it can go unchecked."""
 
 
 class _Watchdog:
@@ -26,22 +29,29 @@ class _Watchdog:
     def run(self) -> None:
         while True:
             idle_ticks = 0
+            time.sleep(TICK_S)
             while idle_ticks < _LINGER_TICKS:
-                time.sleep(TICK_S)
-                idle_ticks = 0 if self._tick() else idle_ticks + 1
-            self.awake.clear()
-            if self.checks:
-                self.awake.set()
-            self.awake.wait()
+                checks = self.checks.copy()
+                idle_ticks = 0 if checks else idle_ticks + 1
+                rest_s = min(DOZE_S, min(map(_run, checks), default=0))
+                if rest_s <= TICK_S or self._rest(checks, rest_s):
+                    time.sleep(TICK_S)
+            self._rest(set(), None)
 
-    def _tick(self) -> bool:
-        checks = self.checks.copy()
-        for check in checks:
-            try:
-                check(time.monotonic())
-            except Exception:
-                log.exception("A check of a running call failed.")
-        return bool(checks)
+    def _rest(self, known: set[Check], seconds: float | None) -> bool:
+        """True if a new check has cut the rest short."""
+        self.awake.clear()
+        roused = not self.checks.copy() <= known or self.awake.wait(seconds)
+        self.awake.set()
+        return roused
+
+
+def _run(check: Check) -> float:
+    try:
+        return check(time.monotonic()) or 0
+    except Exception:
+        log.exception("A check of a running call failed.")
+        return 0
 
 
 _watchdog = _Watchdog()

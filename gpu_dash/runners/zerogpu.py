@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 import weakref
@@ -93,16 +94,17 @@ class _DeathWatch:
         self._request = request
         self._looked_at = self.heard_at
 
-    def check(self, now: float) -> None:
+    def check(self, now: float) -> float:
         call = self._job.call
         if now < self._looked_at + _HUNG_AFTER_S / 4:
-            return
+            return math.inf
         self._looked_at, pid = now, call.status.pid
         if pid is None or self._request.released or psutil.pid_exists(int(pid)):
             self.heard_at = now
         elif now >= self.heard_at + _HUNG_AFTER_S:
             watchdog.unwatch(self.check)
             threading.Thread(target=self._give_up, name="gpu-dash-release", daemon=True).start()
+        return math.inf
 
     def _give_up(self) -> None:
         job = self._job
