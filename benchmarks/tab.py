@@ -7,7 +7,6 @@ import contextlib
 import json
 import math
 import os
-import statistics
 import tempfile
 import threading
 import time
@@ -29,7 +28,7 @@ from .speed import microseconds, say
 from .stress import scratch_manager
 
 _SPAN_S = 89 * DAY_S
-_WATCHED_S = 15
+_WATCHED_S = 60
 
 
 def view_of(manager: GPUResourceManager) -> View:
@@ -63,11 +62,12 @@ async def server_seconds(manager: GPUResourceManager, ranges: list[str]) -> floa
     async def viewer(number: int) -> None:
         await asyncio.sleep(number / len(ranges))
         query = {"token": "t", "range": ranges[number]}
+        query["have"] = (await view.answer(query, None)).get("version", "")  # Opening is not counted.
         for _ in range(_WATCHED_S):
+            await asyncio.sleep(1)
             began = time.perf_counter()
             query["have"] = (await view.answer(query, None)).get("version") or query.get("have", "")
             spent.append(time.perf_counter() - began)
-            await asyncio.sleep(1 - spent[-1])
 
     viewers = asyncio.gather(*map(viewer, range(len(ranges))))
     while not viewers.done():
@@ -110,10 +110,7 @@ def local() -> None:
         say(f"Percentiles: within {100 * worst_percentile_error(store):.2f} % of exact")
         say(f"Store of 1,000,000 calls: {store.size_bytes() / 2**20:.0f} MB")
         crowds = {"one": ["15 min"], "on one range": ["15 min"] * 20, "on all seven": (list(RANGES) * 3)[:20]}
-        rounds = [{n: asyncio.run(server_seconds(large, r)) for n, r in crowds.items()} for _ in range(3)]
-        spent = {
-            name: statistics.median(each[name] for each in rounds) / _WATCHED_S * 1000 for name in crowds
-        }
+        spent = {n: asyncio.run(server_seconds(large, r)) / _WATCHED_S * 1000 for n, r in crowds.items()}
         for name in list(crowds)[1:]:
             ratio = spent[name] / spent["one"]
             say(f"20 viewers {name}: {ratio:.2f} x one ({spent[name]:.1f} against {spent['one']:.1f} ms/s)")

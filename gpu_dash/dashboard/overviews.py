@@ -34,6 +34,9 @@ RANGES = {
     "90 days": Range(90 * 86_400, 15),
 }
 _QUIET_FRESH_S = 5
+_LONGEST_FRESH_S = 60
+_WATCHED_S = 3
+_JITTER_S = 0.05
 _MOST_KEPT = 32
 _WAIT_S = 2
 _RECENT_ROWS = 15
@@ -63,14 +66,20 @@ class Overviews:
         self.last_success_at: float | None = None
         self._past, self._declared, self._has_gpu = past, declared, has_gpu
         self._kept: dict[tuple[str, str | None], Overview] = {}
+        self._asked_at: dict[tuple[str, str | None], float] = {}
         self._drawing = threading.Lock()
         self._versions = itertools.count(int.from_bytes(os.urandom(4), "big"))
 
     def fresh(self, span: str, function: str | None) -> Overview | None:
         if (kept := self._kept.get((span, function))) is None:
             return None
-        fresh_s = max(RANGES[span].fresh_s, _QUIET_FRESH_S if kept.revision == self._past.revision else 0)
-        return kept if time.monotonic() < kept.made_at + 0.9 * fresh_s else None
+        self._asked_at[span, function] = now = time.monotonic()
+        fresh_s = RANGES[span].fresh_s
+        if fresh_s > 1:  # The longer ranges that are being watched share the effort of one.
+            watched = sum(now - at < _WATCHED_S for at in self._asked_at.copy().values())
+            fresh_s = min(_LONGEST_FRESH_S, fresh_s * watched)
+        fresh_s = max(fresh_s, _QUIET_FRESH_S if kept.revision == self._past.revision else 0)
+        return kept if now < kept.made_at + fresh_s - _JITTER_S else None
 
     def get(self, span: str, function: str | None) -> Overview | None:
         """While the disk hangs, one viewer waits for it, and the rest get what there is."""
@@ -80,6 +89,7 @@ class Overviews:
                 if self.fresh(*key) is None and (drawn := markup.safely("history", lambda: self._draw(*key))):
                     if len(self._kept) >= _MOST_KEPT:
                         self._kept.clear()
+                        self._asked_at.clear()
                     self._kept[key] = drawn
             finally:
                 self._drawing.release()

@@ -14,7 +14,7 @@ from . import markup, sign_in
 from .access import Access, Role
 from .overviews import RANGES, Overviews, Past, with_text
 
-_LIVE_FRESH_S = 0.9
+_LIVE_FRESH_S = 0.95
 
 
 class Present(NamedTuple):
