@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from functools import partial
@@ -26,7 +27,12 @@ def pytest_collection_modifyitems(config, items):
         )
 
     config.hook.pytest_deselected(items=[item for item in items if not runs_here(item)])
-    items[:] = filter(runs_here, items)
+    # The longest test goes first, so that others can run beside it.
+    items[:] = sorted(filter(runs_here, items), key=lambda item: item.path.name != "test_on_emulator.py")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection walks all of Gradio and torch.
 
 
 @pytest.hookimpl(wrapper=True)

@@ -9,9 +9,10 @@ from support.processes import EMULATE, ROOT, run
 RULES = ["--cold-start=0.2", "--gpus=2", "--queue-timeout=2", "--quota=5000", "--max-duration=10000"]
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(1200)
 def test_the_suite_passes_on_the_real_spaces_client(pytestconfig):
-    selection = ["-q", "-p", "no:cacheprovider", "-m", pytestconfig.option.markexpr, str(ROOT / "tests")]
-    status, output = run([*EMULATE, *RULES, "-m", "pytest", "--", *selection], timeout=580)
+    chosen = ["-m", pytestconfig.option.markexpr, "-k", pytestconfig.option.keyword]
+    selection = ["-q", "-p", "no:cacheprovider", *chosen, str(ROOT / "tests")]
+    status, output = run([*EMULATE, *RULES, "-m", "pytest", "--", *selection], timeout=1180)
 
     assert status == 0, output

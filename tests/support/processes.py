@@ -1,5 +1,6 @@
 import contextlib
 import os
+import random
 import re
 import socket
 import subprocess
@@ -48,8 +49,11 @@ def alive(pid):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """Below the range that the kernel gives to outgoing connections, which could take it first."""
+    while True:
+        port = random.SystemRandom().randrange(12_000, 32_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 @contextlib.contextmanager
