@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip install --quiet
 # On Linux, plain `torch` is a CUDA build of several GB. Without a card, the CPU build is enough.
 CPU_TORCH ?= $(shell [ "$$(uname)" = Linux ] && ! command -v nvidia-smi >/dev/null && echo yes)
 
-.PHONY: run emulate test lint matrix bench stress
+.PHONY: run emulate test lint matrix oldest newest bench stress
 
 run: $(VENV)/.app
 	$(BIN)/python app.py
@@ -16,16 +16,24 @@ emulate: $(VENV)/.app
 	$(BIN)/gpu-dash emulate app.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-matrix: $(VENV)/.dev
-	UV=$(BIN)/uv .ci/matrix $(VENV) 3.10 'gradio[mcp]==5.49.*'
-	UV=$(BIN)/uv .ci/matrix $(VENV) 3.12 'gradio[mcp]>=6,<7'
+# With QUICK=yes, only the tests that depend most on the version of Python, or of Gradio.
+BY_PYTHON := on_emulator or test_async or test_limits or test_workers or deadline
+BY_GRADIO := test_stop or test_tab or test_access or private_names or (test_shapes and not process)
+
+matrix: oldest newest
+
+oldest: $(VENV)/.dev
+	UV=$(BIN)/uv .ci/matrix $(VENV) 3.10 'gradio[mcp,oauth]==5.49.*' $(if $(QUICK),-n 2 -k '$(BY_PYTHON) or $(BY_GRADIO)')
+
+newest: $(VENV)/.dev
+	UV=$(BIN)/uv .ci/matrix $(VENV) 3.12 'gradio[mcp,oauth]>=6,<7' $(if $(QUICK),-k '$(BY_PYTHON) or private_names')
 
 EMULATED := $(BIN)/gpu-dash emulate --cold-start=0 --quota=1000000
 
