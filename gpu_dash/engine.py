@@ -159,7 +159,7 @@ def _on_sigterm(is_fatal: bool) -> None:
     if is_fatal:
         _stop_calls()
     for engine in list(_engines):
-        engine.history.save(_SAVE_WAIT_S)
+        engine.history.save()
 
 
 _inherited: list[History] = []

@@ -131,4 +131,4 @@ def frames_at(frames: list[FrameType]) -> str | None:
 
 def _format(frames: list[traceback.FrameSummary]) -> str:
     theirs = [frame for frame in frames if not frame.filename.startswith(_PACKAGE)]
-    return "".join(traceback.format_list(theirs[-_MAX_FRAMES:]))
+    return "".join(traceback.format_list(theirs[-_MAX_FRAMES:])).encode(errors="backslashreplace").decode()

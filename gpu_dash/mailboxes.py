@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 if TYPE_CHECKING:
     import asyncio
 
 T = TypeVar("T")
+
+_NOTICE_SIGNALS_S = 0.5
+"""A signal that comes just before a wait begins does not end it, and its handler runs only afterwards."""
 
 
 class Mailbox(Generic[T]):
@@ -25,6 +28,11 @@ class Mailbox(Generic[T]):
                 waiter.get_loop().call_soon_threadsafe(_wake, waiter)
 
     def get(self, timeout: float | None = None) -> T:
+        while timeout is None:
+            try:
+                return self._queue.get(timeout=_NOTICE_SIGNALS_S)
+            except Empty:
+                pass
         return self._queue.get(timeout=timeout)
 
     async def arrival(self) -> None:

@@ -5,9 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
+
+_WAIT_S = 5.0
 
 
 class _Handler:
@@ -16,12 +19,16 @@ class _Handler:
         self._first = first
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
+        is_fatal = self.earlier == signal.SIG_DFL and os.getpid() != 1  # Process 1 ignores it by default.
         try:
-            self._first(self.earlier == signal.SIG_DFL)
+            # On a thread, as the code that the signal interrupted may hold a lock that it needs.
+            first = threading.Thread(target=self._first, args=(is_fatal,), name="gpu-dash-exit", daemon=True)
+            first.start()
+            first.join(_WAIT_S)
         finally:
             if callable(self.earlier):
                 self.earlier(number, frame)
-            elif self.earlier == signal.SIG_DFL:
+            elif is_fatal:
                 signal.signal(number, signal.SIG_DFL)
                 signal.raise_signal(number)
 

@@ -171,16 +171,52 @@ def test_small_segments_are_merged_and_nothing_is_lost_or_doubled(bucket, replic
         ]
 
 
-def test_the_parts_of_a_merged_segment_are_kept_if_it_does_not_read_back(bucket, replica):
+def test_the_parts_of_a_merged_segment_are_kept_if_it_does_not_read_back(bucket, replica, monkeypatch):
     parts = {segments.write(bucket, Batch([call(n, at=time.time() // DAY_S * DAY_S - 99)])) for n in range(2)}
-    _, each = replica()
-    each.sync()
-    (merged,) = set(bucket.iterdir()) - parts
-    merged.write_bytes(b"")
+    write = segments.write
+    monkeypatch.setattr(segments, "write", lambda *args: ((path := write(*args)), path.write_bytes(b""))[0])
 
-    each.sync()
+    replica()[1].sync()
 
     assert parts < set(bucket.iterdir())
+
+
+def test_replicas_that_take_turns_settle(bucket, replica):
+    for number in range(6):
+        segments.write(bucket, Batch([call(number, at=time.time() // DAY_S * DAY_S - 99)]))
+    both, listings = [replica()[1], replica()[1]], []
+
+    for each in both * 3:
+        each.sync()
+        listings.append(list(bucket.iterdir()))
+
+    assert listings == [listings[0]] * 6 and len(archived(bucket)) == 6
+
+
+def test_a_backlog_is_cut_by_day_so_that_the_oldest_expires_first(bucket, replica):
+    store, each = replica()
+    store.add(
+        Batch([call(days, at=time.time() - days * DAY_S) for days in (80, 40, 0)], starts=[time.time()])
+    )
+    each.sync()
+
+    replica(retention_days=60)[1].sync()
+
+    assert [call.id for call in archived(bucket)] == ["40", "0"]
+
+
+def test_the_rows_of_a_segment_that_was_set_aside_are_sent_again(bucket, replica):
+    store, each = replica()
+    for number in range(2):
+        store.add(Batch([call(number)]))
+        each.sync()
+    (first := segments.listed(bucket)[0].path).write_bytes(b"junk")
+    aged(first)
+
+    replica()[1].sync()
+    each.sync()
+
+    assert {call.id for call in archived(bucket)} == {"0", "1"}
 
 
 def test_the_retention_and_the_size_cap_delete_the_oldest_segments(bucket, replica):
@@ -269,13 +305,16 @@ def test_a_new_archive_gets_all_that_the_old_one_had(bucket, replica):
     assert [call.id for call in archived(bucket)] == ["1"]
 
 
-def test_a_full_archive_leaves_no_half_written_file_and_loses_nothing(bucket, replica, monkeypatch):
+def test_a_full_archive_is_tidied_keeps_no_half_written_file_and_loses_nothing(bucket, replica, monkeypatch):
     store, each = replica()
     store.add(Batch([call(1)]))
+    segments.write(bucket, Batch([call("expired", at=5)]))
     real_open = Path.open
 
-    def onto_a_full_disk(path, *args, **kwargs):
-        real_open(path, *args, **kwargs).close()
+    def onto_a_full_disk(path, mode):
+        if mode == "rb":
+            return real_open(path, mode)
+        real_open(path, mode).close()
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patched:

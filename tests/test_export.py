@@ -81,6 +81,13 @@ def test_damage_is_named_and_the_rest_is_exported(history, tmp_path, spoilt):
     assert status == 1 and len(lines.splitlines()) == 2 and path.name in said and path.exists()
 
 
+def test_calls_that_only_the_archive_still_has_are_exported(history, tmp_path):
+    with closing(Store(tmp_path / "home/history.sqlite3")) as store:
+        store.prune(before=250, most_bytes=2**30, now=300)
+
+    assert len(run("--format=jsonl", "--archive=bucket")[1].splitlines()) == 3
+
+
 def test_with_no_history_it_says_where_it_looked(tmp_path):
     status, output, said = run()
 

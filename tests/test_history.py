@@ -14,7 +14,7 @@ from support.waiting import eventually
 
 from benchmarks import traffic
 from gpu_dash import GPUResourceManager, Settings, zerogpu_decorator
-from gpu_dash.history import Store, StoredCall, local, recorder
+from gpu_dash.history import Store, StoredCall, gates, local, recorder
 from gpu_dash.history.rows import DAY_S, RECORD_FIELDS, Batch
 from gpu_dash.insights import summaries
 
@@ -186,7 +186,7 @@ def test_roll_ups_count_exactly_and_give_percentiles_within_two_percent(span_s):
         chats = summaries.summarise(store, window, "chat").whole
 
     inside = [call for call in calls if call.started_at >= window.since]
-    assert window.bars <= 96 and now - span_s <= window.since <= now - span_s + window.bar_s
+    assert window.bars <= 97 and now - span_s - window.bar_s <= window.since <= now - span_s
     assert summary.whole.count() == sum(bar.count() for bar in summary.by_bar) == len(inside)
     assert sum(group.calls for group in groups) == sum(c.outcome not in ("ok", "cancelled") for c in inside)
     assert chats.count() == summary.by_function["chat"].count()
@@ -197,3 +197,45 @@ def test_roll_ups_count_exactly_and_give_percentiles_within_two_percent(span_s):
         assert totals.percentiles == pytest.approx(exact, rel=0.02)
         assert totals.highs["peak_memory_mb"] == max(call.peak_memory_mb for call in own)
         assert totals.sums["gpu_s"] == pytest.approx(sum(call.held_s for call in own))
+
+
+def test_the_size_cap_counts_the_roll_ups_and_keeps_the_newest_calls():
+    now = time.time()
+    with closing(Store(None)) as store:
+        store.add(Batch([call(f"{n:04}", at=now - 14_000 + 5 * n, run_s=1) for n in range(2800)]))
+        store.prune(0, 2**19, now)
+
+        assert len(ids(store)) > 300 and ids(store)[-1] == "2799" and store.size_bytes() <= 2**19
+
+
+def test_calls_that_were_dropped_are_not_counted_again_when_they_come_from_memory():
+    calls = [call(number, at=time.time() - 100 + number) for number in range(10)]
+    with closing(Store(None)) as store, closing(Store(None)) as in_memory:
+        for each in (store, in_memory):
+            each.add(Batch(calls))
+        store.prune(calls[5].started_at, math.inf, time.time())
+        before = counted(store)
+
+        in_memory.move_into(store)
+
+        assert counted(store) == before and len(ids(store)) == 5
+
+
+def test_odd_values_keep_no_other_call_out_of_the_store(manager):
+    with suppress(ZeroDivisionError):
+        zerogpu_decorator(lambda: exec(compile("1 / 0", "caf\udce9.py", "exec")))()
+    zerogpu_decorator(len, time_limit=1e30)("")
+    zerogpu_decorator(len)("")
+
+    assert counted(manager._engine.history.store()) + manager.get_statistics()["dropped_records"] == 3
+    assert {call.outcome for call in manager._engine.history.store().latest_calls(5)} == {"ok", "error"}
+
+
+def test_a_fork_waits_until_no_thread_of_ours_is_inside_sqlite(manager, monkeypatch):
+    monkeypatch.setattr(gates, "_FORK_WAIT_S", 30)
+    store, inside = manager._engine.history.store(), threading.Event()
+    store._db.create_function("linger", 0, lambda: (inside.set(), time.sleep(0.3), inside.clear())[0])
+    threading.Thread(target=store.query, args=("SELECT linger()",)).start()
+    inside.wait()
+
+    assert not zerogpu_decorator(inside.is_set, isolate=True)()

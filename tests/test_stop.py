@@ -217,6 +217,7 @@ def test_ctrl_c_in_a_script_ends_the_call(isolate):
     with subprocess.Popen([sys.executable, app], env=variables()) as process:
         try:
             eventually(Path("running").exists)
+            time.sleep(0.3)  # Until the caller is in its wait.
             process.send_signal(signal.SIGINT)
             process.wait(30)
         finally:

@@ -23,7 +23,7 @@ from support.work import fill
 
 from benchmarks import traffic
 from gpu_dash import GPUDashError, GPUResourceManager, Settings, stats_tab, zerogpu_decorator
-from gpu_dash.dashboard import causes, live, overviews
+from gpu_dash.dashboard import causes, live, overviews, view
 from gpu_dash.dashboard.charts import Charts
 from gpu_dash.history import Sample, Store
 from gpu_dash.history.rows import Batch, levels_of
@@ -122,7 +122,7 @@ def test_every_figure_is_valid_plotly_whether_empty_or_full(manager, show):
 
     assert len(full["charts"]) == 8 and len(json.dumps(full)) < 300_000
     assert all(go.Figure(figure).data for figure in full["charts"].values())
-    assert all(go.Figure(figure).layout.annotations for name, figure in empty.items() if name != "host")
+    assert all(go.Figure(figure).layout.meta for name, figure in empty.items() if name != "host")
     assert len(full["charts"]["calls"]["layout"]["shapes"]) >= 9
 
 
@@ -194,17 +194,18 @@ def test_many_viewers_share_one_drawing_and_are_not_sent_it_twice(manager, show,
 
 def test_the_verdict_and_live_calls_show_while_the_disk_hangs(manager, show, monkeypatch):
     ask, stalled, freed = show(manager), threading.Event(), threading.Event()
-    monkeypatch.setattr(overviews, "_WAIT_S", 0.05)
-    monkeypatch.setattr(summaries, "window", lambda *_: (stalled.set(), freed.wait()))
-    with ThreadPoolExecutor(1) as unlucky:
-        unlucky.submit(ask)
+    monkeypatch.setattr(view, "_DRAWING_WAIT_S", 0.05)
+    monkeypatch.setattr(live, "_SLOW_WRITE_S", 0)
+    monkeypatch.setattr(Store, "add", lambda *_: (stalled.set(), freed.wait()))
+    try:
+        zerogpu_decorator(len)("")
         stalled.wait()
-        try:
-            panels = ask()["panels"]
-        finally:
-            freed.set()
+        panels = ask()["panels"]
+    finally:
+        freed.set()
 
-    assert "Idle" in panels["verdict"] and "cannot be read right now" in panels["failures"]
+    assert "Healthy" in panels["verdict"] and "cannot be read right now" in panels["failures"]
+    assert "has kept a write waiting" in panels["storage"]
 
 
 @pytest.mark.parametrize(

@@ -30,11 +30,11 @@ def text(name: str, most: int = 200) -> str:
 
 
 def figure(traces: list[Figure], unit: str, when_empty: str, **layout: Any) -> Figure:
-    note = {"text": when_empty, "showarrow": False, "xref": "paper", "yref": "paper", "x": 0.5, "y": 0.5}
+    """The page shows `meta` in place of a chart that has no traces."""
     frame = {
-        "xaxis": {"type": "date", "showgrid": False, "visible": bool(traces)},
-        "yaxis": {"title": {"text": unit}, "rangemode": "tozero", "visible": bool(traces)},
-        "annotations": [] if traces else [note],
+        "xaxis": {"type": "date", "showgrid": False},
+        "yaxis": {"title": {"text": unit}, "rangemode": "tozero"},
+        "meta": None if traces else when_empty,
     }
     return {"data": traces, "layout": frame | layout}
 
@@ -105,8 +105,10 @@ class Charts:
         return self._figure(traces, f"seconds per {self._per}", empty, barmode="overlay")
 
     def device(self) -> Figure:
-        gpus = sorted({level.device for level in self._levels} - {"cpu"})
-        return self._figure(self._memory(gpus), "MB", "A GPU's memory will show here, when there is one.")
+        gpus = sorted(
+            {level.device for level in self._levels if level.used_mb or level.reserved_mb} - {"cpu"}
+        )
+        return self._figure(self._memory(gpus), "MB", "A GPU's memory will show here, once one is used.")
 
     def host(self) -> Figure:
         return self._figure(self._memory(["cpu"]), "MB", "RAM is sampled while the app runs.")

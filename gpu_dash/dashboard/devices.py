@@ -44,12 +44,13 @@ def _device(engine: Engine, reading: Reading, calls: list[Call]) -> str:
     facts = [f"{value:.0f} {unit}" for value, unit in sensors if value is not None]
     facts.append("size unknown" if reading.total_mb is None else f"{megabytes(reading.total_mb)} in all")
     reserved_mb = engine.dispatcher.reserved_mb(reading.device)
-    return _meter(title, facts, parts, f"{megabytes(reserved_mb)} reserved" if reserved_mb else "")
+    note = f"{megabytes(reserved_mb)} reserved" if reserved_mb else ""
+    return _meter(title, facts, parts, note, least_mb=reading.total_mb or reserved_mb)
 
 
-def _meter(title: str, facts: list[str], parts: list[_Part], note: str = "") -> str:
+def _meter(title: str, facts: list[str], parts: list[_Part], note: str = "", least_mb: float = 0) -> str:
     known = [(escape(name), mb, colour) for name, mb, colour in parts if mb is not None]
-    total_mb = sum(mb for _, mb, _ in known) or 1
+    total_mb = max(least_mb, sum(mb for _, mb, _ in known)) or 1
     bar = "".join(
         f'<i style="width:{100 * mb / total_mb:.2f}%;background:{colour}" title="{name}"></i>'
         for name, mb, colour in known

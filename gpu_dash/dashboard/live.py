@@ -17,6 +17,7 @@ from . import devices, markup
 from .labels import DASH, megabytes, seconds
 
 _MOST_ROWS = 50
+_SLOW_WRITE_S = 3
 _STATES = {
     "waiting": "waiting for a slot",
     "starting": "starting",
@@ -116,6 +117,8 @@ def _storage(history: History, maintainer: bool) -> str:
     problems = [local.problem, *([archiver.problem, *archiver.warnings] if archiver else [])]
     if local.set_aside:
         problems.append(f"A damaged store was set aside in {local.path.parent}: {local.set_aside[-1]}.")
+    if (waited_s := time.monotonic() - (history.writing_since or math.inf)) > _SLOW_WRITE_S:
+        problems.append(f"{local.path} has kept a write waiting for {waited_s:,.0f} s. Calls wait in memory.")
     if not maintainer and any(problems):
         problems = ["History has a problem, which maintainers can read here."]
     if history.dropped:

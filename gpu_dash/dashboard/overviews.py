@@ -81,8 +81,11 @@ class Overviews:
         fresh_s = max(fresh_s, _QUIET_FRESH_S if kept.revision == self._past.revision else 0)
         return kept if now < kept.made_at + fresh_s - _JITTER_S else None
 
-    def get(self, span: str, function: str | None) -> Overview | None:
-        """While the disk hangs, one viewer waits for it, and the rest get what there is."""
+    def latest(self, span: str, function: str | None) -> Overview | None:
+        return self._kept.get((span, function))
+
+    def draw(self, span: str, function: str | None) -> None:
+        """While the disk hangs, one thread waits for it, and the rest give up."""
         key = span, function
         if self.fresh(*key) is None and self._drawing.acquire(timeout=0 if key in self._kept else _WAIT_S):
             try:
@@ -93,7 +96,6 @@ class Overviews:
                     self._kept[key] = drawn
             finally:
                 self._drawing.release()
-        return self._kept.get(key)
 
     def _draw(self, span: str, function: str | None) -> Overview:
         made_at, revision, store = time.monotonic(), self._past.revision, self._past.store()

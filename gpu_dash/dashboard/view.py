@@ -12,9 +12,10 @@ from ..history import export
 from ..insights import summaries
 from . import markup, sign_in
 from .access import Access, Role
-from .overviews import RANGES, Overviews, Past, with_text
+from .overviews import RANGES, Overview, Overviews, Past, with_text
 
 _LIVE_FRESH_S = 0.95
+_DRAWING_WAIT_S = 2.0
 
 
 class Present(NamedTuple):
@@ -51,7 +52,7 @@ class View:
             answer["cancelled"] = self._present.cancel(asked["cancel"])
             self._live.clear()
         overviews = self._overviews
-        overview = overviews.fresh(span, function) or await asyncio.to_thread(overviews.get, span, function)
+        overview = overviews.fresh(span, function) or await self._drawn(span, function)
         answer["panels"] = await self._live_panels(maintainer)
         if overview is not None and (version := f"{overview.version} {role.value}") != asked.get("have"):
             answer["panels"] = answer["panels"] | overview.panels[maintainer]
@@ -61,6 +62,12 @@ class View:
                 "failures": markup.empty("History cannot be read right now.")
             }
         return answer | {"now": time.time(), "function": function}
+
+    async def _drawn(self, span: str, function: str | None) -> Overview | None:
+        """The verdict must not wait for a slow disk. The drawing goes on, for a later poll to find."""
+        drawing = asyncio.get_running_loop().run_in_executor(None, self._overviews.draw, span, function)
+        await asyncio.wait([drawing], timeout=_DRAWING_WAIT_S)
+        return self._overviews.latest(span, function)
 
     async def _live_panels(self, maintainer: bool) -> dict[str, str]:
         now, (made_at, panels) = time.monotonic(), self._live.get(maintainer, (-math.inf, {}))

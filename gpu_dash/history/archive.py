@@ -6,12 +6,14 @@ been read back. Two processes that merge the same files make duplicates, which t
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import itertools
 import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from . import segments
 from .rows import DAY_S, KEPT_S, Batch, Level, StoredCall
@@ -36,7 +38,6 @@ class Archive:
         self.folder = folder
         self.notes: dict[str, str] = {}
         self._newer: set[str] = set()
-        self._merged: dict[Path, list[Segment]] = {}
 
     def _ours(self) -> list[Segment]:
         listed = segments.listed(self.folder)
@@ -63,12 +64,15 @@ class Archive:
     def send(self, store: Store) -> None:
         """Write all that the archive lacks."""
         held = store.segments()
-        if held and held.isdisjoint(os.listdir(self.folder)):
-            store.forget_archive()  # This is another folder, or one that has been emptied.
+        names = os.listdir(self.folder)
+        is_another = held and held.isdisjoint(names)  # Or it has been emptied.
+        if is_another or (SET_ASIDE in names and held.intersection(os.listdir(self.folder / SET_ASIDE))):
+            store.forget_archive()
         while any(batch := store.unarchived(ROWS_IN_A_SEGMENT)):
-            name = segments.write(self.folder, batch).name
-            store.mark_archived(batch)
-            store.note_segments(held=[name])
+            for part in _by_day(batch):
+                name = segments.write(self.folder, part).name
+                store.mark_archived(part)
+                store.note_segments(held=[name])
             if max(map(len, batch)) < ROWS_IN_A_SEGMENT:
                 break
 
@@ -113,7 +117,6 @@ class Archive:
 
     def tidy(self, store: Store, before: float, most_bytes: float, now: float) -> Iterator[None]:
         """Delete what is too old or too much, and merge small segments. It yields between files."""
-        self._delete_merged()
         kept: list[Segment] = []
         total = 0
         for segment in reversed(self._ours()):
@@ -134,20 +137,26 @@ class Archive:
             if (batch := self._read(segment)) is not None:
                 batches[segment] = batch
             yield
-        if len(batches) > 1:
+        if len(batches) > 1 and all(part.path.exists() for part in batches):  # Or another has just done it.
             path = segments.write(self.folder, _joined(list(batches.values()), now))
-            self._merged[path] = list(batches)
-            if store.segments() >= {segment.name for segment in batches}:
+            if store.segments() >= {part.name for part in batches}:
                 store.note_segments(held=[path.name])
-
-    def _delete_merged(self) -> None:
-        """A round later than the merge, since a bucket uploads in its own time."""
-        while self._merged:
-            path, parts = self._merged.popitem()
             with contextlib.suppress(FileNotFoundError, segments.Damaged):
                 segments.read(path)
-                for part in parts:
+                for part in batches:
                     part.path.unlink(missing_ok=True)
+
+
+def _by_day(batch: Batch) -> Iterator[Batch]:
+    """A segment is kept for as long as its newest row, so it must not hold much older ones."""
+    days: dict[float, tuple[list[Any], list[Any], list[Any]]] = collections.defaultdict(lambda: ([], [], []))
+    for call in batch.calls:
+        days[call.started_at // DAY_S][0].append(call)
+    for level in batch.levels:
+        days[level.at // DAY_S][1].append(level)
+    for at in batch.starts:
+        days[at // DAY_S][2].append(at)
+    return map(Batch._make, days.values())
 
 
 def _crowds(kept: list[Segment], now: float) -> Iterator[list[Segment]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import random
 import sqlite3
 import threading
 import time
@@ -19,7 +20,9 @@ from .local import Local
 from .rows import Batch, StoredCall
 
 SYNC_EVERY_S = 50.0
-"""Under a minute, to leave time for the writing."""
+"""At most. It is under a minute, to leave time for the writing."""
+_chance = random.Random()
+"""Replicas that kept in step would merge the same segments again and again."""
 
 log = logging.getLogger("gpu_dash")
 
@@ -61,8 +64,9 @@ class Archiver:
             self._closing.wait(self._send_at - time.monotonic())
 
     def sync(self) -> None:
-        problem = self._attempt(self._send)
-        problem = self._attempt(self._take_in) or problem or self._attempt(self._tidy)
+        # Each step is tried whatever came of the last: tidying is what frees a full archive.
+        problems = [self._attempt(step) for step in (self._send, self._take_in, self._tidy)]
+        problem = next(filter(None, problems), None)
         self.left_to_restore = 0
         warnings = self._archive.warnings()
         for news in [problem, *warnings]:
@@ -88,7 +92,7 @@ class Archiver:
 
     def _send(self) -> None:
         with self._sending:
-            self._send_at = time.monotonic() + SYNC_EVERY_S
+            self._send_at = time.monotonic() + SYNC_EVERY_S * _chance.uniform(0.8, 1)
             began = time.time()
             if (
                 not self._folder_seen

@@ -14,7 +14,6 @@ from . import schema
 from .store import Store
 
 RETRY_S = 10.0
-_MOVED_AT_ONCE = 5000
 
 log = logging.getLogger("gpu_dash")
 
@@ -69,8 +68,7 @@ class Local:
         else:
             with contextlib.suppress(sqlite3.Error):
                 rescued = Store(None)
-                old.forget_archive()
-                _move(old, rescued)
+                old.move_into(rescued)
                 self._store = rescued
         old.close()
 
@@ -80,8 +78,7 @@ class Local:
                 store = self._open_file()
                 on_failure.callback(store.close)
                 if in_memory is not None:
-                    in_memory.forget_archive()
-                    _move(in_memory, store)
+                    in_memory.move_into(store)
                     in_memory.close()
                 on_failure.pop_all()
         except (sqlite3.Error, OSError) as error:
@@ -115,9 +112,3 @@ class Local:
             with contextlib.suppress(FileNotFoundError):
                 os.rename(f"{self.path}{suffix}", f"{aside}{suffix}")
         log.warning("%s is damaged (%s). It is now %s, and a new one is begun.", self.path, why, aside.name)
-
-
-def _move(source: Store, target: Store) -> None:
-    while any(batch := source.unarchived(_MOVED_AT_ONCE)):
-        target.add(batch)
-        source.mark_archived(batch)

@@ -26,6 +26,7 @@ IDLE_SAMPLE_S = 15.0
 PRUNE_EVERY_S = 30.0
 _RECENT = 1000
 _BUFFER = 20_000
+_PROBE = 100
 _MOST_BYTES_IN_MEMORY = 32 * 2**20
 
 log = logging.getLogger("gpu_dash")
@@ -39,6 +40,7 @@ class History:
         """Records that were made but will never be stored."""
         self.revision = 0
         """Goes up with each record."""
+        self.writing_since: float | None = None
         self.disk_mb: tuple[float, float] | None = None
         """Used and total, of the disk that holds the home folder."""
         path, folder = places.of(settings, environment.is_emulated())
@@ -110,12 +112,10 @@ class History:
         self._write([])
         return self.local.store()
 
-    def save(self, wait_s: float) -> None:
-        """Write the store and the archive now. A thread does it, so that a hung disk can be left behind."""
+    def save(self) -> None:
+        """Write the store and the archive now. This waits for both disks."""
         if self._thread is not None and not self._closing.is_set():
-            saving = threading.Thread(target=self._save, name="gpu-dash-save", daemon=True)
-            saving.start()
-            saving.join(wait_s)
+            self._save()
 
     def close(self, wait_s: float = 5) -> None:
         self._closing.set()
@@ -173,14 +173,37 @@ class History:
 
     def _write(self, samples: list[Sample]) -> None:
         with self._writing:
-            waiting = [self._unwritten.popleft() for _ in range(len(self._unwritten))]
-            batch = Batch(self._as_stored(waiting), levels_of(samples), self._starts)
-            if any(batch) and self._attempt(lambda store: store.add(batch)):
-                self._starts = []
-                if self.local.on_disk:
-                    self.local.report(None)
-            else:
-                self._unwritten.extendleft(reversed(waiting))
+            self.writing_since = time.monotonic()
+            try:
+                # A disk that has failed is tried with a few calls first, as the backlog is costly to prepare.
+                is_probed = self.local.on_disk and self.local.problem is not None
+                if not is_probed or self._write_some(_PROBE, samples):
+                    self._write_some(_BUFFER, samples)
+            finally:
+                self.writing_since = None
+
+    def _write_some(self, most: int, samples: list[Sample]) -> bool:
+        waiting = [self._unwritten.popleft() for _ in range(min(most, len(self._unwritten)))]
+        batch = Batch(self._as_stored(waiting), levels_of(samples), self._starts)
+        if not (any(batch) and self._attempt(lambda store: self._add(store, batch))):
+            self._unwritten.extendleft(reversed(waiting))
+            return False
+        self._starts = []
+        if self.local.on_disk:
+            self.local.report(None)
+        return True
+
+    def _add(self, store: Store, batch: Batch) -> None:
+        """A call with a value that SQLite cannot hold must not keep all later ones out."""
+        try:
+            store.add(batch)
+        except (OverflowError, ValueError):
+            store.add(batch._replace(calls=()))
+            for call in batch.calls:
+                try:
+                    store.add(Batch([call]))
+                except (OverflowError, ValueError):
+                    self.dropped += 1
 
     def _prune(self, store: Store) -> None:
         with contextlib.suppress(OSError):

@@ -35,6 +35,9 @@ def taken(path: Path, folder: Path | None) -> Iterator[Snapshot]:
         except (sqlite3.Error, OSError) as error:
             problems.append(f"{path} cannot be read: {error}.")
             store = Store(Path(scratch, "new.sqlite3"))
+        if folder is not None and store.horizon():  # It would refuse what only the archive still has.
+            with contextlib.closing(store) as trimmed:
+                trimmed.move_into(store := Store(Path(scratch, "whole.sqlite3")))
         with contextlib.closing(store):
             if folder is not None:
                 archive = Archive(folder)

@@ -11,19 +11,20 @@ import itertools
 import json
 import sqlite3
 import struct
-import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from . import rollups, schema
+from .gates import Gate
 from .rollups import Tally
 from .rows import KEPT_S, Batch, Level, StoredCall, slots
 
 _MOST_VALUES = 32_766 if sqlite3.sqlite_version_info >= (3, 32) else 999
 _ROWS_AT_ONCE = 200
-_DROPPED_AT_ONCE = 20_000
+_MOVED_AT_ONCE = 1000
+_DROPPED_AT_ONCE = 5000
 _COLUMNS = ", ".join(StoredCall._fields)
 _LISTED = "(SELECT value FROM json_each(:list))"
 
@@ -42,8 +43,9 @@ class Store:
     def __init__(self, path: Path | None) -> None:
         self.damage: str | None = None
         """Set once any statement has found the file damaged."""
-        self._lock = threading.RLock()
-        self._db = schema.connect(path)
+        self._lock = Gate()
+        with self._lock:
+            self._db = schema.connect(path)
 
     def close(self) -> None:
         with self._lock:
@@ -112,11 +114,11 @@ class Store:
 
     # Writing
 
-    def add(self, batch: Batch, archived: bool = False, now: float | None = None) -> None:
-        """`archived` says that the batch comes from the archive."""
-        now = time.time() if now is None else now
+    def add(self, batch: Batch, archived: bool = False, is_new: bool = True) -> None:
+        """A batch that is from the archive, or is not new, may hold calls that were dropped here."""
+        now = time.time()
         with self._using(writes=True):
-            horizon = self.horizon() if archived else -1
+            horizon = self.horizon() if archived or not is_new else -1
             calls = {call.id: call for call in batch.calls if call.started_at > horizon}
             if calls:
                 for (known,) in self.table("id", f"calls WHERE id IN {_LISTED}", list=json.dumps([*calls])):
@@ -161,16 +163,25 @@ class Store:
                 groups[slot + cause] = groups.get(slot + cause, (0,))[0] + 1, call.started_at, call.id
         self._insert("INSERT INTO failures", [key + last for key, last in groups.items()], _MORE_FAILURES)
 
+    def move_into(self, target: Store) -> None:
+        """This store is of no more use afterwards."""
+        self.forget_archive()
+        while any(batch := self.unarchived(_MOVED_AT_ONCE)):
+            target.add(batch, is_new=False)
+            self.mark_archived(batch)
+
     def prune(self, before: float, most_bytes: float, now: float) -> None:
         """Drop what is older than `before`, and then the oldest calls until the store fits."""
         while self._drop_oldest(before, _DROPPED_AT_ONCE):
             pass
-        while (size := self.size_bytes()) > most_bytes:
+        self._drop_slots(before, now)
+        while self.size_bytes() > most_bytes:
             ((calls,),) = self.query("SELECT count(*) FROM calls")
-            if not self._drop_oldest(
-                now, min(_DROPPED_AT_ONCE, 1 + int(calls * (1 - 0.9 * most_bytes / size)))
-            ):
+            if not self._drop_oldest(now, min(_DROPPED_AT_ONCE, 1 + calls // 10)):
                 break
+            self._drop_slots(before, now)
+
+    def _drop_slots(self, before: float, now: float) -> None:
         before = max(before, min(now, self.horizon()))
         with self._using(writes=True) as database:
             database.execute("DELETE FROM starts WHERE at < ?", (before,))

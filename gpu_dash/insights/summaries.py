@@ -45,12 +45,12 @@ class Window(NamedTuple):
 
 
 def window(store: Store, span_s: float, now: float) -> Window:
-    """The last `span_s` seconds, less the empty stretch before a young history began."""
+    """At least the last `span_s` seconds, less the empty stretch before a young history began."""
     (firsts,) = store.query("SELECT (SELECT min(started_at) FROM calls), (SELECT min(at) FROM starts)")
     age_s = now - min((at for at in firsts if at is not None), default=now)
     shown_s = min(span_s, max(age_s, _SHORTEST_S))
     bar_s = next((step for step in _BARS_S if step * _MOST_BARS >= shown_s), DAY_S)
-    bars = math.ceil(shown_s / bar_s) + (shown_s < span_s)
+    bars = math.ceil(shown_s / bar_s) + 1
     return Window((int(now // bar_s) - bars + 1) * bar_s, bar_s, bars)
 
 

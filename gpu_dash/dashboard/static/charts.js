@@ -111,15 +111,16 @@ function chartsIn(root, plotlyUrl) {
     const isFar = element.figure !== undefined && (bottom < -300 || top > innerHeight + 300);
     if (isFar || (element.figure === figure && element.look === look)) return;
     Object.assign(element, { figure, look });
-    const Plotly = plotlyUrl && (await loadPlotly(plotlyUrl).catch(() => null));
-    if (!Plotly || !figure) {
-      Plotly?.purge(element);
+    (element.legend ??= legendAbove(element)).show(figure ?? { data: [], layout: {} });
+    const Plotly = figure?.data.length && plotlyUrl && (await loadPlotly(plotlyUrl).catch(() => null));
+    if (!Plotly) {
+      if (element.followed) (await loadPlotly(plotlyUrl)).purge(element);
       element.followed = false;
-      element.innerHTML = '<p class="gd-empty">This chart could not be drawn.</p>';
+      const textContent = figure?.layout.meta ?? "This chart could not be drawn.";
+      element.replaceChildren(Object.assign(document.createElement("p"), { className: "gd-empty", textContent }));
       return;
     }
     element.querySelector(".gd-empty")?.remove();
-    (element.legend ??= legendAbove(element)).show(figure);
     await drawChart(Plotly, element, figure, zoom);
     if (!element.followed) followZoom(element);
     if (pointer && element.matches(":hover")) {

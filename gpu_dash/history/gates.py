@@ -1,0 +1,55 @@
+"""A lock around the use of SQLite that a fork waits for.
+
+SQLite has mutexes of its own. If a thread held one at a fork, the worker would hang in any use of SQLite.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+import weakref
+
+_FORK_WAIT_S = 0.5
+"""A thread that has been in SQLite for longer is waiting for a disk, and holds none of its mutexes."""
+
+_gates: weakref.WeakValueDictionary[int, Gate] = weakref.WeakValueDictionary()
+_forking = threading.local()
+
+
+class Gate:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.entered_at: list[float] = []
+        _gates[id(self)] = self
+
+    def __enter__(self) -> None:
+        self.lock.acquire()
+        self.entered_at.append(time.monotonic())
+
+    def __exit__(self, *_: object) -> None:
+        self.entered_at.pop()
+        self.lock.release()
+
+
+def _shut_all() -> None:
+    _forking.shut = []
+    for reference in _gates.valuerefs():
+        if (gate := reference()) is not None:
+            busy_s = time.monotonic() - min(gate.entered_at, default=time.monotonic())
+            if gate.lock.acquire(timeout=max(0, _FORK_WAIT_S - busy_s)):
+                _forking.shut.append(gate)
+
+
+def _open_all() -> None:
+    while _forking.shut:
+        _forking.shut.pop().lock.release()
+
+
+def _forget_parent() -> None:
+    _open_all()
+    _gates.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_shut_all, after_in_parent=_open_all, after_in_child=_forget_parent)
