@@ -127,7 +127,10 @@ def test_zoom_hover_and_a_half_typed_token_outlast_a_refresh(page, launch, manag
     expect(page.get_by_role("button", name="Reset zoom")).to_be_visible()
     zoom = "(chart) => document.querySelector(`[data-chart=${chart}]`).layout.xaxis.range"
     zoomed, hover = page.evaluate(zoom, "calls"), page.locator('[data-chart="calls"] .hoverlayer')
-    page.mouse.move(x, y, steps=5)
+    page.mouse.move(x - 1, y)
+    page.wait_for_timeout(500)  # Plotly throttles hovering.
+    page.mouse.move(x, y)
+    page.wait_for_timeout(500)
     expect(hover).to_contain_text("ok: ")
     hovered = hover.text_content()
 
@@ -137,8 +140,9 @@ def test_zoom_hover_and_a_half_typed_token_outlast_a_refresh(page, launch, manag
     page.wait_for_function(f"{drawn}.find((t) => t.name === 'time limit').y.slice(-2).some(Boolean)")
     page.wait_for_timeout(300)
 
+    expect(hover).to_have_text(hovered)
     assert page.evaluate(zoom, "calls") == zoomed == page.evaluate(zoom, "percentiles")
-    assert hover.text_content() == hovered and page.locator(".gd-failure[open]").count() == 1
+    assert page.locator(".gd-failure[open]").count() == 1
     expect(page.get_by_label("Stats token")).to_have_value("ses")
     page.get_by_role("button", name="Reset zoom").click()
     page.wait_for_function(f"({zoom})('calls')[0] !== {zoomed[0]!r}")
