@@ -36,9 +36,8 @@ class _Handler:
 def precede(first: Callable[[bool], None]) -> None:
     """`first` is told whether the signal is about to end the process. Only the main thread can set this."""
     earlier = signal.getsignal(signal.SIGTERM)
-    if earlier is not None and not isinstance(
-        earlier, _Handler
-    ):  # None is one set in C, which we cannot call.
+    # None stands for a handler that was set in C, which we could not call.
+    if earlier is not None and not isinstance(earlier, _Handler):
         with contextlib.suppress(ValueError):
             signal.signal(signal.SIGTERM, _Handler(first, earlier))
 

@@ -15,7 +15,7 @@ from support.waiting import eventually
 from benchmarks import traffic
 from gpu_dash import GPUResourceManager, Settings, zerogpu_decorator
 from gpu_dash.history import Store, StoredCall, gates, local, recorder
-from gpu_dash.history.rows import DAY_S, RECORD_FIELDS, Batch
+from gpu_dash.history.rows import DAY_S, RECORD_FIELDS, Batch, held_s
 from gpu_dash.insights import summaries
 
 
@@ -196,7 +196,7 @@ def test_roll_ups_count_exactly_and_give_percentiles_within_two_percent(span_s):
         exact = [times[math.ceil(len(times) * percent / 100) - 1] for percent in (50, 95, 99)]
         assert totals.percentiles == pytest.approx(exact, rel=0.02)
         assert totals.highs["peak_memory_mb"] == max(call.peak_memory_mb for call in own)
-        assert totals.sums["gpu_s"] == pytest.approx(sum(call.held_s for call in own))
+        assert totals.sums["gpu_s"] == pytest.approx(sum(held_s(call) for call in own))
 
 
 def test_the_size_cap_counts_the_roll_ups_and_keeps_the_newest_calls():

@@ -12,6 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from ..devices.base import MB, Reading
 from ..engine import Engine
+from ..history.rows import held_s
 from ..insights.health import Word
 from ..records import OUTCOMES, CallRecord
 
@@ -89,7 +90,7 @@ class Exposition:
         if record.peak_memory_mb is not None:
             self._peak.labels(function).observe(record.peak_memory_mb * MB)
         if record.device != "cpu":
-            self._held.labels(function).inc(max(0, record.run_s + (record.startup_s or 0)))
+            self._held.labels(function).inc(max(0, held_s(record)))
             if record.requested_s is not None:
                 self._requested.labels(function).inc(record.requested_s)
 

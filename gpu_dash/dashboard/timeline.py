@@ -6,6 +6,7 @@ import collections
 from typing import Any
 
 from ..history import StoredCall
+from ..history.rows import ended_at
 from ..records import OUTCOMES
 from . import charts, labels
 from .charts import Figure
@@ -33,7 +34,7 @@ def figure(calls: list[StoredCall]) -> Figure:
             ):
                 if until - since >= 0.05:
                     spans[kind].append((since, until, band + offset, about))
-            spans[call.outcome].append((run_at, call.ended_at, band + offset, about))
+            spans[call.outcome].append((run_at, ended_at(call), band + offset, about))
     styles = [("wait", charts.WAIT, 2), ("cold start", charts.COLD, 3)]
     styles += [(outcome, labels.colour(outcome), 6) for outcome in OUTCOMES]
     traces = [_trace(kind, spans[kind], colour, width) for kind, colour, width in styles if kind in spans]
@@ -41,7 +42,7 @@ def figure(calls: list[StoredCall]) -> Figure:
     bands = {"tickvals": list(range(len(names))), "ticktext": [charts.text(name, 18) for name in names]}
     drawn["layout"]["yaxis"] |= bands | {"range": [len(names) - 0.5, -0.5], "zeroline": False}
     if calls:
-        since, until = min(call.started_at for call in calls), max(call.ended_at for call in calls)
+        since, until = min(call.started_at for call in calls), max(ended_at(call) for call in calls)
         margin_s = max(5, (until - since) / 50)
         drawn["layout"]["xaxis"]["range"] = [since - margin_s, until + margin_s]
     return drawn
@@ -55,7 +56,7 @@ def _in_lanes(calls: list[StoredCall]) -> list[tuple[StoredCall, float]]:
         if len(free_at) < _MOST_LANES and all(at > call.started_at for at in free_at):
             free_at.append(0)
         lane = next((n for n, at in enumerate(free_at) if at <= call.started_at), free_at.index(min(free_at)))
-        free_at[lane] = call.ended_at
+        free_at[lane] = ended_at(call)
         lanes.append(lane)
     return [(call, (lane - (len(free_at) - 1) / 2) / 4.5) for call, lane in zip(calls, lanes, strict=True)]
 

@@ -61,7 +61,7 @@ class View:
             answer["panels"] = answer["panels"] | {
                 "failures": markup.empty("History cannot be read right now.")
             }
-        return answer | {"now": time.time(), "function": function}
+        return answer | {"now": time.time()}
 
     async def _drawn(self, span: str, function: str | None) -> Overview | None:
         """The verdict must not wait for a slow disk. The drawing goes on, for a later poll to find."""

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from . import segments
-from .rows import DAY_S, KEPT_S, Batch, Level, StoredCall
+from .rows import DAY_S, Batch, Level, StoredCall
 from .segments import Segment
 from .store import Store
 
@@ -123,9 +123,7 @@ class Archive:
             total += segment.size
             if segment.until >= before and (total <= most_bytes or not kept):
                 kept.append(segment)
-            elif (
-                self._read(segment) is not None
-            ):  # Reading finds one that is newer or damaged, and spares it.
+            elif self._read(segment) is not None:  # One that is newer or damaged is spared.
                 segment.path.unlink(missing_ok=True)
                 yield
         for crowd in _crowds(kept[::-1], now):
@@ -174,7 +172,7 @@ def _joined(batches: list[Batch], now: float) -> Batch:
     calls: dict[str, StoredCall] = {call.id: call for batch in batches for call in batch.calls}
     levels: dict[tuple[object, ...], Level] = {}
     for level in (level for batch in batches for level in batch.levels):
-        if level.at + level.width >= now - KEPT_S[level.width]:
+        if level.is_kept(now):
             other = levels.get(level[:3], level)
             used = [value for value in (level.used_mb, other.used_mb) if value is not None]
             reserved_mb = max(level.reserved_mb, other.reserved_mb)

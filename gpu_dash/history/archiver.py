@@ -101,7 +101,6 @@ class Archiver:
                 self._folder_seen = True
             # A Space keeps nothing that is on its own disk.
             self.is_mounted = not environment.is_space() or self.folder.stat().st_dev != os.stat("/").st_dev
-            os.listdir(self.folder)
             unstored = self._unstored()
             if fresh := [call for call in unstored if call.id not in self._spilled]:
                 segments.write(self.folder, Batch(fresh))

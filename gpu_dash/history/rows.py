@@ -51,14 +51,14 @@ class StoredCall(NamedTuple):
     ) -> StoredCall:
         return cls._make((*_record_values(record), None if time_limit == math.inf else time_limit, memory_mb))
 
-    @property
-    def held_s(self) -> float:
-        """How long it had its device."""
-        return (self.startup_s or 0) + (self.run_s or 0)
 
-    @property
-    def ended_at(self) -> float:
-        return self.started_at + (self.wait_s or 0) + self.held_s
+def held_s(call: CallRecord | StoredCall) -> float:
+    """How long it had its device."""
+    return (call.startup_s or 0) + (call.run_s or 0)
+
+
+def ended_at(call: CallRecord | StoredCall) -> float:
+    return call.started_at + (call.wait_s or 0) + held_s(call)
 
 
 class Sample(NamedTuple):
@@ -76,6 +76,9 @@ class Level(NamedTuple):
     device: str
     used_mb: float | None
     reserved_mb: float
+
+    def is_kept(self, now: float) -> bool:
+        return self.at + self.width >= now - KEPT_S[self.width]
 
 
 class Batch(NamedTuple):

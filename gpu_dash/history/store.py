@@ -126,8 +126,9 @@ class Store:
                 self._insert("INSERT INTO calls", [*calls.values()], last=int(archived))
                 self._add_tallies(rollups.tallies(calls.values(), now))
                 self._add_failures([call for call in calls.values() if call.outcome != "ok"], now)
-            levels = [level for level in batch.levels if level.at + level.width > horizon]
-            levels = [level for level in levels if level.at + level.width >= now - KEPT_S[level.width]]
+            levels = [
+                level for level in batch.levels if level.at + level.width > horizon and level.is_kept(now)
+            ]
             self._insert("INSERT INTO levels", levels, _HIGHER_LEVEL, last=int(archived))
             starts = [(at,) for at in batch.starts if at > horizon]
             self._insert("INSERT OR IGNORE INTO starts", starts, last=int(archived))

@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 
 from ..calls import Call
 from ..devices.base import Reading
+from ..history.rows import ended_at
 from ..records import CallRecord
 
 Word = Literal["healthy", "degraded", "failing", "idle"]
@@ -40,11 +41,11 @@ def judge(
     now: float,
 ) -> Verdict:
     """Records come newest first. `judged` has successes and faults; `latest`, the last call of any kind."""
-    lately = list(itertools.takewhile(lambda record: _ended_at(record) >= now - LATELY_S, judged))
+    lately = list(itertools.takewhile(lambda record: ended_at(record) >= now - LATELY_S, judged))
     overdue = [call for call in calls if _stuck_s(call) >= _OVERDUE_S]
     failing = list(_failing(judged, overdue, slots))
     worries = [*_overdue(overdue), *([] if failing else _faults(lately)), *_ram(ram)]
-    last_success_at = next((_ended_at(record) for record in judged if record.outcome == "ok"), None)
+    last_success_at = next((ended_at(record) for record in judged if record.outcome == "ok"), None)
     if failing or worries:
         return Verdict("failing" if failing else "degraded", " ".join(failing + worries), last_success_at)
     if lately:
@@ -55,17 +56,13 @@ def judge(
                 "The last call succeeded." if good else "The last call failed, which is not yet a pattern."
             )
         return Verdict("healthy", reason, last_success_at)
-    if calls or any(_ended_at(record) >= now - LATELY_S for record in latest):
+    if calls or any(ended_at(record) >= now - LATELY_S for record in latest):
         return Verdict("healthy", "Calls are coming in, and none has failed.", last_success_at)
     return Verdict(
         "idle",
         "No calls in the last 15 minutes." if latest else "No calls since the app started.",
         last_success_at,
     )
-
-
-def _ended_at(record: CallRecord) -> float:
-    return record.started_at + (record.wait_s or 0) + (record.startup_s or 0) + (record.run_s or 0)
 
 
 def _stuck_s(call: Call) -> float:
@@ -79,9 +76,8 @@ def _streak(records: Sequence[CallRecord]) -> list[CallRecord]:
 
 
 def _mostly(faults: Sequence[CallRecord]) -> str:
-    (function, outcome), count = collections.Counter((r.function, r.outcome) for r in faults).most_common(1)[
-        0
-    ]
+    causes = collections.Counter((record.function, record.outcome) for record in faults)
+    (function, outcome), count = causes.most_common(1)[0]
     share = "all" if count == len(faults) else f"{count:,} of them"
     return f"{share} in {function} ({outcome.replace('_', ' ')})"
 
