@@ -41,6 +41,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.speed
 	$(EMULATED) -m benchmarks.speed
 	$(BIN)/python -m benchmarks.tokens
+	$(BIN)/python -m benchmarks.quota
 	$(BIN)/python -m benchmarks.tab
 	$(EMULATED) -m benchmarks.tab
 

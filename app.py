@@ -76,7 +76,7 @@ def julia(size: int, steps: int, device: str) -> Any:
     return colour.clamp(0, 255).byte().cpu().numpy()
 
 
-@zerogpu_decorator(time_limit=20, memory_mb=1024)
+@zerogpu_decorator(time_limit=20, memory_mb=1024, duration="auto")
 def render(size: int = 768, steps: int = 200, *, gpu_context: GPUContext) -> Any:
     """Draw a fractal. Time grows with size and steps, and memory with size."""
     return julia(int(size), int(steps), gpu_context.device)

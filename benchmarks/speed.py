@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 import os
+import random
 import statistics
 import sys
 import time
@@ -12,6 +14,7 @@ from collections.abc import Callable
 
 from gpu_dash import GPUResourceManager, TimeLimitExceeded, environment, zerogpu_decorator
 
+from . import quota, workloads
 from .stress import scratch_manager, spin_for, wait_until
 
 _LIMIT_S = 0.1
@@ -55,6 +58,22 @@ def say(text: str) -> None:
     print(text, file=sys.__stdout__, flush=True)
 
 
+def predictions(manager: GPUResourceManager) -> None:
+    """From a call's arguments to its duration, with a full window of calls learnt."""
+    for name in ("diffusion", "chat"):
+        workload, way = workloads.MADE_UP[name], quota.Auto()
+        quota.replay(workload, way, visitors=40)
+        chance = random.Random(0)
+        inputs = itertools.cycle([workload.draw(chance, 0)[0] for _ in range(100)])
+        sides: dict[str, Callable[[], object]] = {
+            "prediction": lambda way=way, inputs=inputs: way.ask(next(inputs), 0),
+            "call": zerogpu_decorator(nothing, time_limit=30, memory_mb=512, manager=manager),
+        }
+        took = microseconds(sides, calls=2000, rounds=9)
+        one, call = took["prediction"], took["call"]
+        say(f"Prediction, {name}: {one / call:.2f} x a no-op ({one:.0f} against {call:.0f} µs)")
+
+
 def local(manager: GPUResourceManager) -> None:
     from pebble import ProcessPool
 
@@ -70,6 +89,7 @@ def local(manager: GPUResourceManager) -> None:
     for runner in ("thread", "process"):
         ratio = took[runner] / took["pebble"]
         say(f"No-op, {runner}: {ratio:.2f} x pebble ({took[runner]:.0f} against {took['pebble']:.0f} µs)")
+    predictions(manager)
     say(f"Released after the limit, thread, loop: {lateness(manager, lambda: spin_for(9), False)}")
     say(f"Released after the limit, thread, sleep: {lateness(manager, lambda: time.sleep(0.3), False)}")
     workers("process", manager)

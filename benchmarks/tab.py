@@ -17,6 +17,7 @@ from gpu_dash import GPUResourceManager, environment, stats_tab, zerogpu_decorat
 from gpu_dash.dashboard import live
 from gpu_dash.dashboard.access import Access
 from gpu_dash.dashboard.overviews import RANGES, Overviews
+from gpu_dash.dashboard.savings import Adviser
 from gpu_dash.dashboard.view import Present, View
 from gpu_dash.history import Store, segments
 from gpu_dash.history.archive import Archive
@@ -35,7 +36,7 @@ def view_of(manager: GPUResourceManager) -> View:
     """A new one has drawn nothing yet."""
     engine = manager._engine
     present = Present(lambda maintainer: live.panels(engine, maintainer, None), manager.cancel)
-    overviews = Overviews(engine.history, engine.declared, lambda: True)
+    overviews = Overviews(engine.history, engine.declared, lambda: True, Adviser(engine.app, engine.learners))
     return View(Access(engine.settings), engine.history, overviews, present)
 
 

@@ -60,6 +60,10 @@ def call(call_id: str, at: float, chance: random.Random) -> StoredCall:
         traceback=frames if raised else None,
         time_limit_s=60.0,
         memory_limit_mb=1024.0 * math.ceil(usual_mb * 1.2 / 1024),
+        setup="0123456789",
+        duration_kind="fixed",
+        duration_scale=1.5,
+        queue_size=32,
     )
 
 

@@ -90,6 +90,16 @@ def _task_of(queue: Any, event_id: str) -> Any:
     return next((t for t in reversed(list(queue._asyncio_tasks)) if t.get_name().endswith(event_id)), None)
 
 
+def queue_size(blocks: Any = None) -> int | None:
+    """How many events may wait, in this app or in that of the request. `None` for any number."""
+    try:
+        size = (blocks or _local("blocks", "advice on the queue"))._queue.max_size
+    except AttributeError:
+        warn_missing("Queue.max_size", "advice on the queue")
+        return None
+    return size if isinstance(size, int) and 0 < size < 2**31 else None
+
+
 def warn_visitor(title: str, text: str) -> None:
     if _local("event_id", "toasts") is not None:
         sys.modules["gradio"].Warning(text, title=title)
@@ -161,19 +171,19 @@ def unlisted(listener: Callable[..., Any]) -> dict[str, Any]:
     return {"show_api": False}
 
 
-def on_launch(blocks: Any, callback: Callable[[str | None], None]) -> None:
-    """Call back with the app's URL once it is served, or with `None` if that cannot be known."""
+def on_launch(blocks: Any, callback: Callable[[Any], None]) -> None:
+    """Call back with the Blocks that is served, once it is; or at once, if that cannot be known."""
     events = getattr(blocks, "extra_startup_events", None)
     if events is None:
         warn_missing("Blocks.extra_startup_events", "the app's address in the Stats link")
-        callback(None)
+        callback(blocks)
         return
 
     async def launched() -> None:
         # Blocks that are rendered into others pass their events up, and only the outermost is launched.
         every = private_name("gradio", "Blocks.get_instances", "the app's address in the Stats link")
         apps = [app for app in (every() if every else [blocks]) if launched in app.extra_startup_events]
-        callback(next((app.local_url for app in apps if app.local_url), None))
+        callback(next((app for app in apps if app.local_url), blocks))
 
     events.append(launched)
 

@@ -192,6 +192,16 @@ def requested_seconds(duration_s: int | None, size: str | None) -> int | None:
     return seconds
 
 
+def duration_scale(size: str | None) -> float | None:
+    seconds = requested_seconds(10_000, size)
+    return None if seconds is None else seconds / 10_000
+
+
+def card() -> str:
+    config = private_name("spaces.zero.config", "get_config", "relearning durations on a new card")
+    return "" if config is None else str(config().get("model"))
+
+
 _REFUSALS: tuple[tuple[str, Outcome], ...] = (
     # The first match wins: a queue timeout without a visitor token carries the quota title.
     ("No GPU was available", "no_gpu"),

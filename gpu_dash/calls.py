@@ -14,7 +14,7 @@ from . import failures
 from .failures import Failure
 from .mailboxes import Mailbox
 from .records import CallRecord, Outcome, Source
-from .status import Status, Terms
+from .status import Conditions, Status, Terms
 
 log = logging.getLogger("gpu_dash")
 
@@ -41,6 +41,7 @@ class Item(NamedTuple):
 
 
 _ROUSE = Item(None)
+_NO_CONDITIONS = Conditions()
 
 
 class Ending(NamedTuple):
@@ -57,7 +58,7 @@ class Call:
     since the garbage collector can close a stream on any thread, at any point.
     """
 
-    def __init__(self, terms: Terms, source: Source, keep: Callable[[CallRecord, Terms], None]) -> None:
+    def __init__(self, terms: Terms, source: Source, keep: Callable[[CallRecord, Terms, Any], None]) -> None:
         self.id = f"{next(_ids):016x}"
         self.terms = terms
         self.source = source
@@ -67,6 +68,8 @@ class Call:
         self.admitted = False
         self.size: str | None = None
         self.requested_s: int | None = None
+        self.conditions = _NO_CONDITIONS
+        self.on_record: Callable[[CallRecord], None] | None = None
         self.in_worker = False
         self.instead: Callable[[], None] | None = None
         """Starts the work on the CPU, if that is what should happen when no GPU can be had."""
@@ -120,7 +123,12 @@ class Call:
         self.instead = None
         if ending.failure is not None and not self.status.stopping:
             self.status.cancelled_at = time.monotonic()
-        self._keep(self.record, self.terms)
+        status = self.status
+        self._keep(
+            self.record, self.terms, (*self.conditions, status.loaded_mb, status.total_mb, status.kept_mb)
+        )
+        if self.on_record is not None:
+            self.on_record(self.record)
         self._ending = ending
         self._inbox.put(None)
         self.resume.put(None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import io
+import json
 import os
 import signal
 import sys
@@ -14,10 +15,12 @@ from importlib import metadata
 from typing import TypeVar
 
 from . import quantities
-from .emulator.quota import TIERS
 from .emulator.scheduler import Rules
 from .errors import GPUDashError
 from .history import export, places, snapshot
+from .insights import advice
+from .insights.advice.items import printable
+from .quota import TIERS
 from .settings import Settings
 
 T = TypeVar("T")
@@ -33,6 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     _add_export(commands.add_parser("export", help=about, description=about))
     about = "Show the stored history in the Stats tab, with no app running."
     _add_serve(commands.add_parser("serve", help=about, description=about))
+    about = "Say what to change so that visitors get more runs and fewer failures, by the stored history."
+    _add_advise(commands.add_parser("advise", help=about, description=about))
     arguments = parser.parse_args(argv)
     try:
         status: int = arguments.run(arguments)
@@ -167,3 +172,28 @@ def _serve(arguments: argparse.Namespace) -> int:
     with _history(arguments) as (settings, taken):
         serve(taken, settings, arguments.host, arguments.port)
     return 0
+
+
+def _add_advise(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="write JSON")
+    _add_history_options(parser)
+    parser.set_defaults(run=_advise)
+
+
+def _advise(arguments: argparse.Namespace) -> int:
+    with _history(arguments) as (settings, taken):
+        report = advice.report(taken.store, advice.App(settings, places.is_durable(settings)))
+    if arguments.emulated:
+        report.notes.append("These calls ran on the emulator, so their times and memory are not a GPU's.")
+    if arguments.json:
+        print(
+            json.dumps(
+                {"advice": [item.as_json() for item in report.advice], "notes": report.notes}, indent=2
+            )
+        )
+    else:
+        parts = [*(item.as_text() for item in report.advice), *map(printable, report.notes)]
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        print("\n\n".join(parts) or "The calls so far suggest no change.")
+    return 1 if taken.problems else 0

@@ -75,7 +75,8 @@ def zerogpu_decorator(
         priority: Order among waiting calls, and which default limits apply.
         time_limit: Seconds that the function may run, without waiting and cold start. `math.inf` for none.
         memory_mb: Working memory on top of what was loaded before the call: VRAM on a GPU, RAM on a CPU.
-        duration: The ZeroGPU reservation, or a callable that works it out from the same arguments.
+        duration: The ZeroGPU reservation, or a callable that works it out from the same arguments, or "auto"
+            to learn it from the calls so far.
         size: The ZeroGPU size, as for `spaces.GPU`.
         check: Is given the same arguments before any GPU is asked for, and raises to reject them.
         fallback: Is given the same arguments, on the CPU, when no GPU can be had. It needs its own weights.

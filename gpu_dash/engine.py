@@ -11,21 +11,24 @@ import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
-from . import _gradio, environment, sigterm
+from . import _gradio, _spaces, environment, sigterm
 from .calls import Call
 from .devices import host, inventory
 from .devices.base import Reading
 from .dispatcher import Dispatcher
+from .durations.learner import Learner
+from .durations.learning import Learning
 from .history import History, Sample
-from .insights import health
+from .insights import advice, health
 from .runners import container
 from .settings import Settings
-from .status import Terms
+from .status import Plan, Terms
 
 _DEFAULT_SLOTS = 3
 _EXIT_WAIT_S = 1.0
 _SAVE_WAIT_S = 4.0
 _MOST_DECLARED = 200
+
 
 T = TypeVar("T")
 
@@ -42,6 +45,8 @@ class Engine:
         self._enable_gpu = enable_gpu
         self.declared: dict[str, Terms] = {}
         """The limits of each decorated function, by name."""
+        self._plans: dict[str, Callable[[], Plan | None]] = {}
+        self.queue_size: int | None = None
         self._reset()
         _engines.add(self)
         if settings.archive_dir is not None and not settings.disable:
@@ -53,7 +58,10 @@ class Engine:
         self._gpus: tuple[str, ...] = ()
         self._counting = threading.Lock()
         self.total_requests = 0
-        self.history = History(self.settings, _weakly(self.samples))
+        self._card = ""
+        self._unannounced = threading.Lock()
+        self.learning = Learning()
+        self.history = History(self.settings, _weakly(self.samples), self.learning.catch_up)
 
     @property
     def dispatcher(self) -> Dispatcher:
@@ -62,6 +70,7 @@ class Engine:
                 if self._dispatcher is None:
                     readings = self._read_devices([])
                     self._gpus = tuple(r.device for r in readings if r.device != "cpu")
+                    self._card = _spaces.card() if self.on_zerogpu else readings[0].name
                     slots = self.max_concurrent or math.inf, self.max_concurrent or _DEFAULT_SLOTS
                     self._dispatcher = Dispatcher(readings, *slots, self.settings.max_waiting)
                     if not self.settings.disable:
@@ -76,9 +85,42 @@ class Engine:
     def default_device(self) -> str:
         return self.gpus[0] if self.gpus else "cpu"
 
-    def declare(self, terms: Terms) -> None:
+    @property
+    def card(self) -> str:
+        """The model of the default device."""
+        return self._card if self.dispatcher else ""
+
+    def declare(self, terms: Terms, plan: Callable[[], Plan]) -> None:
         if len(self.declared) < _MOST_DECLARED or terms.name in self.declared:
-            self.declared[terms.name] = terms
+            self.declared[terms.name], self._plans[terms.name] = terms, _weakly(plan)
+
+    def app(self) -> advice.App:
+        """What this process knows that the store may not."""
+        plans, archiver = self._current_plans(), self.history.archiver
+        functions = {
+            name: plan and advice.Declared(self.declared[name], plan) for name, plan in plans.items()
+        }
+        is_durable = archiver.is_mounted if archiver else not environment.is_space()
+        return advice.App(self.settings, is_durable, functions, self.queue_size if self.on_zerogpu else None)
+
+    def learners(self) -> dict[str, Learner]:
+        """Of the functions that have `duration="auto"`."""
+        conditions = {name: plan.conditions for name, plan in self._current_plans().items() if plan}
+        return {
+            name: self.learning.of(name, own.setup or "")
+            for name, own in conditions.items()
+            if own.duration_kind == "auto"
+        }
+
+    def _current_plans(self) -> dict[str, Plan | None]:
+        """`None` for a function that was decorated for one request, and is gone."""
+        return {name: planner() for name, planner in self._plans.copy().items()}
+
+    def announce(self, queue_size: int | None) -> None:
+        """The app is being served. The first time, log the advice."""
+        self.queue_size = queue_size
+        if not self.settings.disable and self._unannounced.acquire(blocking=False):
+            advice.log_soon(self.history, self.app)
 
     def start(self) -> None:
         """Start the threads that work in the background, if they have not been."""

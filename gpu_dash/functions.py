@@ -31,6 +31,7 @@ class Function:
             self._signature = None
         parameters = [] if self._signature is None else list(self._signature.parameters.values())
         self._visible = [p for p in parameters if p.name != PARAMETER]
+        self.defaults = {p.name: p.default for p in self._visible if p.default is not p.empty}
         self._context = next((p for p in parameters if p.name == PARAMETER), None)
         self._position = parameters.index(self._context) if self._context else 0
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from . import quantities
 from .errors import SettingsError
@@ -17,7 +17,7 @@ from .settings import Settings
 T = TypeVar("T")
 
 Seconds = float | timedelta
-Duration = Seconds | Callable[..., Seconds | None]
+Duration = Seconds | Callable[..., Seconds | None] | Literal["auto"]
 
 _COLD_START_S = 10
 _LONGEST_S = 86_399
@@ -44,6 +44,15 @@ def duration(value: object) -> int:
     if seconds == math.inf:
         raise ValueError("must be finite")
     return min(math.ceil(seconds), _LONGEST_S)
+
+
+def _duration_option(value: object) -> object:
+    if callable(value) or (isinstance(value, str) and value == "auto"):
+        return value
+    try:
+        return duration(value)
+    except ValueError as error:
+        raise ValueError(f'{error}, or a function, or "auto"') from None
 
 
 def _size(value: object) -> str:
@@ -92,7 +101,7 @@ class Options:
     priority: Priority
     time_limit: float | None
     memory_mb: float | None
-    duration: int | Callable[..., Seconds | None] | None
+    duration: int | Callable[..., Seconds | None] | Literal["auto"] | None
     size: str | None
     check: Callable[..., Any] | None
     fallback: Callable[..., Any] | None
@@ -104,7 +113,7 @@ class Options:
         readers: dict[str, Callable[[Any], Any]] = {
             "time_limit": quantities.seconds,
             "memory_mb": quantities.megabytes,
-            "duration": lambda value: value if callable(value) else duration(value),
+            "duration": _duration_option,
             "size": _size,
             "check": _check,
             "fallback": _function,

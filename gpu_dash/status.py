@@ -20,6 +20,30 @@ class Terms(NamedTuple):
     memory_advice: str = "Raise it with memory_mb=… on the decorator."
 
 
+class Conditions(NamedTuple):
+    """How a call was asked for. Advice and `duration="auto"` need more than its record has."""
+
+    setup: str | None = None
+    """Stands for the function's code, the card and the size."""
+    duration_kind: str | None = None
+    """`default`, `fixed`, `callable` or `auto`."""
+    duration_scale: float | None = None
+    """What ZeroGPU's client multiplies a duration by."""
+    queue_size: int | None = None
+    """How many events Gradio's queue holds, if it has a bound."""
+    figures: str | None = None
+    predicted_s: float | None = None
+
+
+class Plan(NamedTuple):
+    """What is known of a function's reservations before any call."""
+
+    conditions: Conditions
+    size: str | None
+    requested_s: int | None
+    """By a call whose arguments make no difference. `None` off ZeroGPU, or if they always do."""
+
+
 class Status:
     """Times are from `time.monotonic`, which a process shares with those that it forks.
 
@@ -39,6 +63,8 @@ class Status:
     loaded_mb: float | None = None
     """What the device held before the call."""
     total_mb: float | None = None
+    kept_mb: float | None = None
+    """The least of what the call still held at its end, and of the growth since the function's last call."""
 
     _failure: Failure | None = None
 

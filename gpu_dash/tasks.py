@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import time
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from .engine import Engine
 from .errors import SettingsError
 from .functions import Args, Function, Kwargs
 from .options import Options
+from .reservations import Reservations
 from .runners import fallback, watchdog
 from .runners.base import Job, Refused, Runner, Start
 from .runners.process import ProcessRunner
@@ -25,8 +25,6 @@ from .status import Status, Terms
 
 _MAX_NAME = 200
 
-log = logging.getLogger("gpu_dash")
-
 
 class Task:
     def __init__(self, function: Function, given: Options, engine: Engine) -> None:
@@ -35,13 +33,13 @@ class Task:
         self._name = failures.clip((given.name or function.name)[:_MAX_NAME])
         self._options = given
         self._engine = engine
-        self._duration = Function(given.duration) if callable(given.duration) else None
+        self._reservations = Reservations(self._name, function, given, engine)
         self._check = None if given.check is None else Function(given.check)
         self._fallback = None if given.fallback is None else self._fallback_runner(Function(given.fallback))
         self._runner = self._choose_runner()
         fixed_s = given.duration if isinstance(given.duration, int) else None
         limits = given.limit_s(engine.settings, fixed_s), given.limit_mb(engine.settings)
-        engine.declare(Terms(self._name, given.priority, "", *limits))
+        engine.declare(Terms(self._name, given.priority, "", *limits), self._reservations.plan)
 
     def _choose_runner(self) -> Runner:
         if self._engine.on_zerogpu:
@@ -78,21 +76,25 @@ class Task:
 
     def submit(self, call: Call, args: Args, kwargs: Kwargs) -> None:
         """Have the call run, or settle it. Either way its caller then waits on it."""
-        engine, given = self._engine, self._options
+        engine = self._engine
         try:
             if self._check is not None:
                 self._check.bind(args, kwargs, None)()
         except Exception as error:
             call.settle(Ending(failures.raised(error, "rejected"), error=error))
             return
-        self._stop_with_visitor(call)
+        event = _gradio.current_event()
+        if event is not None:
+            self._stop_with_visitor(call, event)
         if call.settled:
             return
         try:
-            duration_s = self._duration_s(args, kwargs)
-            if duration_s is not None and not engine.settings.disable:
-                call.terms = call.terms._replace(time_limit=given.limit_s(engine.settings, duration_s))
-            job = Job(call, args, kwargs, given.reservation_s(duration_s), self._finish)
+            queue_size = None if event is None else _gradio.queue_size()
+            if event is not None:
+                engine.announce(queue_size)
+            job = Job(
+                call, args, kwargs, self._reservations.choose(call, args, kwargs, queue_size), self._finish
+            )
             if self._fallback is not None:
                 call.instead = partial(self._fall_back, call, self._fallback.prepare(job))
             start = self._runner.prepare(job)
@@ -115,11 +117,8 @@ class Task:
         wait_s = time.monotonic() - call.made_at + self._engine.settings.max_wait_s
         self._engine.dispatcher.submit(call, start.elsewhere, devices=(FALLBACK_POOL,), wait_s=wait_s)
 
-    def _stop_with_visitor(self, call: Call) -> None:
+    def _stop_with_visitor(self, call: Call, event: _gradio.Event) -> None:
         """Gradio's Stop only abandons the thread of a plain function, so we have to notice it ourselves."""
-        event = _gradio.current_event()
-        if event is None:
-            return
 
         def check(now: float) -> float:
             if event.was_stopped():
@@ -132,19 +131,3 @@ class Task:
 
         check(0)
         watchdog.watch(check)
-
-    def _duration_s(self, args: Args, kwargs: Kwargs) -> int | None:
-        given = self._options
-        if self._duration is None:
-            return given.duration if isinstance(given.duration, int) else None
-        if not self._engine.on_zerogpu and given.time_limit is not None:
-            return None  # Nothing here depends on it.
-        try:
-            value = self._duration.bind(args, kwargs, None)()
-            return None if value is None else options.read("The duration", value, options.duration)
-        except Exception as error:
-            if self._engine.on_zerogpu:
-                raise
-            # spaces.GPU never calls it off ZeroGPU, so it must not fail a call here.
-            log.warning("The duration callable of %s would fail on ZeroGPU: %r", self._name, error)
-            return None

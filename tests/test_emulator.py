@@ -10,8 +10,8 @@ import pytest
 from support.processes import EMULATE, alive, environment, python, run, script
 from support.waiting import eventually
 
-from gpu_dash.emulator.quota import DAY_S, Quota
 from gpu_dash.emulator.scheduler import Refusal, Rules, Scheduler
+from gpu_dash.quota import DAY_S, Quota
 
 
 def test_quota_is_charged_for_time_held_and_renews_a_day_after_its_first_use():

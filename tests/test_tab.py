@@ -120,7 +120,7 @@ def test_every_figure_is_valid_plotly_whether_empty_or_full(manager, show):
     traffic.fill(manager._engine.history.store(), 2000, now - 90 * 86_400, now)
     full = ask(range="90 days")
 
-    assert len(full["charts"]) == 8 and len(json.dumps(full)) < 300_000
+    assert len(full["charts"]) == 9 and len(json.dumps(full)) < 300_000
     assert all(go.Figure(figure).data for figure in full["charts"].values())
     assert all(go.Figure(figure).layout.meta for name, figure in empty.items() if name != "host")
     assert len(full["charts"]["calls"]["layout"]["shapes"]) >= 9

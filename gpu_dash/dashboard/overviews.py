@@ -14,7 +14,7 @@ from ..history import Store, StoredCall
 from ..insights import summaries
 from ..records import CallRecord
 from ..status import Terms
-from . import causes, markup, tables, timeline
+from . import causes, markup, savings, tables, timeline
 from .charts import Charts
 
 
@@ -61,7 +61,10 @@ class Overview(NamedTuple):
 
 
 class Overviews:
-    def __init__(self, past: Past, declared: dict[str, Terms], has_gpu: Callable[[], bool]) -> None:
+    def __init__(
+        self, past: Past, declared: dict[str, Terms], has_gpu: Callable[[], bool], adviser: savings.Adviser
+    ) -> None:
+        self._adviser = adviser
         self.names: list[str] = []
         self.last_success_at: float | None = None
         self._past, self._declared, self._has_gpu = past, declared, has_gpu
@@ -114,6 +117,7 @@ class Overviews:
                 "tiles": lambda: tables.tiles(summary.whole, span),
                 "cost": lambda: tables.cost_tiles(summary.whole, self._has_gpu()),
                 "functions": lambda: tables.functions(summary.by_function, declared),
+                "learnt": lambda: self._adviser.learnt(function),
             }
         )
         panels = {
@@ -126,10 +130,15 @@ class Overviews:
             )
             for maintainer in (True, False)
         }
+        # Advice quotes error types, places in the code and settings.
+        panels[True] |= markup.panels({"advice": lambda: self._adviser.advice(store, function)})
+        panels[False]["advice"] = markup.empty("Maintainers get advice here, on quota and memory.")
         charts = Charts(window, summary, summaries.levels(store, window), summaries.starts(store, window))
         names = ("calls", "percentiles", "phases", "peaks", "seconds", "device", "host")
         figures = {name: markup.safely(f"{name} chart", getattr(charts, name)) for name in names}
         figures["timeline"] = markup.safely("timeline", lambda: timeline.figure(recent))
+        predicted = store.predicted_calls(savings.PLOTTED_CALLS, function, window.since)
+        figures["predicted"] = markup.safely("predictions", lambda: savings.figure(predicted))
         return Overview(str(next(self._versions)), made_at, revision, panels, figures)
 
     def _recent(self, store: Store, function: str | None, since: float) -> list[StoredCall]:

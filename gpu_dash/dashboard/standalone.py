@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import time
+from functools import cache, partial
 
+from ..durations import learning
 from ..errors import GPUDashError
 from ..history import Store
 from ..history.snapshot import Snapshot
+from ..insights.advice import App
 from ..records import CallRecord
 from ..settings import Settings
 from . import live, markup, tab
 from .access import Access
 from .overviews import RANGES, Overviews
+from .savings import Adviser
 from .view import Present, View
 
 _LABEL = "Stats"
@@ -43,7 +47,12 @@ def serve(snapshot: Snapshot, settings: Settings, host: str, port: int | None) -
         "verdict": live.banner("idle", "Stored history", f"As it was at {markup.moment(now)}. {last}"),
         "storage": "".join(map(markup.warning, snapshot.problems)),
     }
-    view = View(access, past, Overviews(past, {}, lambda: False), Present(lambda _: panels, lambda _: False))
+    adviser = Adviser(
+        lambda: App(settings, is_durable=True), cache(partial(learning.from_store, snapshot.store))
+    )
+    view = View(
+        access, past, Overviews(past, {}, lambda: False, adviser), Present(lambda _: panels, lambda _: False)
+    )
     # The range that opens is the shortest that is well beyond the last call.
     spans = [name for name, (span_s, _) in RANGES.items() if span_s > 2 * (now - (last_at or now))]
     with gr.Blocks(title="gpu_dash", analytics_enabled=False) as page:

@@ -43,6 +43,7 @@ def stats_tab(
 
     from . import live
     from .overviews import Overviews
+    from .savings import Adviser
     from .view import Present, View
 
     blocks = _gradio.open_blocks()
@@ -53,16 +54,19 @@ def stats_tab(
     manager = manager or get_gpu_manager()
     engine = manager._engine
     access = Access(engine.settings, public)
-    overviews = Overviews(engine.history, engine.declared, lambda: bool(engine.gpus))
+    overviews = Overviews(
+        engine.history, engine.declared, lambda: bool(engine.gpus), Adviser(engine.app, engine.learners)
+    )
     present = Present(
         lambda maintainer: live.panels(engine, maintainer, overviews.last_success_at), manager.cancel
     )
     tab = attach(blocks, label, View(access, engine.history, overviews, present))
 
-    def launched(url: str | None) -> None:
+    def launched(app: Any) -> None:
         if not engine.settings.disable:
             engine.start()
-        print_link(label, url, access)
+            engine.announce(_gradio.queue_size(app))
+        print_link(label, app.local_url, access)
 
     _gradio.on_launch(blocks, launched)
     return tab

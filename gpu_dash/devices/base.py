@@ -32,6 +32,8 @@ class Meter(Protocol):
     peak_mb: float | None
     loaded_mb: float | None
     total_mb: float | None
+    before_mb: float
+    """What the process held when the meter was made."""
     shared: bool
 
     def sample(self) -> None: ...

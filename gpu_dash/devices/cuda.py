@@ -111,7 +111,8 @@ class CudaMeter:
         with ledger.lock:
             usage = _usage(index)
             self._before = usage.allocated
-            self.loaded_mb: float | None = usage.allocated / MB
+            self.before_mb = usage.allocated / MB
+            self.loaded_mb: float | None = self.before_mb
             self.shared = bool(ledger.meters)
             for other in ledger.meters:
                 other._read(usage)

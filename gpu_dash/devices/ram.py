@@ -27,11 +27,11 @@ class _Ledger:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.meters: list[RamMeter] = []
-        self._last_mb = 0.0
+        self.last_mb = 0.0
 
     def update(self) -> None:
         now_mb = host.process_mb()
-        change, self._last_mb = now_mb - self._last_mb, now_mb
+        change, self.last_mb = now_mb - self.last_mb, now_mb
         alone = len(self.meters) == 1
         for meter in self.meters:
             if alone or (change < 0 and meter.used_mb is not None):
@@ -63,6 +63,7 @@ class RamMeter:
         self._ledger = _ledger
         with self._ledger.lock:
             self._ledger.update()
+            self.before_mb = self._ledger.last_mb
             self._ledger.meters.append(self)
             if len(self._ledger.meters) > 1:
                 for meter in self._ledger.meters:

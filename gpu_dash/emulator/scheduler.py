@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from .quota import TIERS, Quota
+from ..quota import TIERS, Quota, price
 
 IDLE_WORKER_S = 60.0
 
@@ -66,13 +66,13 @@ class Scheduler:
         self._requests = 0
 
     def request(self, task: str, visitor: str | None, duration_s: float, size: str | None) -> Lease | Refusal:
-        lease, now = Lease(task, visitor, duration_s, 2 if size == "xlarge" else 1), time.monotonic()
+        lease, now = Lease(task, visitor, duration_s, price(size)), time.monotonic()
         with self._lock:
             self._requests += 1
             quota = self._quotas[visitor]
             if duration_s * lease.price > self.rules.max_duration_s:
                 return Refusal("illegal-duration", quota.left_s(now), -1)
-            if duration_s * lease.price > quota.left_s(now):
+            if not quota.allows(duration_s * lease.price, now):
                 return Refusal("quota-exceeded", quota.left_s(now), quota.renews_in_s(now))
             self._line.append(lease)
             self._grant(now)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import random
 import sqlite3
 import threading
@@ -12,9 +11,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
-from .. import environment
 from ..settings import Settings
-from . import segments
+from . import places, segments
 from .archive import Archive
 from .local import Local
 from .rows import Batch, StoredCall
@@ -42,6 +40,8 @@ class Archiver:
         self.warnings: list[str] = []
         self.left_to_restore = 0
         self.is_mounted = True
+        self.restored = threading.Event()
+        """Set once the first sync has ended, well or not."""
         self._archive = Archive(folder)
         self._settings = settings
         self._local = local
@@ -73,6 +73,7 @@ class Archiver:
             if news is not None and news not in [self.problem, *self.warnings] and not self._closing.is_set():
                 log.warning("%s", news)
         self.problem, self.warnings = problem, warnings
+        self.restored.set()
 
     def send_now(self) -> None:
         if problem := self._attempt(self._send):
@@ -99,8 +100,7 @@ class Archiver:
             ):  # Later, a missing folder is a lost mount, which must not be papered over.
                 self.folder.mkdir(parents=True, exist_ok=True)
                 self._folder_seen = True
-            # A Space keeps nothing that is on its own disk.
-            self.is_mounted = not environment.is_space() or self.folder.stat().st_dev != os.stat("/").st_dev
+            self.is_mounted = places.outlasts_restarts(self.folder)
             unstored = self._unstored()
             if fresh := [call for call in unstored if call.id not in self._spilled]:
                 segments.write(self.folder, Batch(fresh))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
+from .. import environment
 from ..settings import Settings
 
 
@@ -15,3 +17,15 @@ def of(settings: Settings, emulated: bool) -> tuple[Path, Path | None]:
             settings.archive_dir and settings.archive_dir / "emulated",
         )
     return settings.home / "history.sqlite3", settings.archive_dir
+
+
+def outlasts_restarts(folder: Path) -> bool:
+    """A Space keeps nothing that is on its own disk."""
+    return not environment.is_space() or folder.stat().st_dev != os.stat("/").st_dev
+
+
+def is_durable(settings: Settings) -> bool:
+    folder = settings.archive_dir
+    if folder is None or not folder.exists():
+        return not environment.is_space()
+    return outlasts_restarts(folder)

@@ -29,13 +29,23 @@ _BUFFER = 20_000
 _PROBE = 100
 _MOST_BYTES_IN_MEMORY = 32 * 2**20
 
+_Ended = tuple[CallRecord, Terms, tuple[object, ...]]
+
 log = logging.getLogger("gpu_dash")
 
 
 class History:
-    """`sample` reads the devices. When it gives `None` its owner is gone, and the threads end."""
+    """`sample` reads the devices. When it gives `None` its owner is gone, and the threads end.
 
-    def __init__(self, settings: Settings, sample: Callable[[], list[Sample] | None]) -> None:
+    `after_write` is work on the store that must keep off the path of calls.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        sample: Callable[[], list[Sample] | None],
+        after_write: Callable[[Callable[[], Store]], None] = lambda store: None,
+    ) -> None:
         self.dropped = 0
         """Records that were made but will never be stored."""
         self.revision = 0
@@ -47,11 +57,11 @@ class History:
         self.local = Local(path)
         self.archiver = None if folder is None else Archiver(folder, settings, self.local, self._unstored)
         self._settings = settings
-        self._sample = sample
+        self._sample, self._after_write = sample, after_write
         self._recent: deque[CallRecord] = deque(maxlen=_RECENT)
         self._judged: deque[CallRecord] = deque(maxlen=_RECENT)
         self._failed: deque[CallRecord] = deque(maxlen=_RECENT)
-        self._unwritten: deque[tuple[CallRecord, Terms]] = deque()
+        self._unwritten: deque[_Ended] = deque()
         self._starts: list[float] = []
         self._follower: Callable[[CallRecord], None] | None = None
         self._unheard: deque[CallRecord] = deque(maxlen=5 * _BUFFER)
@@ -71,8 +81,8 @@ class History:
                 self.archiver.start()
         return first
 
-    def add(self, record: CallRecord, terms: Terms) -> None:
-        """Takes no lock, so it is safe anywhere."""
+    def add(self, record: CallRecord, terms: Terms, more: tuple[object, ...] = ()) -> None:
+        """Takes no lock, so it is safe anywhere. `more` is a StoredCall's fields after the limits."""
         self._recent.append(record)
         if record.outcome not in BLAMELESS:
             self._judged.append(record)
@@ -81,7 +91,7 @@ class History:
         if self._follower is not None:
             self._unheard.append(record)
         if len(self._unwritten) < _BUFFER:
-            self._unwritten.append((record, terms))
+            self._unwritten.append((record, terms, more))
         else:
             self.dropped += 1
         self.revision += 1
@@ -131,6 +141,7 @@ class History:
                 sample_at, samples = now + BUSY_SAMPLE_S, self._take_samples()
             self.tell()
             self._write(samples or [])
+            self._attempt(lambda _: self._after_write(self.store))
             if now >= prune_at:
                 prune_at = now + PRUNE_EVERY_S
                 self._attempt(self._prune)
@@ -161,8 +172,10 @@ class History:
         self._last_samples = samples
         return samples
 
-    def _as_stored(self, waiting: list[tuple[CallRecord, Terms]]) -> list[StoredCall]:
-        calls = [StoredCall.of(record, terms.time_limit, terms.memory_mb) for record, terms in waiting]
+    def _as_stored(self, waiting: list[_Ended]) -> list[StoredCall]:
+        calls = [
+            StoredCall.of(record, terms.time_limit, terms.memory_mb, *more) for record, terms, more in waiting
+        ]
         if self._settings.store_error_text:
             return calls
         return [call if call.error is None else call._replace(error=None) for call in calls]

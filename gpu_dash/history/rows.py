@@ -6,9 +6,10 @@ import dataclasses
 import math
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..records import CallRecord, Outcome
+from ..status import Conditions
 
 DAY_S = 86_400
 
@@ -20,7 +21,7 @@ _record_values = operator.attrgetter(*RECORD_FIELDS)
 
 
 class StoredCall(NamedTuple):
-    """A CallRecord's fields, and then the limits that the call had."""
+    """A CallRecord's fields, the limits that the call had, its Conditions, and what its Status knew."""
 
     id: str
     function: str
@@ -44,12 +45,25 @@ class StoredCall(NamedTuple):
     traceback: str | None
     time_limit_s: float | None
     memory_limit_mb: float | None
+    setup: str | None = None
+    duration_kind: str | None = None
+    duration_scale: float | None = None
+    queue_size: int | None = None
+    figures: str | None = None
+    predicted_s: float | None = None
+    loaded_mb: float | None = None
+    total_mb: float | None = None
+    kept_mb: float | None = None
+
+    @property
+    def conditions(self) -> Conditions:
+        return Conditions._make(getattr(self, name) for name in Conditions._fields)
 
     @classmethod
     def of(
-        cls, record: CallRecord, time_limit: float = math.inf, memory_mb: float | None = None
+        cls, record: CallRecord, time_limit: float = math.inf, memory_mb: float | None = None, *more: Any
     ) -> StoredCall:
-        return cls._make((*_record_values(record), None if time_limit == math.inf else time_limit, memory_mb))
+        return cls(*_record_values(record), None if time_limit == math.inf else time_limit, memory_mb, *more)  # type: ignore[call-arg]
 
 
 def held_s(call: CallRecord | StoredCall) -> float:

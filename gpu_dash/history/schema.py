@@ -5,6 +5,8 @@ from __future__ import annotations
 import sqlite3
 from pathlib import Path
 
+from .rows import StoredCall
+
 FORMAT = 1
 
 _TABLES = {
@@ -14,6 +16,8 @@ _TABLES = {
         first_output_s REAL, cold INTEGER, requested_s INTEGER, peak_memory_mb REAL,
         memory_shared INTEGER NOT NULL, fallback_reason TEXT, source TEXT NOT NULL,
         error_type TEXT, error TEXT, traceback TEXT, time_limit_s REAL, memory_limit_mb REAL,
+        setup TEXT, duration_kind TEXT, duration_scale REAL, queue_size INTEGER, figures TEXT,
+        predicted_s REAL, loaded_mb REAL, total_mb REAL, kept_mb REAL,
         archived INTEGER NOT NULL
     )""",
     "levels": """(
@@ -37,6 +41,7 @@ _THEN = (
     "CREATE INDEX calls_by_time ON calls (started_at)",
     "CREATE INDEX calls_by_function ON calls (function, started_at)",
     "CREATE INDEX calls_to_archive ON calls (started_at) WHERE NOT archived",
+    "CREATE INDEX calls_predicted ON calls (started_at) WHERE predicted_s IS NOT NULL",
     "INSERT INTO horizon VALUES (0)",
     f"PRAGMA user_version = {FORMAT}",
 )
@@ -74,7 +79,7 @@ def _prepare(database: sqlite3.Connection) -> None:
                     database.execute(statement)
     if (version := _version(database)) > FORMAT:
         raise NewerFormat(version)
-    if version != FORMAT or not _tables(database) >= _TABLES.keys():
+    if version != FORMAT or not _tables(database) >= _TABLES.keys() or not _has_columns(database):
         raise sqlite3.DatabaseError("it lacks the tables of a history")
     # Changing the journal does not wait for other processes. Either mode works, and one of them wins.
     try:
@@ -91,3 +96,10 @@ def _version(database: sqlite3.Connection) -> int:
 
 def _tables(database: sqlite3.Connection) -> set[str]:
     return {name for (name,) in database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
+
+
+def _has_columns(database: sqlite3.Connection) -> bool:
+    return [row[1] for row in database.execute("PRAGMA table_info(calls)")] == [
+        *StoredCall._fields,
+        "archived",
+    ]

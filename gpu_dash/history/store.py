@@ -25,6 +25,8 @@ _MOST_VALUES = 32_766 if sqlite3.sqlite_version_info >= (3, 32) else 999
 _ROWS_AT_ONCE = 200
 _MOVED_AT_ONCE = 1000
 _DROPPED_AT_ONCE = 5000
+_FARTHEST = 10_000
+"""How many of a function's calls are looked through for those of one kind."""
 _COLUMNS = ", ".join(StoredCall._fields)
 _LISTED = "(SELECT value FROM json_each(:list))"
 
@@ -43,6 +45,8 @@ class Store:
     def __init__(self, path: Path | None) -> None:
         self.damage: str | None = None
         """Set once any statement has found the file damaged."""
+        self.taken_in = 0
+        """How many calls have come from the archive."""
         self._lock = Gate()
         with self._lock:
             self._db = schema.connect(path)
@@ -79,10 +83,33 @@ class Store:
 
     def latest_calls(self, limit: int, function: str | None = None, since: float = 0) -> list[StoredCall]:
         own = "" if function is None else "AND function = :function"
-        source = (
-            f"(SELECT * FROM calls WHERE started_at >= :since {own} ORDER BY started_at DESC LIMIT :most)"
+        latest = f"SELECT * FROM calls WHERE started_at >= :since {own} ORDER BY started_at DESC LIMIT :most"
+        return self._newest_first(latest, since=since, function=function, most=limit)
+
+    def latest_runs(
+        self, function: str, setup: str | None, limit: int, timed: bool = False
+    ) -> list[StoredCall]:
+        """Those that got their device. With `timed`, only those that ran to their end or were cut short."""
+        ran = "(run_s IS NOT NULL OR outcome = 'reservation_exceeded') AND fallback_reason IS NULL"
+        if timed:
+            ran += " AND outcome IN ('ok', 'reservation_exceeded', 'time_limit')"
+        near = f"SELECT * FROM calls WHERE function = :function ORDER BY started_at DESC LIMIT {_FARTHEST}"
+        latest = f"SELECT * FROM ({near}) WHERE setup IS :setup AND {ran} LIMIT :most"
+        return self._newest_first(latest, function=function, setup=setup, most=limit)
+
+    def predicted_calls(self, limit: int, function: str | None, since: float) -> list[StoredCall]:
+        own = "" if function is None else "AND function = :function"
+        near = (
+            "SELECT * FROM calls INDEXED BY calls_predicted WHERE predicted_s IS NOT NULL"
+            f" AND started_at >= :since ORDER BY started_at DESC LIMIT {_FARTHEST}"
         )
-        rows = self.table(_COLUMNS, source, since=since, function=function, most=limit)
+        latest = (
+            f"SELECT * FROM ({near}) WHERE run_s IS NOT NULL AND fallback_reason IS NULL {own} LIMIT :most"
+        )
+        return self._newest_first(latest, since=since, function=function, most=limit)
+
+    def _newest_first(self, select: str, **parameters: object) -> list[StoredCall]:
+        rows = self.table(_COLUMNS, f"({select})", **parameters)
         return sorted(map(_as_call, rows), key=lambda call: -call.started_at)
 
     def calls_with(self, ids: Iterable[str]) -> list[StoredCall]:
@@ -124,6 +151,7 @@ class Store:
                 for (known,) in self.table("id", f"calls WHERE id IN {_LISTED}", list=json.dumps([*calls])):
                     del calls[known]
                 self._insert("INSERT INTO calls", [*calls.values()], last=int(archived))
+                self.taken_in += len(calls) * archived
                 self._add_tallies(rollups.tallies(calls.values(), now))
                 self._add_failures([call for call in calls.values() if call.outcome != "ok"], now)
             levels = [

@@ -12,6 +12,7 @@ from typing import Any
 
 from .. import environment, failures
 from ..context import GPUContext
+from ..devices import leftovers
 from ..devices.base import Meter
 from ..devices.cuda import CudaMeter
 from ..devices.ram import FASTEST_MB_PER_S, RamMeter
@@ -133,6 +134,7 @@ class Guard:
                 self._status.fail(failure, now)
         self._status.ended_at = now
         if self._meter is not None:
+            self._status.kept_mb = leftovers.kept_mb(self._terms.name, self._terms.device, self._meter)
             try:
                 self._meter.close()
             except Exception:

@@ -170,3 +170,27 @@ def test_a_maintainer_filters_exports_and_cancels_on_a_phone(page, launch, manag
         result = caller.submit(zerogpu_decorator(lambda: eventually(bool, 50)))
         page.get_by_role("button", name="Cancel", exact=True).click()
     assert isinstance(result.exception(), CallCancelled)
+
+
+def test_advice_opens_and_predictions_keep_their_own_axis_through_a_zoom(page, launch, manager):
+    work = zerogpu_decorator(lambda n: time.sleep(n / 1000), name="work", duration="auto", memory_mb=4096)
+    for number in range(30):
+        work(1 + number % 3)
+    eventually(lambda: manager._engine.learners()["work"].model)
+    work(2)
+    url = launch(app())
+    page.goto(f"{url}#gpu-dash-token={(manager.settings.home / 'token').read_text().strip()}")
+
+    page.get_by_text("Its memory cap is far above its peak").click()
+    expect(page.locator(".gd-advice pre")).to_contain_text("memory_mb=")
+    expect(page.locator(".gd-learnt")).to_contain_text("the bound is")
+    wait_for_chart(page, "calls", "true")
+    page.evaluate(
+        """() => {
+            const chart = document.querySelector('[data-chart="calls"]');
+            return Plotly.relayout(chart, {"xaxis.range": [...chart.layout.xaxis.range]});
+        }"""
+    )
+    expect(page.get_by_role("button", name="Reset zoom")).to_be_visible()
+    wait_for_chart(page, "predicted", "element.look.includes('-') && traces[0].y[0] >= 0.002")
+    assert page.evaluate("document.querySelector('[data-chart=predicted]')._fullLayout.xaxis.range[1]") < 1

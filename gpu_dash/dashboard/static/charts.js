@@ -24,11 +24,12 @@ function drawChart(Plotly, element, { data, layout }, zoom) {
   const { color, fontFamily } = getComputedStyle(element);
   const { backgroundColor } = getComputedStyle(element.parentElement);
   const lines = { gridcolor: "rgba(136,136,136,0.18)", zerolinecolor: "rgba(136,136,136,0.4)", automargin: true };
-  const range = zoom ? [...zoom] : layout.xaxis.range?.map(wallClock);
+  const isTime = layout.xaxis.type === "date";
+  const range = zoom && isTime ? [...zoom] : layout.xaxis.range?.map(wallClock);
   const ticks = { tickangle: 0, nticks: Math.max(3, Math.floor(element.clientWidth / 110)), spikethickness: -2, spikedash: "solid", spikecolor: "#8886" };
   return Plotly.react(
     element,
-    data.map((trace) => ({ ...trace, x: trace.x.map(wallClock), visible: !element.legend.hides(trace) })),
+    data.map((trace) => ({ ...trace, x: isTime ? trace.x.map(wallClock) : trace.x, visible: !element.legend.hides(trace) })),
     {
       ...layout,
       shapes: layout.shapes?.map((shape) => ({ ...shape, x0: wallClock(shape.x0), x1: wallClock(shape.x1) })),
@@ -98,6 +99,7 @@ function chartsIn(root, plotlyUrl) {
   function followZoom(element) {
     element.followed = true;
     element.on("plotly_relayout", (change) => {
+      if (element.layout.xaxis.type !== "date") return;
       const ends = [0, 1].map((end) => change[`xaxis.range[${end}]`] ?? element.layout.xaxis.range[end]);
       if (change["xaxis.autorange"]) setZoom(null);
       else if (Object.keys(change).some((key) => key.startsWith("xaxis.range"))) setZoom(ends);

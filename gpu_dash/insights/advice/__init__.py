@@ -1,0 +1,8 @@
+"""What to change, by the calls so far. Each rule gives its evidence, a line to paste and an estimate."""
+
+from .evidence import App, Declared
+from .items import Advice, Report
+from .launch import log_soon
+from .reports import report
+
+__all__ = ["Advice", "App", "Declared", "Report", "log_soon", "report"]

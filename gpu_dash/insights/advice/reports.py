@@ -1,0 +1,93 @@
+"""All the advice for an app, the most pressing first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ...durations.bounds import LEAST_CALLS
+from ...history import Store
+from ...history.rows import DAY_S
+from . import evidence, memory, reservations, waste
+from .evidence import App
+from .items import Advice, Report
+
+KINDS = (
+    "lockout",
+    "cut_short",
+    "queue",
+    "leak",
+    "duration",
+    "size",
+    "memory_mb",
+    "check",
+    "cold_starts",
+    "history",
+)
+
+_MOST_FUNCTIONS = 50
+_MOST_NAMED = 8
+_IN_USE_S = 14 * DAY_S
+"""With no app running, a function counts as gone once the others have gone on this long without it."""
+
+
+def report(store: Store, app: App) -> Report:
+    functions = dict.fromkeys(_in_use(store)) if app.functions is None else app.functions
+    advice, too_few = list(_on_serving(store, app)), []
+    for name, declared in list(functions.items())[:_MOST_FUNCTIONS]:
+        if (seen := evidence.gather(store, name, declared, app.settings)) is None:
+            continue
+        advice += reservations.advise(seen)
+        if seen.is_enough:
+            advice += [*memory.advise(seen), *waste.advise(seen)]
+        else:
+            too_few.append((len(seen.runs), name))
+    advice.sort(key=lambda item: KINDS.index(item.kind))
+    return Report(advice, list(_notes(too_few, len(functions))))
+
+
+def _in_use(store: Store) -> list[str]:
+    latest = f"(SELECT function, max(at) AS at FROM tallies WHERE width = {DAY_S} GROUP BY 1)"
+    rows = sorted(store.table("at, function", latest), key=lambda row: (-row[0], row[1]))
+    return [name for at, name in rows if at >= rows[0][0] - _IN_USE_S]
+
+
+def _notes(too_few: list[tuple[int, str]], functions: int) -> Iterator[str]:
+    if not functions:
+        yield "There are no calls to go by yet."
+    if too_few:
+        too_few.sort(key=lambda pair: -pair[0])
+        named = ", ".join(f"{name} ({count})" for count, name in too_few[:_MOST_NAMED])
+        more = f" and {len(too_few) - _MOST_NAMED} more" if len(too_few) > _MOST_NAMED else ""
+        yield f"Too few calls to advise on: {named}{more}. Each needs {LEAST_CALLS} runs of its present code."
+    if functions > _MOST_FUNCTIONS:
+        yield f"Only {_MOST_FUNCTIONS} of the {functions} functions were looked at."
+
+
+def _on_serving(store: Store, app: App) -> Iterator[Advice]:
+    queue_size = app.queue_size
+    if app.functions is None:
+        served = (c for c in store.latest_calls(100) if c.source != "python" and c.setup is not None)
+        queue_size = (
+            None if (last := next(served, None)) is None or not last.duration_scale else last.queue_size
+        )
+    if queue_size == 1:
+        yield Advice(
+            "queue",
+            None,
+            "Gradio's queue holds one visitor",
+            "That is its default on ZeroGPU. While one event waits, every other is turned away before it "
+            "reaches a function, so no record shows it.",
+            "demo.queue(max_size=32)",
+            "Up to 32 events would wait their turn.",
+            paste_in="the app, before launch()",
+        )
+    if not app.is_durable:
+        yield Advice(
+            "history",
+            None,
+            "History is not durable",
+            "It is on a disk that each restart of the Space wipes.",
+            "GPU_DASH_ARCHIVE_DIR=/data/gpu-dash",
+            'Charts, advice and what duration="auto" has learnt would outlast restarts.',
+            paste_in="the Space's variables, with a Storage Bucket mounted at /data",
+        )
