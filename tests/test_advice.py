@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import mmap
 import random
 import re
 import sys
@@ -176,7 +177,9 @@ def test_a_real_leak_is_measured_and_a_large_result_is_not_one(decorate, manager
     def work():
         time.sleep(0.002)
         data = b"x" * 3 * 2**20
-        kept.extend([data] * leaks)
+        if leaks:  # In new pages: a long test run leaves the heap with room to spare.
+            kept.append(mmap.mmap(-1, len(data)))
+            kept[-1].write(data)
         time.sleep(0.002)
         return data
 

@@ -17,6 +17,7 @@ from gpu_dash import GPUResourceManager, Settings, zerogpu_decorator
 from gpu_dash.history import Store, StoredCall, gates, local, recorder
 from gpu_dash.history.rows import DAY_S, RECORD_FIELDS, Batch, held_s
 from gpu_dash.insights import summaries
+from gpu_dash.status import Conditions
 
 
 @pytest.fixture
@@ -44,7 +45,7 @@ def test_a_call_comes_back_whole_and_is_counted_once():
         store.add(Batch([full]), archived=True)
 
         assert repr(store.calls_after(0, "", 5)) == repr([full]) and counted(store) == 1
-    assert StoredCall._fields[:-2] == RECORD_FIELDS
+    assert StoredCall._fields[:-3] == (*RECORD_FIELDS, "time_limit_s", "memory_limit_mb", *Conditions._fields)
 
 
 @pytest.mark.parametrize("kept", [False, True])

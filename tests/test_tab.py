@@ -118,6 +118,7 @@ def test_every_figure_is_valid_plotly_whether_empty_or_full(manager, show):
     ask, now = show(manager), time.time()
     empty = ask()["charts"]
     traffic.fill(manager._engine.history.store(), 2000, now - 90 * 86_400, now)
+    manager._engine.history.store().add(Batch([call(0, run_s=2)._replace(predicted_s=1.5)]))
     full = ask(range="90 days")
 
     assert len(full["charts"]) == 9 and len(json.dumps(full)) < 300_000

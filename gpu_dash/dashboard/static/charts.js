@@ -29,7 +29,8 @@ function drawChart(Plotly, element, { data, layout }, zoom) {
   const ticks = { tickangle: 0, nticks: Math.max(3, Math.floor(element.clientWidth / 110)), spikethickness: -2, spikedash: "solid", spikecolor: "#8886" };
   return Plotly.react(
     element,
-    data.map((trace) => ({ ...trace, x: isTime ? trace.x.map(wallClock) : trace.x, visible: !element.legend.hides(trace) })),
+    // Always a new array: if Plotly sees no new data, it does not work out the range again.
+    data.map((trace) => ({ ...trace, x: trace.x.map(isTime ? wallClock : Number), visible: !element.legend.hides(trace) })),
     {
       ...layout,
       shapes: layout.shapes?.map((shape) => ({ ...shape, x0: wallClock(shape.x0), x1: wallClock(shape.x1) })),
