@@ -25,7 +25,8 @@ SCALE = 1.5
 DEFAULT_S = round(quota.PLATFORM_DURATION_S * SCALE)
 _COLD_SHARE = 0.25
 _OVERHEAD_S = 0.1
-"""Held, but in no record: the grant, and sending the result."""
+"""Held, but in no record: the messages to and from the scheduler."""
+_FIRST_VISITORS = 15
 _BLANK = StoredCall._make([None] * len(StoredCall._fields))
 
 
@@ -89,11 +90,13 @@ class Result(NamedTuple):
     cut_share: float
     requested_per_held: float
     held_s: float
+    early_runs: float
+    """For each of the first visitors, who meet it while it learns."""
 
 
 def replay(workload: Workload, way: Default, visitors: int, seed: int = 0) -> Result:
     now = requested = held = 0.0
-    completed = cut = 0
+    completed = cut = early = 0
     for visitor in range(visitors):
         chance, balance = random.Random(f"{seed} {visitor}"), quota.Quota(quota.TIERS["anonymous"])
         is_cold = True
@@ -109,8 +112,9 @@ def replay(workload: Workload, way: Default, visitors: int, seed: int = 0) -> Re
             way.note(_stored(requested_s, startup_s, held_s, is_cut := true_s > requested_s))
             now, requested, held = now + held_s, requested + requested_s, held + held_s
             completed, cut, is_cold = completed + (not is_cut), cut + is_cut, is_cut
+        early = completed if visitor < _FIRST_VISITORS else early
     calls = completed + cut
-    return Result(completed / visitors, cut / calls, requested / held, held / calls)
+    return Result(completed / visitors, cut / calls, requested / held, held / calls, early / _FIRST_VISITORS)
 
 
 def _stored(requested_s: float, startup_s: float, held_s: float, is_cut: bool) -> StoredCall:
@@ -130,11 +134,12 @@ def compare(name: str, workload: Workload, visitors: int, seeds: int) -> None:
             f"  {way:9} {mean.runs:4.1f} runs, {mean.runs / means['default'].runs:.2f} x the default, "
             f"{mean.runs / means['foresight'].runs:4.0%} of foresight; cut short {mean.cut_share:.2%} "
             f"(worst seed {max(result.cut_share for result in each[way]):.2%}); "
-            f"requested {mean.requested_per_held:.2f} x held",
+            f"requested {mean.requested_per_held:.2f} x held; "
+            f"the first {_FIRST_VISITORS} visitors {mean.early_runs:.1f} runs",
             flush=True,
         )
 
 
 if __name__ == "__main__":
     for title in sys.argv[1:] or [*workloads.MADE_UP, "render"]:
-        compare(title, workloads.MADE_UP.get(title) or workloads.render(600), visitors=300, seeds=5)
+        compare(title, workloads.MADE_UP.get(title) or workloads.render(WINDOW + 100), visitors=300, seeds=5)

@@ -5,6 +5,7 @@ All are made up but `render`, which times the demo's own function. They are set 
 
 from __future__ import annotations
 
+import itertools
 import math
 import random
 import time
@@ -61,20 +62,23 @@ def slowing(chance: random.Random, progress: float) -> Work:
 
 
 def render(runs: int) -> Workload:
-    """Times real runs now, on this machine, and scales them to a mean of 4.3 s."""
+    """Times real runs now, on this machine, and scales them to a mean of 4.3 s.
+
+    They are replayed in turn. With more of them than a learner keeps, none is met while it is remembered.
+    """
     from app import DEVICE, julia
 
     chance, timed = random.Random(0), []
     julia(256, 20, DEVICE)
     for _ in range(runs):
-        size, steps = 64 * chance.randint(5, 12), 10 * chance.randint(5, 30)
+        size, steps = 64 * chance.randint(8, 16), 10 * chance.randint(10, 30)
         began = time.perf_counter()
         julia(size, steps, DEVICE)
         timed.append(({"size": size, "steps": steps}, time.perf_counter() - began))
     scale = 4.3 * runs / sum(seconds for _, seconds in timed)
     print(f"{runs} renders were timed on {DEVICE}, and their times multiplied by {scale:.1f}.", flush=True)
-    works = [(arguments, seconds * scale) for arguments, seconds in timed]
-    return Workload(lambda chance, _: chance.choice(works))
+    works = itertools.cycle([(arguments, seconds * scale) for arguments, seconds in timed])
+    return Workload(lambda *_: next(works))
 
 
 MADE_UP = {

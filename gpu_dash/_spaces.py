@@ -62,6 +62,7 @@ class Request:
     def __init__(self, is_wanted: Callable[[], bool]) -> None:
         self.is_wanted = is_wanted
         self.token: str | None = None
+        self.on_grant: Callable[[], None] = lambda: None
         self.released = False
         self.api: Any = None
 
@@ -126,6 +127,7 @@ def _hook_client() -> None:
         grant = schedule(*args, **kwargs)
         if (request := _request.get()) is not None:
             request.token = getattr(grant, "allowToken", None)
+            request.on_grant()
         return grant
 
     def release_and_note(*args: Any, **kwargs: Any) -> Any:

@@ -81,6 +81,7 @@ class Call:
         self._inbox: Mailbox[Item | None] = Mailbox()
         self._ending = Ending()
         self._first_output_at: float | None = None
+        self._granted_at: float | None = None
         self._unsettled = threading.Lock()
         self._keep = keep
 
@@ -107,6 +108,10 @@ class Call:
         self.use_status(Status(), in_worker=False)
         self.released = False
 
+    def note_grant(self) -> None:
+        """ZeroGPU's reservation has begun."""
+        self._granted_at = time.monotonic()
+
     def emit(self, value: Any) -> None:
         self._first_output_at = self._first_output_at or time.monotonic()
         self._inbox.put(Item(value))
@@ -123,10 +128,7 @@ class Call:
         self.instead = None
         if ending.failure is not None and not self.status.stopping:
             self.status.cancelled_at = time.monotonic()
-        status = self.status
-        self._keep(
-            self.record, self.terms, (*self.conditions, status.loaded_mb, status.total_mb, status.kept_mb)
-        )
+        self._keep(self.record, self.terms, self._more(self.record))
         if self.on_record is not None:
             self.on_record(self.record)
         self._ending = ending
@@ -204,6 +206,13 @@ class Call:
             raise error
         finally:
             del error  # This frame is in its traceback, and a cycle would keep the call's tensors alive.
+
+    def _more(self, record: CallRecord) -> tuple[object, ...]:
+        """What is stored of the call after its record and its limits."""
+        status, overhead_s = self.status, None
+        if self._granted_at is not None and record.run_s is not None and self.fallback_reason is None:
+            overhead_s = max(0, time.monotonic() - self._granted_at - (record.startup_s or 0) - record.run_s)
+        return *self.conditions, status.loaded_mb, status.total_mb, status.kept_mb, overhead_s
 
     def _record(self, failure: Failure | None) -> CallRecord:
         now, status, terms = time.monotonic(), self.status, self.terms

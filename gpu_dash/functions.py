@@ -31,7 +31,7 @@ class Function:
             self._signature = None
         parameters = [] if self._signature is None else list(self._signature.parameters.values())
         self._visible = [p for p in parameters if p.name != PARAMETER]
-        self.defaults = {p.name: p.default for p in self._visible if p.default is not p.empty}
+        self._defaults = {p.name: None if p.default is p.empty else p.default for p in self._visible}
         self._context = next((p for p in parameters if p.name == PARAMETER), None)
         self._position = parameters.index(self._context) if self._context else 0
 
@@ -57,6 +57,12 @@ class Function:
         names = [p.name for p in self._visible if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         names += [f"number {position + 1}" for position in range(len(names), len(args))]
         return dict(zip(names, args, strict=False)) | kwargs
+
+    def by_parameter(self, args: Args, kwargs: Kwargs) -> Kwargs:
+        """With the defaults. Keywords that it does not declare could be a visitor's, so they name nothing."""
+        known = {key: value for key, value in kwargs.items() if key in self._defaults}
+        others = {key: kwargs[key] for key in sorted(kwargs) if key not in known and key != PARAMETER}
+        return self._defaults | self.name_arguments(args, known) | ({"kwargs": others} if others else {})
 
     def disguise(self, wrapper: Callable[..., Any]) -> None:
         """Give `wrapper` the name, signature and hints from which Gradio builds its API."""

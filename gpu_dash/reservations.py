@@ -66,7 +66,7 @@ class Reservations:
     def _learnt(self, call: Call, args: Args, kwargs: Kwargs, default_s: int | None) -> int | None:
         conditions = call.conditions
         learner = self._engine.learning.of(self._name, conditions.setup or "")
-        arguments = self._function.defaults | self._function.name_arguments(args, kwargs)
+        arguments = self._function.by_parameter(args, kwargs)
         forecast = learner.forecast(figures.of(arguments), call.terms.time_limit)
         call.conditions = conditions._replace(figures=forecast.figures, predicted_s=forecast.predicted_s)
         call.on_record = functools.partial(learner.note, predicted_s=forecast.predicted_s)

@@ -55,7 +55,7 @@ def report(made, **settings):
 def only(made, kind, **settings):
     (item,) = report(made, **settings).advice
     assert item.kind == kind
-    if item.paste_in.startswith("the decorator"):
+    if item.paste and item.paste_in.startswith("the decorator"):
         eval(f"zerogpu_decorator({item.paste})", {"zerogpu_decorator": zerogpu_decorator, "validate": print})
     return item
 
@@ -104,9 +104,28 @@ def test_a_reservation_that_locks_out_a_tier_needs_no_completed_call(requested_s
 
 def test_work_that_is_too_long_for_a_tier_is_not_promised_to_fit():
     assert "still more than" in only(calls(50, requested_s=225, run_s=140), "lockout").effect
-    assert (
-        "50 of its last 50 calls outlasted" in only(calls(50, requested_s=147, run_s=140), "lockout").effect
-    )
+    for fields in ({"run_s": 140}, {"run_s": 90, "duration_kind": "auto"}):
+        item = only(calls(50, requested_s=147, **fields), "lockout")
+        assert item.paste is None and "stopped 50 of its last 50 calls" in item.effect
+
+
+def test_a_lower_time_limit_ends_the_lockout_of_auto():
+    made = calls(40, duration_kind="auto", requested_s=195, time_limit_s=120)
+    assert only(made, "lockout").paste == "time_limit=70"
+    assert not report(made + calls(1, duration_kind="auto", requested_s=120, time_limit_s=70)).advice
+
+
+def test_workers_that_never_start_and_one_slow_first_call_do_not_set_the_duration():
+    stuck = calls(2, "reservation_exceeded", run_s=None, cold=None, startup_s=None)
+    assert only(calls(1, run_s=60, cold=False) + calls(60) + stuck, "duration").paste == "duration=5"
+
+
+def test_cuts_are_reported_for_auto_and_early_but_not_once_the_cause_is_gone():
+    cut = {"requested_s": 3, "run_s": 2.9}
+    assert only(calls(10, "reservation_exceeded", duration_kind="fixed", **cut), "cut_short")
+    assert only(calls(40) + calls(9, "reservation_exceeded", duration_kind="auto", **cut), "cut_short")
+    earlier = calls(30, "reservation_exceeded", duration_kind="fixed", **cut)
+    assert not report(earlier + calls(200, duration_kind="callable", requested_s=9)).advice
 
 
 def test_a_callable_is_judged_by_what_it_asked():
@@ -136,6 +155,9 @@ XLARGE = {"size": "xlarge", "duration_scale": 1.0, "total_mb": 96_000, "peak_mem
 def test_the_size_that_fits():
     assert only(calls(40, loaded_mb=20_000, **XLARGE), "size").paste == 'size="large"'
     assert not report(calls(40, loaded_mb=40_000, **XLARGE)).advice
+    assert not report(
+        calls(2, "out_of_memory", setup="on large") + calls(40, loaded_mb=20_000, **XLARGE)
+    ).advice
 
     full = calls(40, loaded_mb=40_000, peak_memory_mb=6000, total_mb=48_000, **WELL_SET)
     for made in (full, calls(40, **WELL_SET) + calls(3, "out_of_memory", **WELL_SET)):

@@ -55,6 +55,9 @@ def test_only_figures_are_stored_and_only_for_such_functions(manager):
     assert json.loads(last(manager).figures) == {"len(prompt)": 8, "milliseconds": 5}
     assert "secret" not in repr(last(manager))
 
+    auto(manager, lambda **options: None)(**{"a secret": 3})
+    assert json.loads(last(manager).figures) == {"len(kwargs)": 1, "kwargs[0]": 3}
+
     zerogpu_decorator(work)("a secret")
     assert (last(manager).function, last(manager).figures) == ("work", None)
 
@@ -143,3 +146,15 @@ def test_with_limits_off_it_is_the_default_and_nothing_is_stored(tmp_path):
     manager = GPUResourceManager(enable_gpu=environment.is_emulated(), settings=Settings(disable=True))
     assert auto(manager)("a secret") is None
     assert not (tmp_path / "home").exists()
+
+
+class SlowToSend:
+    def __reduce__(self):
+        time.sleep(0.3)
+        return int, ()
+
+
+@pytest.mark.zerogpu
+def test_the_time_to_send_a_result_counts(manager):
+    auto(manager, lambda: SlowToSend())()
+    assert last(manager).run_s < 0.3 <= last(manager).work_s

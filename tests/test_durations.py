@@ -5,6 +5,7 @@ import json
 import math
 import random
 import statistics
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -17,6 +18,8 @@ from benchmarks import workloads
 from gpu_dash import quota
 from gpu_dash.durations import bounds, figures, fitting, setups
 from gpu_dash.durations.learner import Forecast, Learner
+from gpu_dash.history import Store
+from gpu_dash.history.rows import Batch
 
 
 def timed(arguments, run_s, outcome="ok", **fields):
@@ -60,6 +63,8 @@ USUAL = {"steps": 30, "width": 800, "height": 800, "seed": 2**30}
         ([{"role": "user", "content": "a secret"}] * 1000, {"len(x)": 1000, "size(x)": 12_000}),
         ({"a secret": np.zeros((4, 5))}, {"len(x)": 1, "size(x)": 20}),
         ((512, 768), {"len(x)": 2, "x[0]": 512, "x[1]": 768}),
+        ({"a secret": 20, "b": "cd"}, {"len(x)": 2, "x[0]": 20, "size(x)": 2}),
+        ([101, 7592, 2088, 102], {"len(x)": 4}),
         (Image.new("RGB", (30, 20)), {"pixels(x)": 600}),
         (np.zeros((3, 4, 5)), {"size(x)": 60}),
         ((8000, np.zeros((20_000, 2))), {"seconds(x)": 2.5}),
@@ -284,3 +289,29 @@ def test_short_and_noisy_runs_are_predicted_without_bias():
         return {"steps": steps}, steps / 1000 * chance.lognormvariate(0, 0.3)
 
     assert fitted(draw, 600).predict_s({"steps": 50}) == pytest.approx(0.05, rel=0.1)
+
+
+def test_a_method_and_a_cached_helper_are_part_of_the_code():
+    source = """
+import functools
+@functools.cache
+def cached(): return 1
+class Model:
+    def helper(self): return 2
+    def run(self): return self.helper() + cached()
+work = Model().run
+"""
+    assert len({code_of(source.replace(old, "7")) for old in ("1", "2", "nothing")}) == 3
+
+
+def test_one_slow_call_is_passed_over_and_a_second_is_not():
+    usual, slow = [timed({}, 4 + n / 100) for n in range(40)], timed({}, 60)
+    once, twice = (fitting.fit(usual + [slow] * count) for count in (1, 2))
+    assert once.bound.run_s(once.predict_s({})) < 6 and twice.bound.run_s(twice.predict_s({})) > 60
+
+
+def test_an_app_that_stays_warm_keeps_its_measure_of_a_cold_start():
+    cold = [call("cold", at=1, run_s=1, cold=True, startup_s=2)]
+    with closing(Store(None)) as store:
+        store.add(Batch(cold + [call(n, at=2 + n, run_s=1, cold=False) for n in range(50)]))
+        assert [c.id for c in store.latest_runs("f", None, 2)] == ["49", "48", "cold"]

@@ -45,7 +45,7 @@ def test_a_call_comes_back_whole_and_is_counted_once():
         store.add(Batch([full]), archived=True)
 
         assert repr(store.calls_after(0, "", 5)) == repr([full]) and counted(store) == 1
-    assert StoredCall._fields[:-3] == (*RECORD_FIELDS, "time_limit_s", "memory_limit_mb", *Conditions._fields)
+    assert StoredCall._fields[:-4] == (*RECORD_FIELDS, "time_limit_s", "memory_limit_mb", *Conditions._fields)
 
 
 @pytest.mark.parametrize("kept", [False, True])

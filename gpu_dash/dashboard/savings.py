@@ -49,15 +49,15 @@ class Adviser:
 
 def _item(item: Advice) -> str:
     who = markup.name(item.function) if item.function else "<span>The app</span>"
-    gain = ""
+    gain, paste = "", escape(item.paste or "")
+    where = paste and f"<p>In {escape(item.paste_in)}:</p><pre>{paste}</pre>"
     if item.runs_a_day:
         before, after = map(items.runs, item.runs_a_day["anonymous"])
         gain = f"about {before} \N{RIGHTWARDS ARROW} {after} runs a day, if anonymous"
     return (
         f'<details class="gd-advice" data-key="{escape(f"{item.kind} {item.function}")}"><summary>{who}'
-        f"<b>{escape(item.title)}</b><code>{escape(item.paste)}</code><small>{gain}</small></summary>"
-        f"<p>{escape(item.evidence)}</p>"
-        f"<p>In {escape(item.paste_in)}:</p><pre>{escape(item.paste)}</pre>"
+        f"<b>{escape(item.title)}</b><code>{paste}</code><small>{gain}</small></summary>"
+        f"<p>{escape(item.evidence)}</p>{where}"
         f"<p><b>Estimate.</b> {escape(item.effect)}</p>{_tiers(item)}</details>"
     )
 
@@ -111,7 +111,7 @@ def _points(name: str, calls: list[StoredCall], colour: str, symbol: str) -> cha
         "name": name,
         "mode": "markers",
         "x": [float(f"{call.predicted_s or 0:.4g}") for call in calls],
-        "y": [float(f"{call.run_s or 0:.4g}") for call in calls],
+        "y": [float(f"{call.work_s:.4g}") for call in calls],
         "marker": {"color": colour, "size": 5 if symbol == "circle" else 8, "opacity": 0.7, "symbol": symbol},
         "hovertemplate": "%{fullData.name}: %{y:.3~r} s, predicted %{x:.3~r} s<extra></extra>",
     }

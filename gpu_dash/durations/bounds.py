@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ LEAST_CALLS = 30
 RISK = 0.007
 """The share of calls that may outlast a bound, if all start cold. Rounding up saves some of those."""
 SLACK_S = 0.5
-"""Added to every run, for what a reservation covers and we do not time: the grant, and sending the result.
+"""Added to every run, for the messages to and from the scheduler, which we cannot time.
 
 It also keeps the jitter of very short calls, which is large only as a ratio, out of the margin.
 """
@@ -23,6 +24,7 @@ _UNMEASURED_COLD_START_S = 10
 _COLD_START_RISK = 0.1
 """The margin is set to cover the rest. Two bounds that were each rarely passed would add up to too much."""
 _NEARLY = 0.1
+_TWICE = math.log(2)
 
 
 class Bound(NamedTuple):
@@ -53,20 +55,24 @@ def calibrate(calls: Sequence[StoredCall], expected_s: Sequence[float | None]) -
     for call, expected in zip(calls, expected_s, strict=True):
         if expected is not None and call.run_s is not None and call.outcome in ("ok", *CUT_SHORT):
             beyond_s = ((call.startup_s or 0) if call.cold else next(lent)) - usual_s
-            ratio = max(call.run_s + SLACK_S + beyond_s, SLACK_S / 10) / (expected + SLACK_S)
+            ratio = max(call.work_s + SLACK_S + beyond_s, SLACK_S / 10) / (expected + SLACK_S)
             (whole if call.outcome == "ok" else cut).append(math.log(ratio))
     scores = _with_lower_bounds(whole, cut) or [0]
     return Bound(math.exp(max(0, _upper(scores, RISK, 0.02))), max(0, usual_s), max(0, longest_s))
 
 
+def cut_by_reservation(calls: Sequence[StoredCall]) -> list[StoredCall]:
+    """Less those whose worker never started, in several times the usual. No reservation would have helped."""
+    starts = [call.startup_s or 0 for call in calls if call.cold]
+    stuck_s = 4 * statistics.median(starts) + _UNMEASURED_COLD_START_S if starts else math.inf
+    cut = [call for call in calls if call.outcome == "reservation_exceeded"]
+    return [call for call in cut if call.run_s is not None or (call.requested_s or 0) < stuck_s]
+
+
 def _cold_starts(calls: Sequence[StoredCall]) -> list[float]:
     starts: list[float] = [call.startup_s or 0 for call in calls if call.cold]
-    # A start that outlasted the whole reservation.
-    starts += [
-        2 * (call.requested_s or 0)
-        for call in calls
-        if call.outcome == "reservation_exceeded" and call.run_s is None
-    ]
+    unfinished = [call for call in cut_by_reservation(calls) if call.run_s is None]
+    starts += [1.5 * (call.requested_s or 0) for call in unfinished]
     return starts or [_UNMEASURED_COLD_START_S if any(call.requested_s for call in calls) else 0.0]
 
 
@@ -83,6 +89,8 @@ def _with_lower_bounds(whole: list[float], cut: list[float]) -> list[float]:
 def _upper(logs: Sequence[float], risk: float, least_step: float) -> float:
     """What the next value will exceed with this chance."""
     top = sorted(logs, reverse=True)
+    if len(top) >= LEAST_CALLS // 2 and top[0] - top[1] > max(_TWICE, 3 * (top[1] - top[6])):
+        del top[0]  # It stands alone, as a first call that compiles does. A second like it will count.
     # The next of n + 1 like values is above the kth highest of the others with a chance of k / (n + 1).
     rank = (len(top) + 1) * risk
     if rank >= 1:
@@ -90,4 +98,4 @@ def _upper(logs: Sequence[float], risk: float, least_step: float) -> float:
     # There are too few for that. Go on beyond the highest, as if the tail kept thinning at the rate seen.
     tail = top[: max(6, len(top) // 5)]
     step = sum(value - tail[-1] for value in tail) / max(1, len(tail) - 1)
-    return top[0] + max(step, least_step) * math.log(1 / rank)
+    return top[0] + min(_TWICE, max(step, least_step) * math.log(1 / rank))

@@ -35,13 +35,20 @@ def of(arguments: Mapping[str, Any]) -> Figures:
             figures[f"seconds({name})"] = seconds
         elif isinstance(value, list | tuple | dict | set | frozenset):
             figures[f"len({name})"] = len(value)
-            if isinstance(value, tuple) and 0 < len(value) <= 4 and all(type(v) is int for v in value):
-                figures |= of({f"{name}[{place}]": part for place, part in enumerate(value)})
-            elif size := _size(value, _ITEMS_READ, _DEPTH):
+            figures |= of({f"{name}[{place}]": number for place, number in _numbers_in(value)})
+            if size := _size(value, _ITEMS_READ, _DEPTH):
                 figures[f"size({name})"] = size
         elif (measured := _measure(value)) is not None:
             figures[f"{measured[0]}({name})"] = measured[1]
     return dict(itertools.islice(figures.items(), MOST))
+
+
+def _numbers_in(value: Collection[Any]) -> list[tuple[int, Any]]:
+    """Of a size or a dict of options, by place. A longer list of numbers could be a prompt's tokens."""
+    if isinstance(value, set | frozenset) or len(value) > (12 if isinstance(value, dict) else 3):
+        return []
+    items = value.values() if isinstance(value, dict) else value
+    return [(place, item) for place, item in enumerate(items) if isinstance(item, int | float)]
 
 
 def _is_scalar_array(value: Any) -> bool:

@@ -49,7 +49,7 @@ def fit(calls: Sequence[StoredCall]) -> Model | None:
     logs = np.log(values[:, varied] + [factors[place].offset for place in varied])
     logs -= [factors[place].centre for place in varied]
 
-    seconds = np.array([call.run_s for call in whole])
+    seconds = np.array([call.work_s for call in whole])
     design = np.column_stack([np.ones(len(whole)), logs])
     short_s = float(np.sort(seconds)[len(whole) // 20])
     best = min((_fit(design, seconds, short_s * share) for share in _FIXED_SHARES), key=lambda f: f.score)

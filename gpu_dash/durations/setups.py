@@ -11,6 +11,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 _MOST_FUNCTIONS = 200
+_FUNCTION_TYPES = (FunctionType, staticmethod, classmethod, type(functools.cache(len)))
 
 
 def name(code: str, card: str, size: str | None) -> str:
@@ -32,7 +33,7 @@ def code_of(target: Callable[..., Any]) -> str:
 def _functions_in(target: Any) -> Iterator[FunctionType]:
     while isinstance(target, functools.partial):
         target = target.func
-    if not inspect.isroutine(target):
+    if not inspect.isroutine(target) and type(target) not in _FUNCTION_TYPES:
         target = getattr(type(target), "forward", None) or type(target).__call__  # As torch's modules have.
     with contextlib.suppress(ValueError):  # Its wrappers form a loop.
         target = inspect.unwrap(target)
@@ -41,12 +42,15 @@ def _functions_in(target: Any) -> Iterator[FunctionType]:
 
 
 def _named_by(function: FunctionType) -> Iterator[FunctionType]:
-    values = [function.__globals__.get(name) for name in _names(function.__code__)]
+    names = list(_names(function.__code__))
+    values = [function.__globals__.get(name) for name in names]
+    if isinstance(owner := function.__globals__.get(function.__qualname__.partition(".")[0]), type):
+        values += [inspect.getattr_static(owner, name, None) for name in names]  # Its class's other methods.
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # It is empty.
             values.append(cell.cell_contents)
     for value in values:
-        if type(value) is FunctionType:
+        if type(value) in _FUNCTION_TYPES:
             yield from _functions_in(value)
 
 

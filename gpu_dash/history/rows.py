@@ -54,6 +54,13 @@ class StoredCall(NamedTuple):
     loaded_mb: float | None = None
     total_mb: float | None = None
     kept_mb: float | None = None
+    overhead_s: float | None = None
+    """The part of a reservation that went on neither start nor run: passing arguments and the result."""
+
+    @property
+    def work_s(self) -> float:
+        """What a reservation has to cover, besides a cold start."""
+        return (self.run_s or 0) + (self.overhead_s or 0)
 
     @property
     def conditions(self) -> Conditions:

@@ -17,7 +17,7 @@ _TABLES = {
         memory_shared INTEGER NOT NULL, fallback_reason TEXT, source TEXT NOT NULL,
         error_type TEXT, error TEXT, traceback TEXT, time_limit_s REAL, memory_limit_mb REAL,
         setup TEXT, duration_kind TEXT, duration_scale REAL, queue_size INTEGER, figures TEXT,
-        predicted_s REAL, loaded_mb REAL, total_mb REAL, kept_mb REAL,
+        predicted_s REAL, loaded_mb REAL, total_mb REAL, kept_mb REAL, overhead_s REAL,
         archived INTEGER NOT NULL
     )""",
     "levels": """(

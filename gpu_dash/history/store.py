@@ -89,13 +89,19 @@ class Store:
     def latest_runs(
         self, function: str, setup: str | None, limit: int, timed: bool = False
     ) -> list[StoredCall]:
-        """Those that got their device. With `timed`, only those that ran to their end or were cut short."""
+        """Those that got their device. With `timed`, only those that ran to their end or were cut short.
+
+        If all of them were warm, a few earlier ones are added that show what a cold start takes.
+        """
         ran = "(run_s IS NOT NULL OR outcome = 'reservation_exceeded') AND fallback_reason IS NULL"
         if timed:
             ran += " AND outcome IN ('ok', 'reservation_exceeded', 'time_limit')"
         near = f"SELECT * FROM calls WHERE function = :function ORDER BY started_at DESC LIMIT {_FARTHEST}"
-        latest = f"SELECT * FROM ({near}) WHERE setup IS :setup AND {ran} LIMIT :most"
-        return self._newest_first(latest, function=function, setup=setup, most=limit)
+        own = f"SELECT * FROM ({near}) WHERE setup IS :setup AND {ran}"
+        calls = self._newest_first(f"{own} LIMIT {limit}", function=function, setup=setup)
+        if len(calls) == limit and all(call.cold is False for call in calls):
+            calls += self._newest_first(f"{own} AND cold LIMIT 10", function=function, setup=setup)
+        return calls
 
     def predicted_calls(self, limit: int, function: str | None, since: float) -> list[StoredCall]:
         own = "" if function is None else "AND function = :function"

@@ -61,6 +61,7 @@ class ZeroGPURunner:
         call = job.call
         call.requested_s = _spaces.requested_seconds(order.duration_s, self._size)
         request = _spaces.follow_request(lambda: not call.settled)
+        request.on_grant = call.note_grant
         watch = _DeathWatch(job, request)
         watchdog.watch(watch.check)
         try:

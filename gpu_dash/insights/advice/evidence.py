@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,13 +10,16 @@ from ... import quota
 from ...durations.bounds import LEAST_CALLS
 from ...durations.learner import WINDOW
 from ...history import Store, StoredCall
-from ...history.rows import held_s
+from ...history.rows import DAY_S
 from ...records import PRIORITIES
 from ...settings import Settings
 from ...status import Plan, Terms
 from .items import Change
 
 _RECENT = 100
+_RAN_OUT = (
+    f"SELECT 1 FROM failures WHERE width = {DAY_S} AND function = :function AND outcome = 'out_of_memory'"
+)
 
 
 class Declared(NamedTuple):
@@ -42,6 +46,8 @@ class Evidence(NamedTuple):
     plan: Plan
     time_limit_s: float | None
     memory_mb: float | None
+    has_run_out: bool
+    """Of a device's memory, ever, with any code or size."""
     ceiling: tuple[str, float] | None
     """The setting that bounds its `memory_mb`, and its value."""
 
@@ -68,6 +74,11 @@ class Evidence(NamedTuple):
         }
 
 
+def held_s(call: StoredCall) -> float:
+    """As its visitor is charged."""
+    return (call.startup_s or 0) + call.work_s
+
+
 def changes(before: dict[str, float], after: dict[str, float]) -> dict[str, Change]:
     return {tier: Change(before[tier], after[tier]) for tier in before}
 
@@ -91,8 +102,14 @@ def gather(store: Store, name: str, declared: Declared | None, settings: Setting
     return Evidence(
         name,
         store.latest_runs(name, setup, WINDOW),
-        [call for call in recent if call.setup in (setup, None)],
+        [call for call in recent if call.setup in (setup, None) and _is_as_now(call, limits[0])],
         plan,
         *limits,
+        bool(store.query(_RAN_OUT, function=name)),
         None if ceiling is None else (f"{priority}_memory_mb", ceiling),
     )
+
+
+def _is_as_now(call: StoredCall, time_limit_s: float | None) -> bool:
+    """What "auto" asks for depends on the time limit."""
+    return call.duration_kind != "auto" or (call.time_limit_s or math.inf) == (time_limit_s or math.inf)

@@ -17,7 +17,8 @@ class Advice(NamedTuple):
     function: str | None
     title: str
     evidence: str
-    paste: str
+    paste: str | None
+    """`None` where no line would help."""
     effect: str
     """Always an estimate."""
     paste_in: str = "the decorator"
@@ -26,7 +27,8 @@ class Advice(NamedTuple):
 
     def as_text(self) -> str:
         lines = [self.title if self.function is None else f"{self.function}: {self.title}", self.evidence]
-        lines += [f"In {self.paste_in}: {self.paste}", f"Estimate: {self.effect}"]
+        lines += [f"In {self.paste_in}: {self.paste}"] if self.paste else []
+        lines.append(f"Estimate: {self.effect}")
         if self.runs_a_day:
             tiers = (f"{TIER_NAMES[t]} {runs(a)} -> {runs(b)}" for t, (a, b) in self.runs_a_day.items())
             lines.append(f"Estimated runs a day for each visitor: {', '.join(tiers)}.")

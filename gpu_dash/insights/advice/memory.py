@@ -36,7 +36,7 @@ def _size(seen: Evidence) -> Advice | None:
     ran_out = sum(call.outcome == "out_of_memory" for call in seen.runs)
     evidence = f"Its weights and its highest peak come to {used_mb:,.0f} MB"
     if seen.plan.size == "xlarge":
-        was_stopped = ran_out or any(call.outcome == "memory_limit" for call in seen.runs)
+        was_stopped = seen.has_run_out or any(call.outcome == "memory_limit" for call in seen.runs)
         if was_stopped or len(measured) < LEAST_CALLS or used_mb > _FITS * total_mb / 2:
             return None
         evidence += f" over {len(measured):,} calls, and large has about {total_mb / 2:,.0f} MB."

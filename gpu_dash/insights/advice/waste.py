@@ -8,8 +8,7 @@ import statistics
 from collections.abc import Iterator
 
 from ...history import StoredCall, rollups
-from ...history.rows import held_s
-from .evidence import Evidence, changes
+from .evidence import Evidence, changes, held_s
 from .items import Advice
 
 _INPUT_ERRORS = ("Error", "ValueError", "TypeError", "AssertionError", "ValidationError", "mark_failed")
