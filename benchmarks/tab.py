@@ -36,7 +36,9 @@ def view_of(manager: GPUResourceManager) -> View:
     """A new one has drawn nothing yet."""
     engine = manager._engine
     present = Present(lambda maintainer: live.panels(engine, maintainer, None), manager.cancel)
-    overviews = Overviews(engine.history, engine.declared, lambda: True, Adviser(engine.app, engine.learners))
+    overviews = Overviews(
+        engine.history, engine.roster.terms, lambda: True, Adviser(engine.app, engine.learners)
+    )
     return View(Access(engine.settings), engine.history, overviews, present)
 
 

@@ -1,15 +1,18 @@
-"""Who may run, and who is next. A pure state machine: its owner supplies the lock and the clock."""
+"""Who may run, where, and who is next. A pure state machine: its owner supplies the lock and the clock."""
 
 from __future__ import annotations
 
 import bisect
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from .records import PRIORITIES, Priority
 
 AGEING_S = 10.0
 """Waiting this long is worth one step of priority, so that low priority cannot starve."""
+MARGIN = 0.15
+"""This share of a card is left free by whoever is placed on it beside another user."""
 
 
 @dataclass(eq=False)
@@ -21,12 +24,24 @@ class Request:
     """Any of these will do."""
     arrived_at: float
     must_fit: bool = False
-    """The memory is a need, not just a cap: even a lone request waits until that much is free."""
+    """It is being placed, so its memory is a need and not just a cap: it waits until that much is free."""
+    alone: bool = False
+    """It shares its card with no other request or claim."""
     granted: str | None = None
 
     @property
     def turn(self) -> float:
         return self.arrived_at + AGEING_S * PRIORITIES.index(self.priority)
+
+
+class Occupancy(NamedTuple):
+    """What stands in the way of placing work on a card, besides its holders' reservations."""
+
+    taken_mb: float = 0
+    """In use, or claimed by other processes."""
+    is_claimed: bool = False
+    has_others: bool = False
+    """Other processes use it."""
 
 
 @dataclass
@@ -38,6 +53,10 @@ class Pool:
     loaded_mb: float = 0
     """Taken by weights and other processes, as last measured with no call running."""
     holders: list[Request] = field(default_factory=list)
+    occupancy: Occupancy | None = None
+    """As last seen. A card whose memory cannot be read has none, and nothing is placed on it."""
+    budget_mb: float = math.inf
+    """What this process may reserve here, beyond its weights."""
 
     @property
     def reserved_mb(self) -> float:
@@ -45,14 +64,39 @@ class Pool:
 
     @property
     def room_mb(self) -> float:
-        return max(0, self.total_mb - self.loaded_mb - self.reserved_mb)
+        """For a call that has to run here."""
+        return max(0, min(self.total_mb - self.loaded_mb, self.budget_mb) - self.reserved_mb)
+
+    @property
+    def placing_room_mb(self) -> float:
+        """For one that could go elsewhere. It is negative once the margin is used up."""
+        if self.occupancy is None:
+            return -math.inf
+        is_shared = self.holders or self.occupancy.is_claimed or self.occupancy.has_others
+        free_mb = self.total_mb * (1 - MARGIN if is_shared else 1) - self.occupancy.taken_mb
+        return min(free_mb, self.budget_mb) - self.reserved_mb
 
     def fits(self, request: Request) -> bool:
         if len(self.holders) >= self.slots:
             return False
-        # A cap is often far above what a call uses, and a lone call crowds nobody.
-        room = self.room_mb if self.holders or request.must_fit else self.total_mb
-        return request.memory_mb <= room
+        if not request.must_fit:
+            # A cap is often far above what a call uses, and a lone call crowds nobody.
+            return request.memory_mb <= (self.room_mb if self.holders else self.total_mb)
+        if self.occupancy is not None and request.alone and (self.holders or self.occupancy.is_claimed):
+            return False
+        return request.memory_mb <= self.placing_room_mb and not any(other.alone for other in self.holders)
+
+    def still_fits(self, request: Request) -> bool:
+        """Whether one that was granted would be again, by what is known now."""
+        others = [holder for holder in self.holders if holder is not request]
+        return replace(self, holders=others, slots=math.inf).fits(request)
+
+    def count(self, memory_mb: float, most: int) -> int:
+        """How many requests of this size would be placed here at once."""
+        trial, request = replace(self, holders=[], slots=most), Request("", "normal", memory_mb, (), 0, True)
+        while trial.fits(request):
+            trial.holders.append(request)
+        return len(trial.holders)
 
 
 class NeverFits(Exception):
@@ -66,10 +110,10 @@ class LineFull(Exception):
 class Admission:
     """Each method that changes the state returns the requests that it let in."""
 
-    def __init__(self, pools: dict[str, Pool], max_waiting: int) -> None:
+    def __init__(self, pools: dict[str, Pool], max_waiting: float) -> None:
         self.pools = pools
         self.waiting: list[Request] = []
-        self._max_waiting = max_waiting
+        self.max_waiting = max_waiting
 
     def arrive(self, request: Request) -> list[Request]:
         if not self.waiting and len(request.devices) == 1:  # The usual case, in few steps.
@@ -81,8 +125,8 @@ class Admission:
         if all(request.memory_mb > self.pools[device].total_mb for device in request.devices):
             raise NeverFits
         bisect.insort(self.waiting, request, key=lambda waiter: waiter.turn)
-        admitted = self._admit()
-        if request.granted is None and len(self.waiting) > self._max_waiting:
+        admitted = self.admit()
+        if request.granted is None and len(self.waiting) > self.max_waiting:
             self.waiting.remove(request)
             raise LineFull
         return admitted
@@ -92,22 +136,22 @@ class Admission:
         place = self.waiting if request.granted is None else self.pools[request.granted].holders
         if request in place:
             place.remove(request)
-        return self._admit() if self.waiting else []
+        return self.admit() if self.waiting else []
 
-    def measure(self, device: str, total_mb: float, free_mb: float) -> list[Request]:
+    def measure(self, device: str, total_mb: float, free_mb: float) -> None:
         """Take in a reading. While calls run, their memory is in it, so it is passed over."""
         pool = self.pools[device]
         if not pool.holders:
             pool.total_mb, pool.loaded_mb = total_mb, total_mb - free_mb
-        return self._admit()
 
-    def _admit(self) -> list[Request]:
+    def admit(self) -> list[Request]:
+        """Due after the pools have been measured or changed."""
         admitted = []
         held_for_earlier: set[str] = set()
         for request in list(self.waiting):
             free = [d for d in request.devices if d not in held_for_earlier and self.pools[d].fits(request)]
             if free:
-                request.granted = max(free, key=self._known_room_mb)
+                request.granted = max(free, key=self._preference)
                 self.pools[request.granted].holders.append(request)
                 self.waiting.remove(request)
                 admitted.append(request)
@@ -116,12 +160,14 @@ class Admission:
                 held_for_earlier.update(d for d in request.devices if self._worth_holding(d, request))
         return admitted
 
-    def _known_room_mb(self, device: str) -> float:
-        """A device whose memory cannot be read is chosen last."""
-        room_mb = self.pools[device].room_mb
-        return room_mb if room_mb < math.inf else -1
+    def _preference(self, device: str) -> tuple[float, int]:
+        pool = self.pools[device]
+        return pool.placing_room_mb, -len(pool.holders)
 
     def _worth_holding(self, device: str, request: Request) -> bool:
         """Whether the request would fit there once the calls now running have left."""
         pool = self.pools[device]
-        return request.memory_mb <= pool.total_mb - (pool.loaded_mb if request.must_fit else 0)
+        if not request.must_fit:
+            return request.memory_mb <= pool.total_mb
+        is_busy = pool.occupancy is not None and bool(pool.holders)
+        return is_busy and request.memory_mb <= pool.total_mb - pool.loaded_mb

@@ -54,6 +54,7 @@ class Allocation:
             memory_mb or None,
             time_advice=f"Raise it with GPU_DASH_{priority.upper()}_TIME_LIMIT_S.",
             memory_advice="Raise it with memory_required=….",
+            tuning=engine.settings._tuning(on_zerogpu=False),
         )
         self._steps = _steps(engine, terms, wait_s, cpu_fallback)
 
@@ -96,9 +97,7 @@ def _steps(engine: Engine, terms: Terms, wait_s: float, cpu_fallback: bool) -> G
 
 
 def _admit(engine: Engine, call: Call, wait_s: float, cpu_fallback: bool) -> None:
-    if engine.gpus:
-        engine.readings()  # What is free now, not at the last sample.
-    elif not cpu_fallback:
+    if not engine.gpus and not cpu_fallback:
         call.fail(failures.busy("acquire_resources found no GPU, and cpu_fallback is off."))
 
     def start() -> None:
@@ -112,7 +111,7 @@ def _admit(engine: Engine, call: Call, wait_s: float, cpu_fallback: bool) -> Non
     try:
         if engine.gpus:
             call.instead = on_cpu if cpu_fallback else None
-            engine.dispatcher.submit(call, start, devices=engine.gpus, wait_s=wait_s, must_fit=True)
+            engine.placement.submit(call, start, wait_s)
         elif cpu_fallback:
             on_cpu()
         if call.receive() is None:

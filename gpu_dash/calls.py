@@ -70,6 +70,11 @@ class Call:
         self.requested_s: int | None = None
         self.conditions = _NO_CONDITIONS
         self.on_record: Callable[[CallRecord], None] | None = None
+        self.on_release: Callable[[], object] | None = None
+        self.place: Callable[[], None] | None = None
+        """Has a GPU chosen for it, if any will do."""
+        self.failed_devices: tuple[str, ...] = ()
+        """GPUs on which it was placed, and could not allocate."""
         self.in_worker = False
         self.instead: Callable[[], None] | None = None
         """Starts the work on the CPU, if that is what should happen when no GPU can be had."""
@@ -125,7 +130,7 @@ class Call:
         if not self._unsettled.acquire(blocking=False):
             return False
         self.record = self._record(ending.failure)
-        self.instead = None
+        self.instead = self.place = None
         if ending.failure is not None and not self.status.stopping:
             self.status.cancelled_at = time.monotonic()
         self._keep(self.record, self.terms, self._more(self.record))

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from typing import Any, TypeVar, cast
 
 from .records import Priority
 from .status import Status, Terms
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 CURRENT: ContextVar[GPUContext | None] = ContextVar("gpu_dash_context", default=None)
 
@@ -75,6 +79,23 @@ class GPUContext:
     def mark_failed(self, message: str) -> None:
         """Record the call as an `error`, though the function catches its errors and returns."""
         self._marked_failed = str(message)
+
+    def batch_size(self, base: float) -> int:
+        """`base` times the setting `batch_size_factor`, rounded, and at least 1."""
+        tuning = self._terms.tuning
+        return max(1, math.floor(base * (tuning.batch_size_factor if tuning else 1) + 0.5))
+
+    def graphed(self, function: F) -> F:
+        """`function` replayed from a CUDA graph, with `cuda_graphs` on a dedicated GPU; else itself.
+
+        with torch.inference_mode():
+            logits = gpu_context.graphed(model)(batch)
+        """
+        if not (self._terms.tuning and self._terms.tuning.cuda_graphs and self.is_gpu):
+            return function
+        from .devices import graphs
+
+        return cast(F, graphs.replaying(function, self.device))
 
     def __repr__(self) -> str:
         return f"<GPUContext of {self._terms.name} on {self.device}>"

@@ -26,6 +26,7 @@ def zerogpu_decorator(
     memory_mb: float | None = None,
     duration: Duration | None = None,
     size: Literal["large", "xlarge"] | None = None,
+    device: int | Literal["auto"] | None = None,
     check: Callable[..., object] | None = None,
     fallback: Callable[..., Any] | None = None,
     isolate: bool = False,
@@ -41,6 +42,7 @@ def zerogpu_decorator(
     memory_mb: float | None = None,
     duration: Duration | None = None,
     size: Literal["large", "xlarge"] | None = None,
+    device: int | Literal["auto"] | None = None,
     check: Callable[..., object] | None = None,
     fallback: Callable[..., Any] | None = None,
     isolate: bool = False,
@@ -57,6 +59,7 @@ def zerogpu_decorator(
     memory_mb: float | None = None,
     duration: Duration | None = None,
     size: Literal["large", "xlarge"] | None = None,
+    device: int | Literal["auto"] | None = None,
     check: Callable[..., object] | None = None,
     fallback: Callable[..., Any] | None = None,
     isolate: bool = False,
@@ -78,6 +81,8 @@ def zerogpu_decorator(
         duration: The ZeroGPU reservation, or a callable that works it out from the same arguments, or "auto"
             to learn it from the calls so far.
         size: The ZeroGPU size, as for `spaces.GPU`.
+        device: On dedicated GPUs, the index of one, or "auto" for the one with most room. It is for a
+            function that uses `gpu_context.device`, since weights are not moved.
         check: Is given the same arguments before any GPU is asked for, and raises to reject them.
         fallback: Is given the same arguments, on the CPU, when no GPU can be had. It needs its own weights.
         isolate: Off ZeroGPU, run in a forked worker that can be killed, and not on a thread.
@@ -91,6 +96,7 @@ def zerogpu_decorator(
         memory_mb=memory_mb,
         duration=duration,
         size=size,
+        device=device,
         check=check,
         fallback=fallback,
         isolate=isolate,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import threading
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,8 +11,10 @@ from typing import NamedTuple
 from . import failures
 from .admission import Admission, LineFull, NeverFits, Pool, Request
 from .calls import Call, Ending
+from .devices import cuda
 from .devices.base import Reading
 from .runners import container, watchdog
+from .sharing import claims
 
 FALLBACK_POOL = "fallback"
 """The CPU, with slots of its own: a fallback must not wait in the line that it was turned away from."""
@@ -24,14 +28,15 @@ class _Entry(NamedTuple):
 
 
 class Dispatcher:
-    def __init__(
-        self, readings: list[Reading], slots: float, fallback_slots: float, max_waiting: int
-    ) -> None:
-        pools = {reading.device: Pool(slots) for reading in readings} | {FALLBACK_POOL: Pool(fallback_slots)}
-        self._admission = Admission(pools, max_waiting)
+    def __init__(self, devices: list[str]) -> None:
+        self.claims: list[claims.Claim] = []
+        """Other processes', as last read."""
+        self._admission = Admission({name: Pool(0) for name in (*devices, FALLBACK_POOL)}, 0)
         self._lock = threading.Lock()
         self._entries: dict[str, _Entry] = {}
-        self.measure(readings)
+        self._cards: list[Reading] = []
+        self._budget_mb = math.inf
+        self._weights_mb: dict[str, float] = {}
 
     def submit(
         self,
@@ -74,16 +79,73 @@ class Dispatcher:
             admitted = [] if entry is None else self._admission.leave(entry.request)
         call.released = True
         self._start(admitted)
+        if call.on_release is not None:
+            with contextlib.suppress(RuntimeError):  # No thread can be started.
+                call.on_release()
 
     def measure(self, readings: list[Reading]) -> None:
-        admitted = []
+        cards = [reading for reading in readings if reading.device != "cpu"]
         with self._lock:
+            allocated = {card.device: self._allocated_mb(card.device) for card in cards}
+        seen = {card.device: claims.occupancy(card, self.claims, allocated[card.device]) for card in cards}
+        with self._lock:
+            self._cards = cards
             for reading in readings:
-                if reading.total_mb is not None:
-                    free_mb = reading.total_mb if reading.free_mb is None else reading.free_mb
-                    for pool in self._pools_on(reading.device):
-                        admitted += self._admission.measure(pool, reading.total_mb, free_mb)
+                for name in self._pools_on(reading.device):
+                    if reading.total_mb is not None:
+                        free_mb = reading.total_mb if reading.free_mb is None else reading.free_mb
+                        self._admission.measure(name, reading.total_mb, free_mb)
+                    if reading.device in seen:
+                        pool = self._admission.pools[name]
+                        pool.occupancy = seen[name]
+                        if not pool.holders:
+                            self._weights_mb[name] = cuda.allocated_mb(cuda.index_of(name))
+                        pool.budget_mb = self._budget_mb - self._weights_mb.get(name, 0)
+            admitted = self._admission.admit()
         self._start(admitted)
+
+    def configure(self, slots: float, fallback_slots: float, max_waiting: int, budget_mb: float) -> None:
+        """It takes effect with the next `measure`."""
+        with self._lock:
+            self._admission.max_waiting, self._budget_mb = max_waiting, budget_mb
+            for name, pool in self._admission.pools.items():
+                pool.slots = fallback_slots if name == FALLBACK_POOL else slots
+
+    def readable(self) -> list[str]:
+        """The GPUs on which work can be placed."""
+        with self._lock:
+            return [name for name, pool in self._admission.pools.items() if pool.occupancy is not None]
+
+    def is_placing(self) -> bool:
+        with self._lock:
+            return any(entry.request.must_fit for entry in self._entries.values())
+
+    def still_fits(self, call: Call) -> bool:
+        with self._lock:
+            request = None if (entry := self._entries.get(call.id)) is None else entry.request
+            return bool(
+                request and request.granted and self._admission.pools[request.granted].still_fits(request)
+            )
+
+    def owed(self) -> list[tuple[Reading, float]]:
+        """For each card on which a call has been placed, what its calls have reserved and not yet taken."""
+        with self._lock:
+            pools = [(card, self._admission.pools.get(card.device)) for card in self._cards]
+            return [
+                (card, pool.reserved_mb - self._allocated_mb(card.device))
+                for card, pool in pools
+                if pool is not None and any(holder.must_fit for holder in pool.holders)
+            ]
+
+    def _allocated_mb(self, device: str) -> float:
+        """How much of the reservations on a card is in NVML's figure already."""
+        held = [entry for entry in self._entries.values() if entry.request.granted == device]
+        if not held:
+            return 0
+        in_workers = sum(entry.call.status.used_mb or 0 for entry in held if entry.call.in_worker)
+        return min(
+            in_workers + cuda.in_calls_mb(cuda.index_of(device)), sum(e.request.memory_mb for e in held)
+        )
 
     def calls(self) -> list[Call]:
         """Every call that waits or holds room, oldest first."""

@@ -3,31 +3,36 @@
 from __future__ import annotations
 
 import atexit
+import logging
 import math
 import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from . import _gradio, _spaces, environment, sigterm
 from .calls import Call
-from .devices import host, inventory
+from .configuration import hardware
+from .devices import cuda, host, inventory
 from .devices.base import Reading
 from .dispatcher import Dispatcher
 from .durations.learner import Learner
 from .durations.learning import Learning
+from .errors import SettingsError
 from .history import History, Sample
 from .insights import advice, health
+from .placement import Placement
+from .roster import Roster
 from .runners import container
-from .settings import Settings
-from .status import Plan, Terms
+from .settings import CHANGED, DEFAULT_SLOTS, Settings
+from .status import Terms
 
-_DEFAULT_SLOTS = 3
 _EXIT_WAIT_S = 1.0
 _SAVE_WAIT_S = 4.0
-_MOST_DECLARED = 200
+
+log = logging.getLogger("gpu_dash")
 
 
 T = TypeVar("T")
@@ -39,13 +44,8 @@ class Engine:
     def __init__(self, settings: Settings, enable_gpu: bool) -> None:
         self.settings = settings
         self.on_zerogpu = enable_gpu and environment.is_zerogpu()
-        self.max_concurrent = settings.max_concurrent or (None if self.on_zerogpu else _DEFAULT_SLOTS)
-        if settings.disable:
-            self.max_concurrent = None
         self._enable_gpu = enable_gpu
-        self.declared: dict[str, Terms] = {}
-        """The limits of each decorated function, by name."""
-        self._plans: dict[str, Callable[[], Plan | None]] = {}
+        self.roster = Roster()
         self.queue_size: int | None = None
         self._reset()
         _engines.add(self)
@@ -58,10 +58,19 @@ class Engine:
         self._gpus: tuple[str, ...] = ()
         self._counting = threading.Lock()
         self.total_requests = 0
-        self._card = ""
+        self._names: dict[str, str] = {}
+        self._placement: Placement | None = None
+        self._updating = threading.Lock()
+        self._requests_sampled = 0
         self._unannounced = threading.Lock()
         self.learning = Learning()
         self.history = History(self.settings, _weakly(self.samples), self.learning.catch_up)
+
+    @property
+    def max_concurrent(self) -> int | None:
+        if self.settings.disable:
+            return None
+        return self.settings.max_concurrent or (None if self.on_zerogpu else DEFAULT_SLOTS)
 
     @property
     def dispatcher(self) -> Dispatcher:
@@ -69,57 +78,112 @@ class Engine:
             with self._setting_up:
                 if self._dispatcher is None:
                     readings = self._read_devices([])
-                    self._gpus = tuple(r.device for r in readings if r.device != "cpu")
-                    self._card = _spaces.card() if self.on_zerogpu else readings[0].name
-                    slots = self.max_concurrent or math.inf, self.max_concurrent or _DEFAULT_SLOTS
-                    self._dispatcher = Dispatcher(readings, *slots, self.settings.max_waiting)
+                    self._names = {reading.device: reading.name for reading in readings}
+                    self._gpus = tuple(device for device in self._names if device != "cpu")
+                    dispatcher = Dispatcher(list(self._names))
+                    self._configure(dispatcher, readings)
+                    self._dispatcher = dispatcher
                     if not self.settings.disable:
-                        container.include(self._dispatcher)
+                        container.include(dispatcher)
         return self._dispatcher
+
+    def _configure(self, dispatcher: Dispatcher, readings: list[Reading]) -> None:
+        settings, slots = self.settings, self.max_concurrent
+        budget_mb = None if settings.disable else settings._budget_mb()
+        dispatcher.configure(
+            slots or math.inf, slots or DEFAULT_SLOTS, settings.max_waiting, budget_mb or math.inf
+        )
+        self._measure(dispatcher, readings)
+
+    def _measure(self, dispatcher: Dispatcher, readings: list[Reading]) -> None:
+        # ZeroGPU gives each call a GPU of its own, so there is no memory to share out.
+        dispatcher.measure([r for r in readings if r.device == "cpu" or not self.on_zerogpu])
+
+    @property
+    def placement(self) -> Placement:
+        dispatcher = self.dispatcher
+        with self._setting_up:
+            self._placement = self._placement or Placement(dispatcher, self.settings, _weakly(self.readings))
+            return self._placement
 
     @property
     def gpus(self) -> tuple[str, ...]:
         return self._gpus if self.dispatcher else ()
 
+    def gpu(self, index: int, option: str) -> str:
+        """Where there is no choice of GPU the index is passed over, as the same file has to run there."""
+        if self.on_zerogpu or not self.gpus:
+            return self.gpus[0] if self.gpus else "cpu"
+        if index >= len(self.gpus):
+            raise SettingsError(" ".join(hardware.no_such_gpu(option, index, len(self.gpus))))
+        return self.gpus[index]
+
     @property
     def default_device(self) -> str:
-        return self.gpus[0] if self.gpus else "cpu"
+        return self.gpu(self.settings.device_id or 0, "device_id")
+
+    def emptiest_gpu(self) -> str:
+        known = {r.device: r.free_mb for r in self.readings() if r.device != "cpu" and r.free_mb is not None}
+        return max(known, key=known.__getitem__, default=self.default_device)
 
     @property
     def card(self) -> str:
         """The model of the default device."""
-        return self._card if self.dispatcher else ""
+        device = self.default_device
+        return _spaces.card() if self.on_zerogpu else self._names[device]
 
-    def declare(self, terms: Terms, plan: Callable[[], Plan]) -> None:
-        if len(self.declared) < _MOST_DECLARED or terms.name in self.declared:
-            self.declared[terms.name], self._plans[terms.name] = terms, _weakly(plan)
+    def update(self, changes: Mapping[str, object]) -> None:
+        """All of them or none. A call keeps the settings that it began under."""
+        with self._updating:
+            old, new = self.settings, self.settings._with(changes, CHANGED)
+            for name in changes:
+                if not new._is_live(name):
+                    raise SettingsError(
+                        f"{name} is read only at the start. Set it in the file or a variable."
+                    )
+            readings = self.readings()
+            # What was amiss before must not stand in the way of a change to something else.
+            known = {m.problem for m in hardware.misfits(old, readings, self.on_zerogpu)}
+            found = [m for m in hardware.misfits(new, readings, self.on_zerogpu) if m.problem not in known]
+            problems = [f"{misfit.problem} {misfit.cure}" for misfit in found]
+            if problems:
+                raise SettingsError(" ".join(problems))
+            for member in self.roster.members():
+                member.check(new)
+            self.settings = new
+            self._configure(self.dispatcher, readings)
+            for member in self.roster.members():
+                member.adopt_settings()
+        if "functions" in changes:
+            self._warn_of_strangers()
+
+    def _warn_of_strangers(self) -> None:
+        for message in self.roster.strangers(self.settings):
+            log.warning("%s", message)
 
     def app(self) -> advice.App:
         """What this process knows that the store may not."""
-        plans, archiver = self._current_plans(), self.history.archiver
+        plans, archiver = self.roster.plans(), self.history.archiver
         functions = {
-            name: plan and advice.Declared(self.declared[name], plan) for name, plan in plans.items()
+            name: plan and advice.Declared(self.roster.terms[name], plan) for name, plan in plans.items()
         }
         is_durable = archiver.is_mounted if archiver else not environment.is_space()
         return advice.App(self.settings, is_durable, functions, self.queue_size if self.on_zerogpu else None)
 
     def learners(self) -> dict[str, Learner]:
         """Of the functions that have `duration="auto"`."""
-        conditions = {name: plan.conditions for name, plan in self._current_plans().items() if plan}
+        conditions = {name: plan.conditions for name, plan in self.roster.plans().items() if plan}
         return {
             name: self.learning.of(name, own.setup or "")
             for name, own in conditions.items()
             if own.duration_kind == "auto"
         }
 
-    def _current_plans(self) -> dict[str, Plan | None]:
-        """`None` for a function that was decorated for one request, and is gone."""
-        return {name: planner() for name, planner in self._plans.copy().items()}
-
     def announce(self, queue_size: int | None) -> None:
         """The app is being served. The first time, log the advice."""
         self.queue_size = queue_size
         if not self.settings.disable and self._unannounced.acquire(blocking=False):
+            self._warn_of_strangers()
             advice.log_soon(self.history, self.app)
 
     def start(self) -> None:
@@ -150,11 +214,16 @@ class Engine:
     def readings(self) -> list[Reading]:
         """Read every device now, GPUs first, and tell admission what is free."""
         readings = self._read_devices(self.calls())
-        # ZeroGPU gives each call a GPU of its own, so there is no memory to share out.
-        self.dispatcher.measure([r for r in readings if r.device == "cpu" or not self.on_zerogpu])
+        self._measure(self.dispatcher, readings)
         return readings
 
     def samples(self) -> list[Sample]:
+        """Called once a second, which suits the chores too."""
+        if self._placement is not None:
+            self._placement.keep_up()
+        was_idle, self._requests_sampled = self._requests_sampled == self.total_requests, self.total_requests
+        if self.settings.memory_optimization and was_idle and not self.on_zerogpu and not self.calls():
+            cuda.free_cache()
         now = time.time()
         return [
             Sample(now, reading.device, reading.used_mb, self.dispatcher.reserved_mb(reading.device))

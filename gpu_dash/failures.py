@@ -52,6 +52,23 @@ def memory_limit(name: str, limit_mb: float, advice: str, frames: str | None = N
     return ours("memory_limit", f"{name} {fact} {advice}", f"This request {fact}", frames)
 
 
+def over_budget(name: str, budget_mb: float, frames: str | None) -> Failure:
+    return ours(
+        "memory_limit",
+        f"{name} was stopped, as the process would have passed its budget of {budget_mb / 1024:g} GB, "
+        "weights and other calls included. Raise it with the setting max_memory_gb.",
+        "This request was stopped, as the app was running out of memory.",
+        frames,
+    )._replace(error_type="MemoryLimitExceeded (budget)")
+
+
+CARD_FAILED = "ResourcesUnavailable (card)"
+
+
+def card_failed(name: str, device: str, problem: str) -> Failure:
+    return busy(f"{device} is passed over for {name}: {problem}")._replace(error_type=CARD_FAILED)
+
+
 def container_full(name: str, limit_mb: float, free_mb: float) -> Failure:
     return ours(
         "memory_limit",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import threading
 import time
 from contextlib import AbstractContextManager, nullcontext
@@ -40,13 +39,24 @@ class GPUResourceManager:
     ) -> None:
         settings = settings or Settings()
         if max_concurrent is not None:
-            settings = dataclasses.replace(settings, max_concurrent=max_concurrent)
+            settings = settings._with({"max_concurrent": max_concurrent}, "an argument")
         self._auto_cleanup = auto_cleanup
         self._engine = Engine(settings, enable_gpu)
 
     @property
     def settings(self) -> Settings:
         return self._engine.settings
+
+    def update_settings(self, **changes: object) -> Settings:
+        """Change settings while the app runs, and return the new ones. `None` stands for a default.
+
+        They are checked against this machine's devices and the decorated functions. If any cannot work,
+        SettingsError is raised and none is applied. They last until the process ends.
+
+            manager.update_settings(max_concurrent=2, functions={"render": {"time_limit": 30}})
+        """
+        self._engine.update(changes)
+        return self.settings
 
     def acquire_resources(
         self,

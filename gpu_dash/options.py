@@ -5,11 +5,12 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, Literal, TypeVar
 
 from . import quantities
+from .configuration import overrides
 from .errors import SettingsError
 from .records import PRIORITIES, Priority
 from .settings import Settings
@@ -61,6 +62,12 @@ def _size(value: object) -> str:
     return str(value)
 
 
+def _device(value: object) -> object:
+    if (isinstance(value, str) and value == "auto") or (type(value) is int and value >= 0):
+        return value
+    raise ValueError('must be the index of a GPU, such as 0, or "auto"')
+
+
 def _name(value: object) -> str:
     if not isinstance(value, str) or not value.strip():
         raise ValueError("must be some text")
@@ -103,6 +110,7 @@ class Options:
     memory_mb: float | None
     duration: int | Callable[..., Seconds | None] | Literal["auto"] | None
     size: str | None
+    device: int | Literal["auto"] | None
     check: Callable[..., Any] | None
     fallback: Callable[..., Any] | None
     isolate: bool | None
@@ -115,6 +123,7 @@ class Options:
             "memory_mb": quantities.megabytes,
             "duration": _duration_option,
             "size": _size,
+            "device": _device,
             "check": _check,
             "fallback": _function,
             "isolate": _flag,
@@ -122,6 +131,13 @@ class Options:
         }
         values = {key: None if given[key] is None else read(key, given[key], readers[key]) for key in readers}
         return cls(read("priority", given["priority"], priority), **values)
+
+    def under(self, settings: Settings, name: str) -> Options:
+        """With what the settings say of this function."""
+        changes: dict[str, Any] = dict(overrides.of(settings.functions, name))
+        if "duration" in changes:
+            changes["duration"] = _duration_option(changes["duration"])
+        return replace(self, **changes) if changes else self
 
     def limit_s(self, settings: Settings, duration_s: int | None) -> float:
         if self.time_limit is not None:

@@ -33,6 +33,20 @@ def megabytes(value: object, *, zero: bool = False) -> float:
     return amount
 
 
+def gigabytes(value: object) -> float:
+    amount = _amount(value, {unit: size / 1024 for unit, size in _MEGABYTES.items()} | {"": 1})
+    if not 0 < amount < math.inf:
+        raise ValueError('must be a number of GB above 0, such as 12 or "512MB"')
+    return amount
+
+
+def factor(value: object) -> float:
+    amount = _amount(value, {"": 1, "x": 1})
+    if not 0 < amount < 1e6:
+        raise ValueError("must be a number above 0, such as 0.5 or 2")
+    return amount
+
+
 def count(value: object, *, least: int = 1) -> int:
     amount = _amount(value, {"": 1})
     if not (least <= amount < math.inf and amount == int(amount)):
@@ -56,5 +70,8 @@ def _amount(value: object, units: Mapping[str, float]) -> float:
         value = float(match[1]) * units[match[2]]
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         return math.nan
-    amount = float(value)
+    try:
+        amount = float(value)
+    except OverflowError:
+        return math.nan
     return int(amount) if amount.is_integer() else amount

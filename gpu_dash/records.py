@@ -30,6 +30,9 @@ BLAMELESS: tuple[Outcome, ...] = ("rejected", "cancelled", "quota_exceeded")
 """The visitor's own doing. They are shown, but count neither for nor against the app."""
 FAULTS: tuple[Outcome, ...] = tuple(outcome for outcome in OUTCOMES if outcome not in ("ok", *BLAMELESS))
 
+JOB_PREFIX = "job: "
+"""Stands before a script's name, as the function of a job's record."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class CallRecord:

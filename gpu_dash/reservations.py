@@ -50,7 +50,7 @@ class Reservations:
         duration_s = self._fixed_s if self._callable is None else self._ask(self._callable, args, kwargs)
         if settings.disable:
             return given.reservation_s(duration_s)
-        if duration_s is not None:
+        if self._callable is not None and duration_s is not None:
             call.terms = call.terms._replace(time_limit=given.limit_s(settings, duration_s))
         duration_s = given.reservation_s(duration_s)
         try:

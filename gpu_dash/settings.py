@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
-import difflib
+import copy
 import hashlib
-import logging
+import math
 import os
-import re
-import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
@@ -19,22 +16,21 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from . import quantities
+from .configuration import overrides, sources
+from .configuration.sources import Written
 from .errors import SettingsError
 from .records import Priority
+from .status import Tuning
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
-FILE_NAME = "gpu_dash.toml"
-PREFIX = "GPU_DASH_"
-_MAX_FILE_BYTES = 2**20
-
-log = logging.getLogger("gpu_dash")
-
-_Found = dict[str, tuple[object, str]]
-"""By field: the value as it was written, and the words that say where."""
+DEFAULT_SLOTS = 3
+CHANGED = "changed while running"
+_DTYPES = {
+    "bf16": "bfloat16",
+    "bfloat16": "bfloat16",
+    "fp16": "float16",
+    "float16": "float16",
+    "half": "float16",
+}
 
 
 def _folder(value: object) -> Path:
@@ -58,15 +54,33 @@ def _web_address(value: object) -> str:
     raise ValueError("must be a URL that begins with https:// or http://")
 
 
+def _precision(value: object) -> bool | str:
+    with contextlib.suppress(ValueError):
+        return _DTYPES.get(str(value).strip().lower()) or quantities.switch(value)
+    raise ValueError("must be true, false, bfloat16 or float16")
+
+
+def _finite_seconds(value: object) -> float:
+    if (seconds := quantities.seconds(value, zero=True)) == math.inf:
+        raise ValueError("must be finite")
+    return seconds
+
+
+def _homes() -> Path:
+    return _folder(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "gpu_dash"
+
+
 def _default_home() -> Path:
     """One folder for each working directory, so that two apps keep two histories."""
     app = Path.cwd()
-    state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
-    return _folder(state) / "gpu_dash" / f"{app.name}-{hashlib.sha256(bytes(app)).hexdigest()[:8]}"
+    return _homes() / f"{app.name}-{hashlib.sha256(bytes(app)).hexdigest()[:8]}"
 
 
-def _setting(default: object, read: Callable[[object], object], *, secret: bool = False) -> Any:
-    return field(repr=not secret, metadata={"default": default, "read": read})
+def _setting(default: object, read: Callable[..., object], *, live: bool = True, secret: bool = False) -> Any:
+    """A live one can be changed while the app runs."""
+    return field(
+        repr=not secret, hash=default is not dict, metadata={"default": default, "read": read, "live": live}
+    )
 
 
 @dataclass(frozen=True, init=False)
@@ -76,9 +90,9 @@ class Settings:
     manager = GPUResourceManager(settings=Settings(max_wait_s=10))
     """
 
-    home: Path = _setting(_default_home, _folder)
-    archive_dir: Path | None = _setting(None, _folder)
-    token: str | None = _setting(None, _secret, secret=True)
+    home: Path = _setting(_default_home, _folder, live=False)
+    archive_dir: Path | None = _setting(None, _folder, live=False)
+    token: str | None = _setting(None, _secret, live=False, secret=True)
     max_concurrent: int | None = _setting(None, quantities.count)
     max_wait_s: float = _setting(60, partial(quantities.seconds, zero=True))
     max_waiting: int = _setting(24, partial(quantities.count, least=0))
@@ -89,29 +103,70 @@ class Settings:
     normal_memory_mb: float | None = _setting(None, quantities.megabytes)
     low_memory_mb: float | None = _setting(None, quantities.megabytes)
     stop_on_disconnect: bool = _setting(False, quantities.switch)
-    disable: bool = _setting(False, quantities.switch)
-    retention_days: int = _setting(90, quantities.count)
-    max_history_mb: float = _setting(512, quantities.megabytes)
-    store_error_text: bool = _setting(False, quantities.switch)
-    webhook_url: str | None = _setting(None, _web_address, secret=True)
+    disable: bool = _setting(False, quantities.switch, live=False)
+    retention_days: int = _setting(90, quantities.count, live=False)
+    max_history_mb: float = _setting(512, quantities.megabytes, live=False)
+    store_error_text: bool = _setting(False, quantities.switch, live=False)
+    webhook_url: str | None = _setting(None, _web_address, live=False, secret=True)
+    device_id: int | None = _setting(None, partial(quantities.count, least=0))
+    max_memory_gb: float | None = _setting(None, quantities.gigabytes)
+    mixed_precision: bool | str = _setting(False, _precision)
+    tensor_cores: bool | None = _setting(None, quantities.switch)
+    memory_optimization: bool = _setting(False, quantities.switch)
+    batch_size_factor: float = _setting(1, quantities.factor)
+    cuda_graphs: bool = _setting(False, quantities.switch)
+    claim_freeze_s: float = _setting(300, _finite_seconds, live=False)
+    functions: overrides.Overrides = _setting(dict, overrides.read)
 
     def __init__(self, **given: object) -> None:
-        for key in given:
-            if key not in _names():
-                raise SettingsError(_unknown(key, key))
-        found = _from_file() | _from_environment() | {key: (value, key) for key, value in given.items()}
-        for setting in fields(self):
-            value, where = found.get(setting.name, (None, ""))
-            if _is_empty(value):
-                default = setting.metadata["default"]
-                value = default() if callable(default) else default
-            else:
-                try:
-                    value = setting.metadata["read"](value)
-                except ValueError as error:
-                    shown = f", not {value!r}" if setting.repr else ""
-                    raise SettingsError(f"{where} {error}{shown}.") from None
-            object.__setattr__(self, setting.name, value)
+        arguments = _as_written(given, "an argument")
+        found = sources.from_file(_names()) | sources.from_environment(_names()) | arguments
+        self._sources: dict[str, str]
+        object.__setattr__(self, "_sources", {})
+        for name in _names():
+            self._take(name, found.get(name, Written(None, "", "")))
+
+    def _take(self, name: str, written: Written) -> None:
+        setting = self.__dataclass_fields__[name]
+        default, read = setting.metadata["default"], setting.metadata["read"]
+        if sources.is_empty(written.value):
+            value = default() if callable(default) else default
+        elif name == "functions":
+            value = read(written.value, written.where)
+        else:
+            try:
+                value = read(written.value)
+            except ValueError as error:
+                shown = f", not {written.value!r}" if setting.repr else ""
+                raise SettingsError(f"{written.where} {error}{shown}.") from None
+        object.__setattr__(self, name, value)
+        is_default = sources.is_empty(written.value) and written.source != CHANGED
+        self._sources[name] = "default" if is_default else written.source
+
+    def _with(self, changes: Mapping[str, object], source: str) -> Settings:
+        changed = copy.copy(self)
+        object.__setattr__(changed, "_sources", dict(self._sources))
+        for name, written in _as_written(changes, source).items():
+            changed._take(name, written)
+        return changed
+
+    def _is_live(self, name: str) -> bool:
+        return bool(self.__dataclass_fields__[name].metadata["live"])
+
+    def _claims_home(self) -> Path:
+        """Cards belong to the machine, so all the default homes share their claims."""
+        return self.home.parent if self.home.parent == _homes() else self.home
+
+    def _budget_mb(self) -> float | None:
+        return self.max_memory_gb and 1024 * self.max_memory_gb
+
+    def _tuning(self, on_zerogpu: bool) -> Tuning | None:
+        frees_cache, graphs = self.memory_optimization and not on_zerogpu, self.cuda_graphs and not on_zerogpu
+        budget_mb = None if self.disable else self._budget_mb()
+        tuning = Tuning(
+            budget_mb, self.mixed_precision, self.tensor_cores, frees_cache, self.batch_size_factor, graphs
+        )
+        return None if tuning == Tuning() else tuning
 
     def _time_limit(self, priority: Priority) -> float:
         limit: float = getattr(self, f"{priority}_time_limit_s")
@@ -132,67 +187,8 @@ def _names() -> list[str]:
     return [setting.name for setting in fields(Settings)]
 
 
-def _is_empty(value: object) -> bool:
-    return value is None or (isinstance(value, str) and not value.strip())
-
-
-def _unknown(key: str, where: str) -> str:
-    near = difflib.get_close_matches(key, _names(), n=1)
-    hint = f"Did you mean {near[0]}?" if near else f"The settings are {', '.join(_names())}."
-    return f"{where} is not a setting. {hint}"
-
-
-def _from_environment() -> _Found:
-    found: _Found = {}
-    for variable, text in os.environ.items():
-        if not variable.upper().startswith(PREFIX):
-            continue
-        key, value = variable[len(PREFIX) :].lower(), text.strip()
-        if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
-            value = value[1:-1]
+def _as_written(given: Mapping[str, object], source: str) -> dict[str, Written]:
+    for key in given:
         if key not in _names():
-            log.warning(_unknown(key, variable))  # Other software may own the variable.
-        elif not _is_empty(value):
-            found[key] = value, variable
-    return found
-
-
-def _from_file() -> _Found:
-    script = getattr(sys.modules.get("__main__"), "__file__", None)
-    folders = [Path.cwd(), *([Path(script).parent] if script else [])]
-    path = next((folder / FILE_NAME for folder in folders if os.path.exists(folder / FILE_NAME)), None)
-    if path is None:
-        return {}
-    found: _Found = {}
-    for written, value in _parse(path).items():
-        key = written.strip().lower().replace("-", "_")
-        if key not in _names():
-            raise SettingsError(_unknown(key, f"{written} in {path}"))
-        if key in found:
-            raise SettingsError(f"{key} is set twice in {path}.")
-        found[key] = value, f"{written} in {path}"
-    return found
-
-
-def _parse(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_FILE_BYTES + 1)
-        if len(data) > _MAX_FILE_BYTES:
-            raise SettingsError(f"{path} is over 1 MB, too large for a settings file.")
-        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        lines = data.decode("utf-16" if utf16 else "utf-8-sig").splitlines()
-    except OSError as error:
-        raise SettingsError(f"{path} cannot be read: {error.strerror}.") from None
-    except UnicodeError:
-        raise SettingsError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    try:
-        table: dict[str, Any] = tomllib.loads("\n".join(lines) + "\n")
-    except tomllib.TOMLDecodeError as error:
-        # Only the key is quoted, as the line may hold the token.
-        place = re.search(r"line (\d+)", str(error))
-        key = place and re.match(r"\s*([\w-]+)", lines[int(place[1]) - 1])
-        where = f"{key[1]} in {path}" if key else path
-        hint = 'Write key = value, with quotes around text and units, as in "4GB".'
-        raise SettingsError(f"{where} is not valid TOML: {error}. {hint}") from None
-    return table
+            raise SettingsError(sources.unknown(key, key, _names()))
+    return {key: Written(value, key, source) for key, value in given.items()}

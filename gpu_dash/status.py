@@ -8,6 +8,17 @@ from .failures import Failure
 from .records import Priority
 
 
+class Tuning(NamedTuple):
+    """The settings that act where a call runs. They travel with it, since a worker's copy would go stale."""
+
+    budget_mb: float | None = None
+    mixed_precision: bool | str = False
+    tensor_cores: bool | None = None
+    frees_cache: bool = False
+    batch_size_factor: float = 1
+    cuda_graphs: bool = False
+
+
 class Terms(NamedTuple):
     """What a call was granted."""
 
@@ -18,6 +29,9 @@ class Terms(NamedTuple):
     memory_mb: float | None
     time_advice: str = "Raise it with time_limit=… on the decorator."
     memory_advice: str = "Raise it with memory_mb=… on the decorator."
+    tuning: Tuning | None = None
+    is_placed: bool = False
+    """Another GPU would do, if this one fails its first allocation."""
 
 
 class Conditions(NamedTuple):

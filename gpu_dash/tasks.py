@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -21,25 +22,57 @@ from .runners.base import Job, Refused, Runner, Start
 from .runners.process import ProcessRunner
 from .runners.thread import ThreadRunner
 from .runners.zerogpu import ZeroGPURunner
-from .status import Status, Terms
+from .settings import Settings
+from .status import Plan, Status, Terms
 
 _MAX_NAME = 200
+
+log = logging.getLogger("gpu_dash")
 
 
 class Task:
     def __init__(self, function: Function, given: Options, engine: Engine) -> None:
-        options.check_ceiling("memory_mb", given.memory_mb, given.priority, engine.settings)
         self.function = function
         self._name = failures.clip((given.name or function.name)[:_MAX_NAME])
-        self._options = given
+        self._given = self._options = given
         self._engine = engine
-        self._reservations = Reservations(self._name, function, given, engine)
+        self.check(engine.settings)
+        for option, index in (("device", given.device), ("device_id", engine.settings.device_id)):
+            if isinstance(index, int):
+                engine.gpu(index, option)  # So that it fails now, and not at each call.
         self._check = None if given.check is None else Function(given.check)
         self._fallback = None if given.fallback is None else self._fallback_runner(Function(given.fallback))
         self._runner = self._choose_runner()
+        self.adopt_settings()
+
+    def check(self, settings: Settings) -> None:
+        given = self._given.under(settings, self._name)
+        options.check_ceiling(f"{self._name}: memory_mb", given.memory_mb, given.priority, settings)
+
+    def adopt_settings(self) -> None:
+        engine, settings = self._engine, self._engine.settings
+        self._options = given = self._given.under(settings, self._name)
+        self._reservations = Reservations(self._name, self.function, given, engine)
         fixed_s = given.duration if isinstance(given.duration, int) else None
-        limits = given.limit_s(engine.settings, fixed_s), given.limit_mb(engine.settings)
-        engine.declare(Terms(self._name, given.priority, "", *limits), self._reservations.plan)
+        limits = given.limit_s(settings, fixed_s), given.limit_mb(settings)
+        self._terms = Terms(
+            self._name, given.priority, "", *limits, tuning=settings._tuning(engine.on_zerogpu)
+        )
+        self._settings = settings
+        engine.roster.add(self._terms, self)
+
+    def plan(self) -> Plan:
+        return self._reservations.plan()
+
+    def _terms_now(self) -> Terms:
+        engine, device = self._engine, self._given.device
+        if self._settings is not engine.settings:
+            self.adopt_settings()
+        if not self._terms.device:  # Devices are first read for a call, not at decoration.
+            is_placed = device == "auto" and bool(engine.gpus) and not engine.on_zerogpu
+            name = engine.gpu(device, "device") if isinstance(device, int) else engine.default_device
+            self._terms = self._terms._replace(device=name, is_placed=is_placed)
+        return self._terms
 
     def _choose_runner(self) -> Runner:
         if self._engine.on_zerogpu:
@@ -61,18 +94,18 @@ class Task:
         """The context to run in, if the function is simply to be called where its caller is."""
         engine, context = self._engine, enclosing_context()
         if context is None and (_spaces.in_worker() if engine.on_zerogpu else engine.settings.disable):
-            device = "cuda:0" if engine.on_zerogpu else engine.default_device
+            terms = self._terms._replace(device="cuda:0") if engine.on_zerogpu else self._terms_now()
+            if terms.is_placed:
+                terms = terms._replace(device=engine.emptiest_gpu())
             status = Status()
             status.started_at = time.monotonic()
-            context = GPUContext(Terms(self._name, self._options.priority, device, math.inf, None), status)
+            context = GPUContext(terms._replace(time_limit=math.inf, memory_mb=None), status)
         if context is not None and self._check is not None:
             self._check.bind(args, kwargs, None)()
         return context
 
     def open(self) -> Call:
-        engine, given = self._engine, self._options
-        limits = given.limit_s(engine.settings, None), given.limit_mb(engine.settings)
-        return engine.open(Terms(self._name, given.priority, engine.default_device, *limits))
+        return self._engine.open(self._terms_now())
 
     def submit(self, call: Call, args: Args, kwargs: Kwargs) -> None:
         """Have the call run, or settle it. Either way its caller then waits on it."""
@@ -103,17 +136,32 @@ class Task:
         except Exception as error:
             call.settle(Ending(failures.raised(error), error=error))
         else:
-            engine.dispatcher.submit(
-                call, *start, devices=(call.terms.device,), wait_s=engine.settings.max_wait_s
-            )
+            wait_s = engine.settings.max_wait_s
+            if call.terms.is_placed:
+                in_worker = isinstance(self._runner, ProcessRunner)
+                call.place = partial(engine.placement.submit, call, start.elsewhere, wait_s, not in_worker)
+                call.place()
+            else:
+                engine.dispatcher.submit(call, *start, devices=(call.terms.device,), wait_s=wait_s)
 
     def _finish(self, call: Call, ending: Ending) -> Callable[[], object]:
         self._engine.dispatcher.release(call)
+        if (
+            ending.failure is not None
+            and ending.failure.error_type == failures.CARD_FAILED
+            and (place := call.place)
+        ):
+            log.warning("%s", ending.failure.message)
+            call.failed_devices += (call.terms.device,)
+            call.start_over()
+            return place
         refused = ending.failure is not None and ending.failure.outcome in fallback.REASONS
         return partial(call.refuse if refused else call.settle, ending)
 
     def _fall_back(self, call: Call, start: Start) -> None:
         call.start_over()
+        if (tuning := call.terms.tuning) is not None:  # It is a GPU's, and would slow most CPUs.
+            call.terms = call.terms._replace(tuning=tuning._replace(mixed_precision=False))
         wait_s = time.monotonic() - call.made_at + self._engine.settings.max_wait_s
         self._engine.dispatcher.submit(call, start.elsewhere, devices=(FALLBACK_POOL,), wait_s=wait_s)
 

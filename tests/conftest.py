@@ -4,6 +4,7 @@ import shutil
 from functools import partial
 
 import pytest
+from support.machine import Machine, build_driver
 from support.processes import free_port
 
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
@@ -95,3 +96,18 @@ def chromium():
     if path is None:
         pytest.skip("no Chromium on PATH: install it, or set CHROMIUM to its path")
     return path
+
+
+@pytest.fixture(scope="session")
+def driver_folder(tmp_path_factory):
+    if shutil.which("cc") is None:
+        pytest.skip("no C compiler for the stand-in NVML library")
+    return build_driver(tmp_path_factory.mktemp("driver"))
+
+
+@pytest.fixture
+def machine(driver_folder, tmp_path, monkeypatch):
+    """Cards behind the real NVML binding, for this process and those that it starts."""
+    made = Machine(driver_folder, tmp_path / "cards.txt", monkeypatch)
+    yield made
+    made.close()

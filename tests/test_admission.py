@@ -1,8 +1,10 @@
+import math
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpu_dash.admission import AGEING_S, Admission, LineFull, NeverFits, Pool, Request
+from gpu_dash.admission import AGEING_S, Admission, LineFull, NeverFits, Occupancy, Pool, Request
 from gpu_dash.records import PRIORITIES
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
@@ -13,7 +15,7 @@ steps = st.lists(st.tuples(st.floats(0, 15), arrival | st.integers(0, 50)), max_
 
 
 def one_device(slots=1, total_mb=1000, max_waiting=1000):
-    return Admission({"gpu": Pool(slots, total_mb)}, max_waiting)
+    return Admission({"gpu": Pool(slots, total_mb, occupancy=Occupancy())}, max_waiting)
 
 
 def request(priority="normal", memory_mb=0, at=0.0, must_fit=False):
@@ -22,7 +24,9 @@ def request(priority="normal", memory_mb=0, at=0.0, must_fit=False):
 
 def play(sizes, script):
     """Yield the state, and who is in it, after each step: an arrival, or the index of one who leaves."""
-    admission = Admission({str(i): Pool(slots, mb) for i, (slots, mb) in enumerate(sizes)}, max_waiting=6)
+    admission = Admission(
+        {str(i): Pool(slots, mb, occupancy=Occupancy()) for i, (slots, mb) in enumerate(sizes)}, max_waiting=6
+    )
     present, now = [], 0.0
     for pause, step in script:
         now += pause
@@ -104,12 +108,36 @@ def test_a_large_low_request_is_not_starved_by_a_flood_of_small_high_ones(slots,
 def test_loaded_weights_shrink_the_room_but_a_lone_cap_may_exceed_it():
     admission = one_device(slots=3)
     admission.measure("gpu", total_mb=1000, free_mb=300)
+    admission.pools["gpu"].occupancy = Occupancy(700)
     need, cap, second = request(memory_mb=500, must_fit=True), request(memory_mb=500), request(memory_mb=100)
 
     assert [admission.arrive(r) for r in (need, cap, second)] == [[], [cap], []]
     assert admission.leave(cap) == [second]
     admission.leave(second)
-    assert admission.measure("gpu", total_mb=1000, free_mb=600) == [need]
+    admission.pools["gpu"].occupancy = Occupancy(400)
+    assert admission.admit() == [need]
+
+
+@pytest.mark.parametrize(
+    ("occupancy", "held_mb", "room_mb"),
+    [
+        (Occupancy(100), None, 900),
+        (Occupancy(100), 200, 550),
+        (Occupancy(100, is_claimed=True), None, 750),
+        (Occupancy(100, has_others=True), None, 750),
+        (None, None, -math.inf),
+    ],
+)
+def test_a_card_that_is_shared_keeps_a_margin_from_what_is_placed(occupancy, held_mb, room_mb):
+    holders = [] if held_mb is None else [request(memory_mb=held_mb)]
+    assert Pool(9, 1000, holders=holders, occupancy=occupancy).placing_room_mb == room_mb
+
+
+def test_the_count_of_a_plan_is_what_admission_lets_in():
+    admission = one_device(slots=99)
+    counted = [admission.pools["gpu"].count(memory_mb, 99) for memory_mb in (200, 900, 1001)]
+    let_in = sum(len(admission.arrive(request(memory_mb=200, must_fit=True))) for _ in range(9))
+    assert counted == [let_in, 1, 0] and let_in == 4
 
 
 def test_a_line_of_no_length_admits_or_refuses_at_once():

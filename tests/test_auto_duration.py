@@ -121,7 +121,9 @@ def test_the_call_after_one_that_is_cut_short_asks_for_more(manager, tmp_path):
 
 
 @pytest.mark.everywhere
-def test_it_survives_a_restart_that_wipes_the_disk_and_relearns_for_new_code_or_a_new_card(tmp_path):
+def test_it_survives_a_restart_that_wipes_the_disk_and_relearns_for_new_code_or_a_new_card(
+    tmp_path, monkeypatch
+):
     before = restarted(archive_dir=tmp_path / "bucket")
     teach(before, function := auto(before))
     before._engine.history.close()
@@ -134,7 +136,7 @@ def test_it_survives_a_restart_that_wipes_the_disk_and_relearns_for_new_code_or_
     assert last(after).predicted_s is not None
 
     for changed, card in [(other_work, after._engine.card), (work, "another card")]:
-        after._engine._card = card
+        monkeypatch.setattr(type(after._engine), "card", card)
         function = auto(after, changed)
         eventually(lambda: not learner(after).is_due)
         function("a secret")

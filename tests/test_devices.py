@@ -1,10 +1,8 @@
 import json
-import os
-import shutil
-import subprocess
 
 import pytest
-from support.processes import ROOT, python
+from support.machine import Gpu
+from support.processes import python
 
 from gpu_dash import environment
 from gpu_dash.devices import cgroups
@@ -29,15 +27,15 @@ def test_the_environment_is_told_from_its_variables(monkeypatch, variables, labe
     assert environment.label() == label
 
 
-@pytest.fixture(scope="module")
-def driver(tmp_path_factory):
-    """The variables under which the real NVML binding loads the stand-in library."""
-    if shutil.which("cc") is None:
-        pytest.skip("no C compiler for the stand-in NVML library")
-    folder = tmp_path_factory.mktemp("nvml")
-    source = ROOT / "tests/support/nvml.c"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
-    return {"LD_LIBRARY_PATH": os.pathsep.join([str(folder), os.environ.get("LD_LIBRARY_PATH", "")])}
+@pytest.fixture
+def driver(machine):
+    """Three unequal cards, of which the last forbids reading its memory, and one MIG slice."""
+    machine.has(
+        Gpu("GPU-aaaa-1111", "Small", 8192, 1024, sensors=2),
+        Gpu("GPU-bbbb-2222", "Large", 49152, 2048, sensors=1),
+        Gpu("GPU-bbcc-3333", "Sealed", 0),
+        Gpu("MIG-dddd-4444", "Slice", 10240),
+    )
 
 
 def test_every_form_of_cuda_visible_devices(driver):
@@ -62,7 +60,6 @@ def test_every_form_of_cuda_visible_devices(driver):
             seen[os.environ["CUDA_VISIBLE_DEVICES"]] = [card.name for card in nvml.visible_cards()]
         print(json.dumps(seen))
         """,
-        **driver,
     )
     assert json.loads(output) == cases
 
@@ -82,7 +79,6 @@ def test_the_tab_and_the_metrics_show_the_sensors_that_a_card_has(driver):
         watts = re.findall(r"power_watts{.*", metrics.of(engine).text().decode())
         assert watts == ['power_watts{device="cuda:0"} 71.5']
         """,
-        **driver,
     )
 
 
@@ -106,7 +102,6 @@ def test_cards_are_read_and_blocks_placed_without_starting_cuda(driver):
             assert (context.device, context.device_id) == ("cuda:1", 1)
         """,
         CUDA_VISIBLE_DEVICES="0,1,2",
-        **driver,
     )
 
 
@@ -123,7 +118,6 @@ def test_a_block_falls_back_to_the_cpu_when_no_card_has_room(driver):
         assert [r.fallback_reason for r in manager.recent_calls()] == ["busy", None]
         """,
         CUDA_VISIBLE_DEVICES="0",
-        **driver,
     )
 
 
@@ -137,7 +131,6 @@ def test_cards_are_matched_to_cudas_order_by_uuid(driver):
         assert [(r.device, r.name) for r in read_gpus()] == [("cuda:0", "Large")]
         """,
         CUDA_VISIBLE_DEVICES="0,1",
-        **driver,
     )
 
 
@@ -150,7 +143,6 @@ def test_a_cpu_build_of_torch_means_the_cpu_whatever_cards_there_are(driver):
         from gpu_dash import get_gpu_manager
         assert get_gpu_manager().get_device_string() == "cpu"
         """,
-        **driver,
     )
 
 

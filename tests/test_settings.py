@@ -45,6 +45,9 @@ def test_the_demos_file_sets_the_ceilings():
         ("low_memory_mb", "1.5 GiB", 1536),
         ("store_error_text", "YES", True),
         ("store_error_text", "off", False),
+        ("max_memory_gb", "512MB", 0.5),
+        ("mixed_precision", "BF16", "bfloat16"),
+        ("functions", "{Model.run = {TIME_LIMIT = '2m'}}", {"Model.run": {"time_limit": 120}}),
         ("token", " ", None),
         ("token", '"secret"\n', "secret"),
     ],
@@ -74,7 +77,14 @@ def test_files_are_read_as_editors_save_them(data):
     [
         ("max_concurrent = 0", r"max_concurrent in .*gpu_dash.toml must be a whole number, 1 or more, not 0"),
         ("max_concurent = 2", "max_concurent in .* is not a setting. Did you mean max_concurrent?"),
-        ("\nlow_memory_mb = 4GB", r"low_memory_mb in .* is not valid TOML: .*line 2"),
+        ("\nlow_memory_mb: 4GB", r"low_memory_mb in .* is not valid TOML: .*line 2"),
+        ("max_wait_s = 1\nmax_wait_s = 2m", "max_wait_s in .* is not valid TOML"),
+        ("GPU_DASH_DEVICE_ID = 1", "Did you mean device_id?"),
+        ("mixed_precision = int8", "mixed_precision in .* must be true, false, bfloat16 or float16"),
+        ("[functions.render]\ntime_limit_s = 3", "time_limit_s of render, .* Did you mean time_limit?"),
+        ("[functions.render]\nmemory_mb = lots", "memory_mb of render, .* must be a number of MB"),
+        ("[functions]\ntime_limit = 3", r"Put it below \[functions.NAME\]"),
+        ("[function.render]\ntime_limit = 3", "Did you mean functions?"),
         ("low_memory_mb = '1,5 GB'", "low_memory_mb in .* must be a number of MB"),
         ("max_wait_s = 1\nMAX_WAIT_S = 2", "max_wait_s is set twice"),
         (b"# caf\xe9", "is not UTF-8"),
@@ -98,7 +108,7 @@ def test_a_bad_variable_is_named_and_an_unknown_one_is_warned_of(monkeypatch, ca
         Settings()
 
 
-@pytest.mark.parametrize("line", ["token = hunter2", "token = ['hunter2']"])
+@pytest.mark.parametrize("line", ["token = hunter2#3", "token = 12", "token = ['hunter2']"])
 def test_the_token_is_never_shown(line):
     assert "hunter2" not in repr(Settings(token="hunter2"))
     write(line)
@@ -118,3 +128,17 @@ def test_each_app_has_a_home_of_its_own_by_default(monkeypatch, tmp_path):
 
     assert homes[0] == homes[2] != homes[1]
     assert homes[0].parent == tmp_path / "state" / "gpu_dash"
+
+
+def test_a_file_as_people_type_it_equals_a_clean_one():
+    write(
+        'low_memory_mb = 4096\nmax_wait_s = 120\ncuda_graphs = true\ntensor_cores = false\nhome = "/a b"\n'
+        '[functions."Model.run"]\ntime_limit = 90\npriority = "high"\nduration = "auto"'
+    )
+    clean = Settings()
+    write(
+        "\ufeff Low-Memory-MB=4 GB  # plenty\r\nmax_wait_s = 2m\r\ncuda_graphs = Yes\r\n"
+        "tensor_cores = False\r\ndevice_id =\r\nmax_concurrent = # none\r\nhome = /a b \r\n\r\n"
+        "[Functions.Model.run]\r\ntime_limit = 90s\r\npriority = HIGH\r\nduration = ' Auto '\r\nmemory_mb ="
+    )
+    assert Settings() == clean and hash(Settings()) == hash(clean)

@@ -65,7 +65,7 @@ class Exposition:
 
     def text(self) -> bytes:
         self._engine.history.tell()
-        for name in self._engine.declared.copy():
+        for name in self._engine.roster.terms.copy():
             self._label(name)
         return generate_latest(self)
 

@@ -110,7 +110,7 @@ class Overviews:
         latest = {key: with_text(call, texts) for key, call in latest.items()}
         recent = [with_text(call, texts) for call in self._recent(store, function, window.since)]
         declared = {name: terms for name, terms in self._declared.copy().items() if function in (None, name)}
-        self.names = sorted(summaries.function_names(store) | self._declared.copy().keys())[:500]
+        self.names = sorted(store.function_names() | self._declared.copy().keys())[:500]
         self.last_success_at = summaries.last_success_at(store)
         shared = markup.panels(
             {

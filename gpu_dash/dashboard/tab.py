@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .view import View
 
 _STATIC = Path(__file__).parent / "static"
-_SCRIPTS = ("panels.js", "charts.js", "link.js", "tab.js")
+_SCRIPTS = ("panels.js", "charts.js", "link.js", "settings.js", "tab.js")
 _numbers = itertools.count(1)
 
 
@@ -41,7 +41,7 @@ def stats_tab(
     """
     import gradio  # noqa: F401 - what follows finds it in sys.modules.
 
-    from . import live
+    from . import controls, live
     from .overviews import Overviews
     from .savings import Adviser
     from .view import Present, View
@@ -55,10 +55,13 @@ def stats_tab(
     engine = manager._engine
     access = Access(engine.settings, public)
     overviews = Overviews(
-        engine.history, engine.declared, lambda: bool(engine.gpus), Adviser(engine.app, engine.learners)
+        engine.history, engine.roster.terms, lambda: bool(engine.gpus), Adviser(engine.app, engine.learners)
     )
     present = Present(
-        lambda maintainer: live.panels(engine, maintainer, overviews.last_success_at), manager.cancel
+        lambda maintainer: live.panels(engine, maintainer, overviews.last_success_at),
+        manager.cancel,
+        lambda: controls.panels(engine),
+        lambda asked: controls.change(engine, asked),
     )
     tab = attach(blocks, label, View(access, engine.history, overviews, present))
 

@@ -23,6 +23,9 @@ class Present(NamedTuple):
 
     panels: Callable[[bool], dict[str, str]]
     cancel: Callable[[str], bool]
+    settings: Callable[[], dict[str, str]] = dict
+    """The panels of the settings."""
+    change: Callable[[object], str | None] = lambda asked: "No app is running."
 
 
 class View:
@@ -51,9 +54,13 @@ class View:
         if maintainer and isinstance(asked.get("cancel"), str):
             answer["cancelled"] = self._present.cancel(asked["cancel"])
             self._live.clear()
+        if maintainer and "change" in asked:
+            answer["refusal"] = await asyncio.to_thread(self._present.change, asked["change"])
         overviews = self._overviews
         overview = overviews.fresh(span, function) or await self._drawn(span, function)
         answer["panels"] = await self._live_panels(maintainer)
+        if maintainer and asked.get("settings") is True:
+            answer["panels"] = answer["panels"] | self._present.settings()
         if overview is not None and (version := f"{overview.version} {role.value}") != asked.get("have"):
             answer["panels"] = answer["panels"] | overview.panels[maintainer]
             answer |= {"version": version, "charts": overview.charts, "functions": overviews.names}

@@ -23,6 +23,10 @@ class Reading:
     busy_percent: float | None = None
     celsius: float | None = None
     watts: float | None = None
+    uuid: str | None = None
+    capability: tuple[int, int] | None = None
+    processes: tuple[tuple[int, float], ...] = ()
+    """The id and the MB of each that computes on it, where NVML tells."""
 
 
 class Meter(Protocol):

@@ -33,6 +33,31 @@ def free_cache() -> None:
         torch.cuda.empty_cache()
 
 
+def index_of(device: str) -> int:
+    return int(device.partition(":")[2])
+
+
+def first_allocation(device: str) -> str | None:
+    """Why torch cannot allocate there, if it cannot. Without torch there is nothing to try."""
+    torch: Any = sys.modules.get("torch")
+    if hasattr(torch, "empty") and _cuda() is not None:
+        try:
+            torch.empty(1, device=device)
+        except Exception as error:  # No room for a context, a card in exclusive mode, or one that has failed.
+            return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+    return None
+
+
+def allocated_mb(index: int) -> float:
+    return _usage(index).allocated / MB
+
+
+def in_calls_mb(index: int) -> float:
+    """What the calls that run in this process hold between them."""
+    ledger = _ledgers.get(index)
+    return max(0, _usage(index).pinned - ledger.base) / MB if ledger and ledger.meters else 0
+
+
 def cached_mb(index: int) -> float:
     """VRAM that this process holds but could use again."""
     usage = _usage(index)
@@ -72,27 +97,36 @@ class _Ledger:
         self.meters: list[CudaMeter] = []
         self.base = 0
         self.allowed: int | None = None
+        """The sum of the calls' caps, on top of `base`."""
+        self.budget: int | None = None
+        """The process's, which stays in force between calls."""
         self._own_fraction = 1.0
+        self._is_capped = False
 
     def apply_cap(self) -> None:
         cuda = _cuda()
         caps = [meter.cap for meter in self.meters if meter.cap is not None]
-        if not caps or len(caps) < len(self.meters):
-            if self.allowed is not None:
+        self.allowed = (
+            self.base + sum(caps) + _SEGMENT_SLACK if caps and len(caps) == len(self.meters) else None
+        )
+        bounds = [bound for bound in (self.allowed, self.budget) if bound is not None]
+        if not bounds:
+            if self._is_capped:
                 cuda.set_per_process_memory_fraction(self._own_fraction, self.index)
-                self.allowed = None
+                self._is_capped = False
             return
-        if self.allowed is None and hasattr(cuda, "get_per_process_memory_fraction"):
+        if not self._is_capped and hasattr(cuda, "get_per_process_memory_fraction"):
             self._own_fraction = float(cuda.get_per_process_memory_fraction(self.index))
         total = cuda.get_device_properties(self.index).total_memory
-        self.allowed = self.base + sum(caps) + _SEGMENT_SLACK
-        cuda.set_per_process_memory_fraction(min(self._own_fraction, self.allowed / total), self.index)
+        self._is_capped = True
+        cuda.set_per_process_memory_fraction(min(self._own_fraction, min(bounds) / total), self.index)
 
-    def cap_is_nearest_bound(self) -> bool:
-        if self.allowed is None:
+    def is_nearest_bound(self, bound: int | None) -> bool:
+        if bound is None:
             return False
         free, total = _cuda().mem_get_info(self.index)
-        return bool(self.allowed <= min(free + _usage(self.index).reserved, self._own_fraction * total))
+        others = free + _usage(self.index).reserved, self._own_fraction * total, self.budget or bound
+        return bool(bound <= min(others))
 
 
 _ledgers: dict[int, _Ledger] = {}
@@ -102,7 +136,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class CudaMeter:
-    def __init__(self, index: int, limit_mb: float | None) -> None:
+    def __init__(self, index: int, limit_mb: float | None, budget_mb: float | None = None) -> None:
         self.cap = None if limit_mb is None else int(limit_mb * MB)
         self.used_mb: float | None = None
         self.peak_mb: float | None = None
@@ -120,6 +154,7 @@ class CudaMeter:
             ledger.base = min(ledger.base, usage.pinned) if self.shared else usage.pinned
             if not self.shared and initialised_torch():
                 _cuda().reset_peak_memory_stats(index)
+            ledger.budget = None if budget_mb is None else int(budget_mb * MB)
             ledger.meters.append(self)
             try:
                 if _cuda() is not None:
@@ -145,7 +180,12 @@ class CudaMeter:
 
     def refused(self, error: BaseException) -> bool:
         with self._ledger.lock:
-            return self._ledger.cap_is_nearest_bound()
+            return self._ledger.is_nearest_bound(self._ledger.allowed)
+
+    def met_budget(self) -> bool:
+        """Whether an out-of-memory error that is not from the call's cap is from the process's."""
+        with self._ledger.lock:
+            return self._ledger.is_nearest_bound(self._ledger.budget)
 
     def close(self) -> None:
         ledger = self._ledger

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -10,28 +11,47 @@ from .base import MB, Reading
 
 
 def read_gpus() -> list[Reading]:
+    """Those that this process's own calls can use."""
     cards = nvml.visible_cards()
     if (torch := cuda.initialised_torch()) is not None:
         cards = [_matching(torch, index, cards) for index in range(torch.cuda.device_count())]
     elif cards and _torch_is_cpu_only():
         return []
-    return [_reading(index, card) for index, card in enumerate(cards)]
+    return [_with_own(index, _reading(index, card)) for index, card in enumerate(cards)]
+
+
+def read_for_others() -> list[Reading]:
+    """Those that a program could use which this one starts, whatever its torch."""
+    return [_reading(index, card) for index, card in enumerate(nvml.visible_cards())]
+
+
+def why_none() -> str:
+    """For when there is no visible card."""
+    driver = nvml.driver()
+    if driver.problem is not None:
+        return f"There is no GPU here: NVIDIA's driver cannot be reached ({driver.problem})."
+    if driver.cards:
+        return f"There is no GPU here: CUDA_VISIBLE_DEVICES hides all {driver.cards} of this machine's."
+    return "There is no GPU here: NVIDIA's driver finds no card."
 
 
 def _matching(torch: Any, index: int, cards: list[nvml.Card]) -> nvml.Card:
-    """CUDA puts the fastest card first and NVML goes by bus, so only the UUID links the two."""
+    """Once CUDA runs, its word on the order is final. Only the UUID links it to NVML."""
     properties = torch.cuda.get_device_properties(index)
     uuid = str(getattr(properties, "uuid", ""))
     for card in cards:
         if len(cards) == 1 or (uuid and (card.uuid or "").endswith(uuid)):
             return card
-    return nvml.Card(None, properties.name, properties.total_memory / MB, None, None)
+    return nvml.Card(None, properties.name, properties.total_memory / MB)
 
 
 def _reading(index: int, card: nvml.Card) -> Reading:
-    free_mb = None if card.free_mb is None else card.free_mb + cuda.cached_mb(index)
-    memory = card.total_mb, card.used_mb, free_mb, cuda.held_mb(index)
-    return Reading(f"cuda:{index}", card.name, *memory, card.busy_percent, card.celsius, card.watts)
+    return Reading(f"cuda:{index}", **vars(card))
+
+
+def _with_own(index: int, reading: Reading) -> Reading:
+    free_mb = None if reading.free_mb is None else reading.free_mb + cuda.cached_mb(index)
+    return dataclasses.replace(reading, free_mb=free_mb, own_mb=cuda.held_mb(index))
 
 
 @functools.cache

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from . import order
 from .base import MB
 
 
@@ -15,44 +15,80 @@ from .base import MB
 class Card:
     uuid: str | None
     name: str
-    total_mb: float | None
-    used_mb: float | None
-    free_mb: float | None
+    total_mb: float | None = None
+    used_mb: float | None = None
+    free_mb: float | None = None
     busy_percent: float | None = None
     celsius: float | None = None
     watts: float | None = None
+    capability: tuple[int, int] | None = None
+    processes: tuple[tuple[int, float], ...] = ()
+    """The id and the MB of each that computes on it. In a container the ids are the host's."""
+
+
+class _Found(NamedTuple):
+    handle: Any
+    uuid: str | None
+    name: str
+
+
+class Driver(NamedTuple):
+    version: str | None = None
+    cuda: tuple[int, int] | None = None
+    """The newest CUDA that it can run."""
+    cards: int = 0
+    """Visible or not."""
+    problem: str | None = None
 
 
 @functools.cache
-def _library() -> Any:
+def _load() -> tuple[Any, str | None]:
     try:
         import pynvml
 
         pynvml.nvmlInit()
-    except Exception:  # No binding, no driver, or one that does not match its library.
-        return None
-    return pynvml
+    except Exception as error:  # No binding, no driver, or one that does not match its library.
+        return None, str(error)
+    return pynvml, None
 
 
-def _ask(query: Callable[..., Any], *args: object) -> Any:
+def _ask(query: str, *args: object) -> Any:
+    nvml = _load()[0]
     try:
-        answer = query(*args)
-    except (_library().NVMLError, UnicodeError):
+        answer = getattr(nvml, query)(*args)
+    except (nvml.NVMLError, UnicodeError, AttributeError):
         return None
     return answer.decode(errors="replace") if isinstance(answer, bytes) else answer
 
 
-def visible_cards() -> list[Card]:
-    """The cards that CUDA would show this process. NVML itself ignores `CUDA_VISIBLE_DEVICES`."""
-    nvml = _library()
+def driver() -> Driver:
+    nvml, problem = _load()
     if nvml is None:
+        return Driver(problem=problem)
+    cuda = _ask("nvmlSystemGetCudaDriverVersion")
+    newest = None if cuda is None else (cuda // 1000, cuda % 1000 // 10)
+    return Driver(_ask("nvmlSystemGetDriverVersion"), newest, _ask("nvmlDeviceGetCount") or 0)
+
+
+def visible_cards() -> list[Card]:
+    """The cards that CUDA would show this process, in its order. One that vanishes keeps its place."""
+    return [_read(found) for found in _visible(os.environ.get("CUDA_VISIBLE_DEVICES"))]
+
+
+@functools.cache
+def _visible(wanted: str | None) -> list[_Found]:
+    """NVML itself ignores `CUDA_VISIBLE_DEVICES`."""
+    if _load()[0] is None or wanted == "":
         return []
-    count = _ask(nvml.nvmlDeviceGetCount) or 0
-    cards = [_card(_ask(nvml.nvmlDeviceGetHandleByIndex, index)) for index in range(count)]
-    wanted = os.environ.get("CUDA_VISIBLE_DEVICES")
+    count = _ask("nvmlDeviceGetCount") or 0
+    cards = [_identify(_ask("nvmlDeviceGetHandleByIndex", index)) for index in range(count)]
+    is_by_index = wanted is None or any(entry.strip().isdecimal() for entry in wanted.split(","))
+    if is_by_index and len({card.name for card in cards}) > 1:
+        uuids = order.of_cuda()
+        cards.sort(key=lambda card: uuids.index(card.uuid) if card.uuid in uuids else len(uuids))
     if wanted is None:
         return cards
-    chosen: list[Card] = []
+    chosen: list[_Found] = []
     for entry in wanted.split(","):
         card = _find(entry.strip(), cards)
         if card is None:
@@ -63,28 +99,40 @@ def visible_cards() -> list[Card]:
     return chosen
 
 
-def _find(entry: str, cards: list[Card]) -> Card | None:
-    if entry.isdecimal():
+def _find(entry: str, cards: list[_Found]) -> _Found | None:
+    if entry.isascii() and entry.isdecimal():
         return cards[int(entry)] if int(entry) < len(cards) else None
     if entry.startswith("MIG-"):
-        handle = _ask(_library().nvmlDeviceGetHandleByUUID, entry.encode())
-        return None if handle is None else _card(handle)
+        handle = _ask("nvmlDeviceGetHandleByUUID", entry.encode(errors="replace"))
+        return None if handle is None else _identify(handle)
     matches = [card for card in cards if entry.startswith("GPU-") and (card.uuid or "").startswith(entry)]
     return matches[0] if len(matches) == 1 else None
 
 
-def _card(handle: Any) -> Card:
+def _identify(handle: Any) -> _Found:
     if handle is None:
-        return Card(None, "GPU", None, None, None)
-    nvml = _library()
-    uuid, name = _ask(nvml.nvmlDeviceGetUUID, handle), _ask(nvml.nvmlDeviceGetName, handle) or "GPU"
-    memory = _ask(nvml.nvmlDeviceGetMemoryInfo, handle)
-    rates, milliwatts = (
-        _ask(nvml.nvmlDeviceGetUtilizationRates, handle),
-        _ask(nvml.nvmlDeviceGetPowerUsage, handle),
+        return _Found(None, None, "GPU")
+    return _Found(handle, _ask("nvmlDeviceGetUUID", handle), _ask("nvmlDeviceGetName", handle) or "GPU")
+
+
+def _read(found: _Found) -> Card:
+    if found.handle is None:
+        return Card(found.uuid, found.name)
+
+    def ask(query: str, *args: object) -> Any:
+        return _ask(f"nvmlDeviceGet{query}", found.handle, *args)
+
+    memory, rates, milliwatts = ask("MemoryInfo"), ask("UtilizationRates"), ask("PowerUsage")
+    is_known = memory is not None and memory.total > 0
+    return Card(
+        found.uuid,
+        found.name,
+        total_mb=memory.total / MB if is_known else None,
+        used_mb=memory.used / MB if is_known else None,
+        free_mb=memory.free / MB if is_known else None,
+        busy_percent=None if rates is None else rates.gpu,
+        celsius=ask("Temperature", _load()[0].NVML_TEMPERATURE_GPU),
+        watts=None if milliwatts is None else milliwatts / 1000,
+        capability=ask("CudaComputeCapability"),
+        processes=tuple((p.pid, (p.usedGpuMemory or 0) / MB) for p in ask("ComputeRunningProcesses") or ()),
     )
-    celsius = _ask(nvml.nvmlDeviceGetTemperature, handle, nvml.NVML_TEMPERATURE_GPU)
-    sensors = None if rates is None else rates.gpu, celsius, None if milliwatts is None else milliwatts / 1000
-    if memory is None:
-        return Card(uuid, name, None, None, None, *sensors)
-    return Card(uuid, name, memory.total / MB, memory.used / MB, memory.free / MB, *sensors)

@@ -19,7 +19,7 @@ from typing import Any
 from . import rollups, schema
 from .gates import Gate
 from .rollups import Tally
-from .rows import KEPT_S, Batch, Level, StoredCall, slots
+from .rows import DAY_S, KEPT_S, Batch, Level, StoredCall, slots
 
 _MOST_VALUES = 32_766 if sqlite3.sqlite_version_info >= (3, 32) else 999
 _ROWS_AT_ONCE = 200
@@ -137,6 +137,10 @@ class Store:
             most=limit,
         )
         return list(map(_as_call, rows))
+
+    def function_names(self) -> set[str]:
+        source = "(SELECT DISTINCT function FROM tallies WHERE width = :width)"
+        return {name for (name,) in self.table("function", source, width=DAY_S)}
 
     def size_bytes(self) -> int:
         return int(self.query("PRAGMA page_count")[0][0] * self.query("PRAGMA page_size")[0][0])

@@ -186,11 +186,6 @@ def starts(store: Store, window: Window) -> list[float]:
     return sorted(at for (at,) in store.table("at", grouped, since=window.since, bar=window.bar_s))
 
 
-def function_names(store: Store) -> set[str]:
-    source = "(SELECT DISTINCT function FROM tallies WHERE width = :width)"
-    return {name for (name,) in store.table("function", source, width=DAY_S)}
-
-
 def last_success_at(store: Store) -> float | None:
     latest = "SELECT started_at, outcome FROM calls ORDER BY started_at DESC LIMIT 10000"
     rows = store.query(f"SELECT started_at FROM ({latest}) WHERE outcome = 'ok' LIMIT 1")

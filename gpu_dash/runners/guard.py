@@ -17,8 +17,8 @@ from ..devices.base import Meter
 from ..devices.cuda import CudaMeter
 from ..devices.ram import FASTEST_MB_PER_S, RamMeter
 from ..failures import Failure
-from ..status import Status, Terms
-from . import watchdog
+from ..status import Status, Terms, Tuning
+from . import precision, watchdog
 from .interrupt import Interrupt, Interrupter
 
 RESEND_S = 0.25
@@ -28,6 +28,7 @@ CLOSE_GRACE_S = 0.25
 
 _STEADY_AFTER_S = 0.5
 _STEADY_WITHIN_MB = 16
+_UNTUNED = Tuning()
 
 log = logging.getLogger("gpu_dash")
 
@@ -72,12 +73,13 @@ class Guard:
         try:
             if self._status.stopping:
                 return
-            if streams:
-                yield from self._stream(self.interrupter.run(function))
-            else:
-                self.value = self.interrupter.run(function)
-                if on_return is not None:
-                    on_return()
+            with precision.autocast(self._terms):
+                if streams:
+                    yield from self._stream(self.interrupter.run(function))
+                else:
+                    self.value = self.interrupter.run(function)
+                    if on_return is not None:
+                        on_return()
         except BaseException as error:
             self.note(error)
         finally:
@@ -96,12 +98,13 @@ class Guard:
 
     def begin(self, streams: bool = False) -> None:
         self._grace_s = CLOSE_GRACE_S if streams else 0.0
-        terms = self._terms
+        terms, tuning = self._terms, self._terms.tuning or _UNTUNED
+        precision.set_tensor_cores(tuning.tensor_cores)
         try:
             if self.context.device_id is None or environment.is_emulated():
                 self._meter = RamMeter(terms.memory_mb if self._refuse_ram else None)
             else:
-                self._meter = CudaMeter(self.context.device_id, terms.memory_mb)
+                self._meter = CudaMeter(self.context.device_id, terms.memory_mb, tuning.budget_mb)
         except Exception:
             log.exception("%s runs without a memory limit, as its memory cannot be measured.", terms.name)
         self._status.started_at = self._level_since = now = time.monotonic()
@@ -206,8 +209,11 @@ class Guard:
             return failures.raised(error)
         try:
             capped = self._meter is not None and self._meter.refused(error)
+            over_budget = not capped and isinstance(self._meter, CudaMeter) and self._meter.met_budget()
         except Exception:
-            capped = False
+            capped = over_budget = False
+        if over_budget and terms.tuning and terms.tuning.budget_mb:
+            return failures.over_budget(terms.name, terms.tuning.budget_mb, failures.frames_of(error))
         if capped and terms.memory_mb is not None:
             return failures.memory_limit(
                 terms.name, terms.memory_mb, terms.memory_advice, failures.frames_of(error)

@@ -18,7 +18,8 @@ from ..calls import Ending
 from ..context import CURRENT
 from ..functions import Function
 from ..mailboxes import Mailbox
-from . import watchdog
+from ..status import Terms
+from . import precision, watchdog
 from .base import Job, Start
 from .guard import Guard
 from .interrupt import Interrupt, Interrupter
@@ -66,7 +67,7 @@ class _AwaitedCall:
         if not self._admitted:
             return
         job, function = self._job, self._function
-        interrupter = _TaskInterrupter(self._task)
+        interrupter = _TaskInterrupter(self._task, job.call.terms)
         self._guard = guard = Guard(job.call.terms, job.call.status, job.call.fail, interrupter)
         CURRENT.set(guard.context)
         guard.begin(function.streams)
@@ -115,8 +116,9 @@ class _AwaitedCall:
 
 
 class _TaskInterrupter(Interrupter):
-    def __init__(self, task: asyncio.Task[None]) -> None:
+    def __init__(self, task: asyncio.Task[None], terms: Terms) -> None:
         super().__init__()
+        self._terms = terms
         self.running: Any = None
         self._task = task
 
@@ -141,7 +143,8 @@ class _TaskInterrupter(Interrupter):
         step, value = steps.send, None
         while True:
             try:
-                awaited = self.run(step, value)
+                with precision.autocast(self._terms):  # Step by step, as other tasks share the thread.
+                    awaited = self.run(step, value)
             except StopIteration as end:
                 return end.value
             except Interrupt:

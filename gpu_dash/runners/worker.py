@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from .. import _gradio, failures
 from ..context import set_worker_context
+from ..devices import cuda
 from ..functions import Function
 from ..status import Terms
 from . import board, inheritance, own_loop, parcels
@@ -65,6 +66,10 @@ def serve(function: Function, order: Order, refuse_ram: bool = False) -> Iterato
         except Exception as error:
             status.fail(failures.unpicklable(order.terms.name, "An argument", error), time.monotonic())
             raise Retire from None
+        terms = order.terms
+        if terms.is_placed and terms.device != "cpu" and (problem := cuda.first_allocation(terms.device)):
+            status.fail(failures.card_failed(terms.name, terms.device, problem), time.monotonic())
+            raise Retire
         _gradio.restore(request)
         guard = Guard(order.terms, status, refuse_ram=refuse_ram)
         set_worker_context(guard.context)
@@ -83,6 +88,9 @@ def serve(function: Function, order: Order, refuse_ram: bool = False) -> Iterato
             raise Retire
         if not function.streams and (failure is None or failure.toast is None):
             yield from _pickled(guard.value, order, status)
+        if terms.tuning and terms.tuning.frees_cache:
+            guard.value = None
+            cuda.free_cache()
     finally:
         status.detach()  # A helper thread may still hold the context, when the slot serves another call.
 

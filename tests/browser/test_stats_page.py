@@ -194,3 +194,23 @@ def test_advice_opens_and_predictions_keep_their_own_axis_through_a_zoom(page, l
     expect(page.get_by_role("button", name="Reset zoom")).to_be_visible()
     wait_for_chart(page, "predicted", "element.look.includes('-') && traces[0].y[0] >= 0.002")
     assert page.evaluate("document.querySelector('[data-chart=predicted]')._fullLayout.xaxis.range[1]") < 1
+
+
+def test_a_maintainer_changes_settings_all_at_once_or_not_at_all(page, launch, manager):
+    work = zerogpu_decorator(lambda gpu_context: gpu_context.remaining_time, name='<b>"work"</b>')
+    page.goto(f"{launch(app())}#gpu-dash-token={(manager.settings.home / 'token').read_text().strip()}")
+    page.get_by_role("heading", name="Settings").click()
+    page.get_by_label("max_wait_s").fill("2m")
+    page.get_by_label("time_limit of").fill("7")
+    page.get_by_label("device_id").fill("1")
+    page.wait_for_timeout(1200)  # What is typed outlasts a refresh.
+    page.get_by_role("button", name="Apply").click()
+    expect(page.get_by_text("Nothing was changed. device_id does nothing here")).to_be_visible()
+    assert manager.settings.max_wait_s == 60
+
+    page.get_by_label("device_id").fill("")
+    page.get_by_role("button", name="Apply").click()
+    expect(page.locator('[data-key="max_wait_s"]')).to_contain_text("changed while running")
+    expect(page.get_by_label("max_wait_s")).to_have_value("120")
+    expect(page.locator(".gd-settings pre").last).to_contain_text("GPU_DASH_MAX_WAIT_S=120")
+    assert 6 < work() <= 7

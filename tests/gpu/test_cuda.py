@@ -1,10 +1,14 @@
-"""The VRAM cap, the peak and the interrupt on a real card. These need torch and pytest, but no Gradio."""
+"""Everything that touches CUDA, on a real card. These need torch and pytest, but no Gradio."""
+
+import sys
 
 import pytest
 from support.processes import python
-from support.waiting import everything_comes_back, outcomes
+from support.waiting import eventually, everything_comes_back, outcomes
 
 from gpu_dash import MemoryLimitExceeded, TimeLimitExceeded, get_gpu_manager, zerogpu_decorator
+from gpu_dash.devices import cuda, inventory, order
+from gpu_dash.doctor import machine
 
 pytestmark = pytest.mark.gpu
 
@@ -97,3 +101,121 @@ def test_finding_the_card_leaves_cuda_usable_in_a_fork():
             os._exit(int(torch.zeros(1, device="cuda").item()))
         assert os.wait()[1] == 0
     """)
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+def test_a_placed_call_computes_on_the_card_that_nvml_named(isolate):
+    python(f"""
+        import torch
+        from gpu_dash import get_gpu_manager, zerogpu_decorator
+        uuids = {{reading.device: reading.uuid for reading in get_gpu_manager()._engine.readings()}}
+        @zerogpu_decorator(device="auto", memory_mb=64, isolate={isolate})
+        def where(gpu_context):
+            device = torch.ones(1, device=gpu_context.device).device
+            return str(device), str(torch.cuda.get_device_properties(device).uuid)
+        device, uuid = where()
+        assert uuids[device].endswith(uuid) or uuids[device].startswith("MIG-")
+    """)
+
+
+def test_cudas_driver_gives_the_order_of_the_cards(torch, monkeypatch):
+    monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
+    uuids = order.of_cuda()
+    assert uuids and all(len(uuid) == 40 for uuid in uuids)
+
+
+def test_a_first_allocation_fails_on_a_card_that_is_not_there(torch):
+    assert cuda.first_allocation("cuda:0") is None
+    assert cuda.first_allocation(f"cuda:{torch.cuda.device_count()}")
+
+
+@pytest.fixture
+def tuned():
+    """Change settings, and have a last call undo what they did to the process."""
+    manager = get_gpu_manager()
+    yield manager.update_settings
+    manager.update_settings(max_memory_gb=None, tensor_cores=None)
+    zerogpu_decorator(len)("")
+
+
+def test_the_budget_counts_the_weights(torch, tuned):
+    weights = vram(torch, 600)
+    tuned(max_memory_gb=torch.cuda.memory_reserved() / 2**30 + 0.4)
+    assert zerogpu_decorator(vram)(torch, 200).device == weights.device
+    with pytest.raises(MemoryLimitExceeded, match="max_memory_gb"):
+        zerogpu_decorator(vram)(torch, 600)
+
+
+def test_precision_settings_change_a_product(torch, tuned):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this card has no TF32")
+    matrix = torch.randn(1024, 1024, device="cuda")
+    exact, product = matrix.double() @ matrix.double(), zerogpu_decorator(lambda: matrix @ matrix)
+    errors = []
+    for tensor_cores in (False, True):
+        tuned(tensor_cores=tensor_cores)
+        errors.append((product() - exact).abs().mean().item())
+    assert errors[1] > 20 * errors[0]
+    tuned(mixed_precision=True)
+    assert product().dtype == torch.bfloat16
+
+
+def test_cached_memory_goes_back_when_idle(torch, tuned):
+    before = torch.cuda.memory_reserved()
+    tuned(memory_optimization=True)
+    zerogpu_decorator(lambda: len(vram(torch, 512)))()
+    eventually(lambda: torch.cuda.memory_reserved() <= before)
+
+
+def test_a_graph_is_captured_once_and_gives_what_the_function_would(torch, tuned):
+    model, runs = torch.nn.Linear(64, 64).cuda(), []
+    model.register_forward_hook(lambda *_: runs.append(1))
+    batches = torch.randn(5, 8, 64, device="cuda")
+    tuned(cuda_graphs=True)
+
+    @zerogpu_decorator
+    @torch.inference_mode()
+    def infer(batch, gpu_context):
+        return gpu_context.graphed(model)(batch)
+
+    results = [infer(batch) for batch in batches]
+    assert len(runs) == 4
+    torch.testing.assert_close(torch.stack(results), model(batches).detach(), atol=1e-3, rtol=1e-3)
+
+
+def test_a_function_that_cannot_be_captured_still_runs():
+    python(
+        """
+        import torch
+        from gpu_dash import zerogpu_decorator
+        def total(values):
+            return values.sum().item()
+        @zerogpu_decorator
+        @torch.no_grad()
+        def run(gpu_context):
+            return gpu_context.graphed(total)(torch.ones(3, device="cuda"))
+        assert run() == run() == 3 and torch.rand(1, device="cuda").item() < 1
+        """,
+        GPU_DASH_CUDA_GRAPHS="1",
+    )
+
+
+def test_the_doctor_finds_that_torch_computes_on_every_card():
+    seen = machine.ask_torch()
+    assert seen["gpus"] == len(inventory.read_for_others()) and not seen["errors"]
+
+
+def test_a_command_is_run_on_one_card_that_torch_can_use():
+    runner = [
+        sys.executable,
+        "-m",
+        "gpu_dash",
+        "run",
+        "--memory-mb",
+        "64",
+        "--wait",
+        "0",
+        "--",
+        sys.executable,
+    ]
+    python("import torch; assert torch.cuda.device_count() == torch.ones(1, device='cuda').item()", runner)

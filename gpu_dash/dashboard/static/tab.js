@@ -10,6 +10,7 @@ function startTab({ name, label, plotlyPath, ranges, firstRange, folded, stored,
   const link = serverLink(name);
   const chosen = { range: firstRange ?? ranges[0], function: null };
   let charts = null;
+  let settings = null;
   let version = null;
   let pollAt = 0;
   let polls = 0;
@@ -37,6 +38,7 @@ function startTab({ name, label, plotlyPath, ranges, firstRange, folded, stored,
     root.innerHTML = frame;
     root.classList.toggle("gd-stored", Boolean(stored));
     charts = chartsIn(root, plotlyPath && link.url(`file=${encodeURI(plotlyPath)}`));
+    settings = settingsForm(root, (action) => poll(root, action));
     version = null;
     pollAt = 0;
     for (const range of ranges) {
@@ -52,9 +54,9 @@ function startTab({ name, label, plotlyPath, ranges, firstRange, folded, stored,
     select.onchange = () => choose(root, { function: select.selectedIndex ? select.value : null });
     root.querySelector(".gd-unfold").onclick = () => (folded = false);
     root.querySelector(".gd-sign-in").onclick = link.signIn;
-    root.querySelector("form").onsubmit = (event) => {
+    root.querySelector(".gd-access").onsubmit = (event) => {
       event.preventDefault();
-      const field = root.querySelector("input");
+      const field = root.querySelector(".gd-access input");
       link.remember(field.value);
       field.value = "";
       poll(root);
@@ -91,7 +93,7 @@ function startTab({ name, label, plotlyPath, ranges, firstRange, folded, stored,
   function showAccess(root, { role, help, sign_in }) {
     if (role !== root.dataset.role) for (const element of root.querySelectorAll("[data-panel]")) showPanel(element, "");
     root.dataset.role = role;
-    const form = root.querySelector("form");
+    const form = root.querySelector(".gd-access");
     const title = role === "stranger" ? "These stats are private." : "Error details are for maintainers.";
     form.hidden = role === "maintainer";
     if (form.querySelector("b").textContent !== title) form.querySelector("b").textContent = title;
@@ -113,9 +115,13 @@ function startTab({ name, label, plotlyPath, ranges, firstRange, folded, stored,
     const number = ++polls;
     pollAt = Date.now() + POLL_MS;
     pending++;
-    const answer = await link.ask({ ...chosen, have: version, ...action }).catch(() => null);
+    const answer = await link.ask({ ...chosen, have: version, settings: settings.isOpen(), ...action }).catch(() => null);
     pending--;
-    if (number !== polls) return; // The viewer has asked for something else since.
+    if (number === polls) show(root, answer); // Or the viewer has asked for something else since.
+    return answer;
+  }
+
+  function show(root, answer) {
     root.querySelector(".gd-offline").hidden = Boolean(answer);
     if (!answer) return;
     showAccess(root, answer);

@@ -62,7 +62,8 @@ def _cap(seen: Evidence) -> Advice | None:
     alone = [call for call in seen.runs if call.outcome == "ok" and not call.memory_shared]
     peaks = [call.peak_memory_mb for call in alone if call.peak_memory_mb is not None]
     peak_mb = max((call.peak_memory_mb or 0 for call in seen.runs if call.outcome == "ok"), default=0)
-    stops = [c for c in seen.runs if c.outcome == "memory_limit" and "container" not in (c.error_type or "")]
+    # An error type with brackets names another bound: the container, or the budget.
+    stops = [c for c in seen.runs if c.outcome == "memory_limit" and "(" not in (c.error_type or "")]
     stopped = sum((call.memory_limit_mb or 0) >= cap_mb for call in stops)
     evidence = (
         f"Its cap is {cap_mb:,.0f} MB, and the highest peak of {len(peaks):,} calls was {peak_mb:,.0f} MB."

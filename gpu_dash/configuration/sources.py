@@ -1,0 +1,125 @@
+"""Settings as they are written, in `gpu_dash.toml` and in `GPU_DASH_<NAME>` variables."""
+
+from __future__ import annotations
+
+import codecs
+import difflib
+import json
+import logging
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..errors import SettingsError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+FILE_NAME = "gpu_dash.toml"
+PREFIX = "GPU_DASH_"
+_MAX_FILE_BYTES = 2**20
+_MOST_MENDED = 200
+_BARE = re.compile(r"""(\s*[\w.\-"' ]+?\s*=)\s*([^\s"'\[{#=][^"'#=]*?)?\s*((?<=\s)#.*)?""")
+"""A key with no value, or with one that lacks its quotes, such as `4GB` or `yes`."""
+
+log = logging.getLogger("gpu_dash")
+
+
+class Written(NamedTuple):
+    value: object
+    where: str
+    """How a message names it."""
+    source: str
+
+
+def is_empty(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def key_of(written: str) -> str:
+    return written.strip().lower().replace("-", "_")
+
+
+def nearest(key: str, known: Sequence[str], what: str) -> str:
+    near = difflib.get_close_matches(key.removeprefix(PREFIX.lower()), known, n=1)
+    return f"Did you mean {near[0]}?" if near else f"The {what} are {', '.join(known)}."
+
+
+def unknown(key: str, where: str, names: Sequence[str]) -> str:
+    return f"{where} is not a setting. {nearest(key, names, 'settings')}"
+
+
+def from_environment(names: Sequence[str]) -> dict[str, Written]:
+    found = {}
+    for variable, text in os.environ.items():
+        if not variable.upper().startswith(PREFIX):
+            continue
+        key, value = variable[len(PREFIX) :].lower(), text.strip().lstrip("\N{BYTE ORDER MARK}")
+        if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
+            value = value[1:-1]
+        if key not in names:
+            log.warning("%s", unknown(key, variable, names))  # Other software may own the variable.
+        elif not is_empty(value):
+            found[key] = Written(value, variable, variable)
+    return found
+
+
+def from_file(names: Sequence[str]) -> dict[str, Written]:
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    folders = [Path.cwd(), *([Path(script).parent] if script else [])]
+    path = next((folder / FILE_NAME for folder in folders if os.path.exists(folder / FILE_NAME)), None)
+    if path is None:
+        return {}
+    found = {}
+    for written, value in parse(_text_of(path), str(path)).items():
+        key = key_of(written)
+        if key not in names:
+            raise SettingsError(unknown(key, f"{written} in {path}", names))
+        if key in found:
+            raise SettingsError(f"{key} is set twice in {path}.")
+        found[key] = Written(value, f"{written} in {path}", FILE_NAME)
+    return found
+
+
+def _text_of(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_FILE_BYTES + 1)
+        if len(data) > _MAX_FILE_BYTES:
+            raise SettingsError(f"{path} is over 1 MB, too large for a settings file.")
+        return data.decode(
+            "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        )
+    except OSError as error:
+        raise SettingsError(f"{path} cannot be read: {error.strerror}.") from None
+    except UnicodeError:
+        raise SettingsError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def parse(text: str, place: str) -> dict[str, Any]:
+    """TOML, in which a plain value may also go without its quotes."""
+    lines, mended = text.splitlines(), set[int]()
+    while True:
+        try:
+            table: dict[str, Any] = tomllib.loads("\n".join(lines) + "\n")
+            return table
+        except RecursionError:
+            raise SettingsError(f"{place} is nested too deeply to be settings.") from None
+        except tomllib.TOMLDecodeError as error:
+            number = int(found[1]) - 1 if (found := re.search(r"line (\d+)", str(error))) else len(lines)
+            line = lines[number] if number < len(lines) else ""
+            if number not in mended and len(mended) < _MOST_MENDED and (bare := _BARE.fullmatch(line[:1000])):
+                lines[number] = f"{bare[1]} {json.dumps(bare[2] or '', ensure_ascii=False)}" + line[1000:]
+                mended.add(number)
+                continue
+            # Only the key is quoted, as the line may hold the token.
+            where = f"{key[1]} in {place}" if (key := re.match(r"\s*([\w-]+)", line)) else place
+            hint = (
+                "Write key = value, once for each key, with quotes around any value that has a # or = in it."
+            )
+            raise SettingsError(f"{where} is not valid TOML: {error}. {hint}") from None

@@ -1,0 +1,1 @@
+"""What `gpu-dash doctor` looks at. Each check gives Findings."""

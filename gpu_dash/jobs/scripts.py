@@ -1,0 +1,132 @@
+"""Which files of the folder are scripts that are ready, and what their headers ask for."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+import stat
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+from .. import options, quantities
+from ..configuration import sources
+from ..records import Priority
+
+QUIET_S = 1.0
+"""A file has to stay unchanged for this long, and be open for writing in no process."""
+_HEAD_BYTES = 8192
+_HEADER = re.compile(r"\s*#+\s*gpu[-_ ]?dash\s*:(.*)", re.IGNORECASE)
+_PAIR = re.compile(r"""([\w-]+)\s*=\s*(.*?)[\s,;]*(?=\s[\w-]+\s*=|[,;]\s*[\w-]+\s*=|$)[\s,;]*""")
+_UNFINISHED = ("~", ".tmp", ".part", ".partial", ".swp", ".crdownload")
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "memory_mb": quantities.megabytes,
+    "priority": lambda value: options.priority(value.lower()),
+    "time_limit": quantities.seconds,
+}
+
+
+class Header(NamedTuple):
+    memory_mb: float | None = None
+    priority: Priority = "normal"
+    time_limit: float | None = None
+
+
+def read_header(path: Path) -> Header:
+    """From lines such as `# gpu-dash: memory_mb=4GB priority=high`. Raises ValueError or OSError."""
+    with path.open("rb") as file:
+        lines = file.read(_HEAD_BYTES).decode("utf-8-sig", errors="replace").splitlines()
+    values: dict[str, Any] = {}
+    for text in (found[1].strip() for line in lines if (found := _HEADER.match(line))):
+        if _PAIR.sub("", text):
+            raise ValueError(f"its header should read key=value, not {text!r}")
+        for written, value in _PAIR.findall(text):
+            if (key := sources.key_of(written)) not in _READERS:
+                raise ValueError(f"its header has {written}. {sources.nearest(key, list(_READERS), 'keys')}")
+            try:
+                values[key] = _READERS[key](value.strip("\"'"))
+            except ValueError as error:
+                raise ValueError(f"{key} in its header {error}, not {value!r}") from None
+    return Header(**values)
+
+
+def command_for(path: Path) -> list[str] | None:
+    """`None` for a file that is no script."""
+    if path.name.startswith(".") or path.name.endswith(_UNFINISHED):
+        return None
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if os.access(path, os.X_OK) and file.read(2) == b"#!":
+            return [str(path)]
+    runner = {".py": sys.executable, ".sh": shutil.which("bash") or "sh"}.get(path.suffix.lower())
+    return None if runner is None else [runner, str(path)]
+
+
+class _Seen(NamedTuple):
+    stamp: tuple[int, ...]
+    since: float
+    is_ready: bool
+
+
+class Inbox:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._seen: dict[Path, _Seen] = {}
+        self._check_at = 0.0
+
+    def ready(self) -> list[Path]:
+        """Oldest first."""
+        now, seen = time.monotonic(), {}
+        for path in self._folder.iterdir():
+            if (stamp := _stamp(path)) is not None:
+                if (last := self._seen.get(path)) is not None and last.stamp == stamp:
+                    seen[path] = last
+                elif command_for(path) is not None:
+                    seen[path] = _Seen(stamp, now, False)
+        quiet = [
+            path
+            for path, own in seen.items()
+            if not own.is_ready and own.stamp[1] and now >= own.since + QUIET_S
+        ]
+        if quiet and now >= self._check_at:
+            self._check_at, unfinished = now + QUIET_S, _open_for_writing()
+            seen |= {
+                path: seen[path]._replace(is_ready=True)
+                for path in quiet
+                if os.path.realpath(path) not in unfinished
+            }
+        self._seen = seen
+        return sorted(
+            (path for path, own in seen.items() if own.is_ready), key=lambda path: (seen[path].stamp[0], path)
+        )
+
+    def unready(self) -> dict[Path, float]:
+        """For each script that is empty or being written, how long it has gone unchanged."""
+        return {path: time.monotonic() - own.since for path, own in self._seen.items() if not own.is_ready}
+
+    def is_unchanged(self, path: Path) -> bool:
+        return path in self._seen and self._seen[path].stamp == _stamp(path)
+
+
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    stamp = status.st_mtime_ns, status.st_size, status.st_ctime_ns, status.st_ino
+    return stamp if stat.S_ISREG(status.st_mode) else None
+
+
+def _open_for_writing() -> set[str]:
+    """By the processes that we may look into. Where the mode is not told, any that is open counts."""
+    return {
+        file.path
+        for process in psutil.process_iter(["open_files"])
+        for file in process.info["open_files"] or ()
+        if getattr(file, "mode", "w") != "r"
+    }

@@ -1,0 +1,49 @@
+"""The decorated functions of one manager, by name. It keeps none of them alive."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Protocol
+
+from .configuration import sources
+from .settings import Settings
+from .status import Plan, Terms
+
+_MOST = 200
+
+
+class Member(Protocol):
+    def plan(self) -> Plan: ...
+
+    def check(self, settings: Settings) -> None:
+        """Raise SettingsError if the function could not have been decorated under these."""
+
+    def adopt_settings(self) -> None: ...
+
+
+class Roster:
+    def __init__(self) -> None:
+        self.terms: dict[str, Terms] = {}
+        self._members: dict[str, weakref.ref[Member]] = {}
+
+    def add(self, terms: Terms, member: Member) -> None:
+        if len(self.terms) < _MOST or terms.name in self.terms:
+            self.terms[terms.name], self._members[terms.name] = terms, weakref.ref(member)
+
+    def members(self) -> list[Member]:
+        return [member for reference in self._members.copy().values() if (member := reference()) is not None]
+
+    def plans(self) -> dict[str, Plan | None]:
+        """`None` for a function that was decorated for one request, and is gone."""
+        members = {name: reference() for name, reference in self._members.copy().items()}
+        return {name: None if member is None else member.plan() for name, member in members.items()}
+
+    def strangers(self, settings: Settings) -> list[str]:
+        """A message for each name in the setting `functions` that no function has."""
+        names = list(self.terms.copy())
+        return [
+            f"The settings have limits for {name}, but no decorated function has that name. "
+            + (sources.nearest(name, names, "functions") if names else "")
+            for name in settings.functions
+            if name.lower() not in map(str.lower, names)
+        ]

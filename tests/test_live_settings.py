@@ -1,0 +1,140 @@
+"""Changing settings while the app runs, and limits for single functions."""
+
+import html
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from threading import Event
+
+import gradio as gr
+import pytest
+from support.machine import LARGE, SMALL
+from support.stats import asker, words
+from support.waiting import eventually
+
+from gpu_dash import GPUResourceManager, Settings, SettingsError, stats_tab, zerogpu_decorator
+
+
+def limits(gpu_context):
+    return round(gpu_context.remaining_time), gpu_context.memory_allocated, gpu_context.priority
+
+
+@pytest.mark.everywhere
+def test_a_functions_limits_change_without_its_code_and_in_a_warm_worker(decorate, manager):
+    work = decorate(limits, time_limit=30, memory_mb=100, name="Model.run")
+    assert work() == (30, 100, "normal")
+
+    manager.update_settings(functions={"model.run": {"time_limit": "1m", "priority": "high", "duration": 8}})
+    assert work() == (60, 100, "high") and manager.recent_calls()[0].requested_s in (None, 12)
+    manager.update_settings(functions=None)
+    assert work() == (30, 100, "normal")
+
+
+def test_the_file_overrides_a_function_and_a_name_that_fits_none_is_warned_of(caplog):
+    Path("gpu_dash.toml").write_text("[functions.limits]\nmemory_mb = 1GB\n[functions.limts]\nmemory_mb = 1")
+    manager = GPUResourceManager(False)
+    assert zerogpu_decorator(limits, memory_mb=5, manager=manager)() == (120, 1024, "normal")
+    manager._engine.announce(None)
+    assert "limts, but no decorated function has that name. Did you mean limits?" in caplog.text
+
+
+def test_more_slots_let_a_waiting_call_in(manager):
+    manager.update_settings(max_concurrent=1)
+    go = Event()
+    with ThreadPoolExecutor(2) as callers:
+        for _ in range(2):
+            callers.submit(zerogpu_decorator(go.wait), 30)
+        eventually(lambda: manager.get_statistics()["waiting"] == 1)
+        assert manager.update_settings(max_concurrent=2) is manager.settings
+        assert manager.get_statistics()["active_contexts"] == 2
+        go.set()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"device_id": 2}, "device_id is 2, but the visible GPUs are 0 to 1"),
+        ({"max_memory_gb": 12}, "max_memory_gb is 12, but Small has 9.8 GB"),
+        ({"tensor_cores": True}, "needs compute capability 8.0, and Small has 7.5"),
+        ({"mixed_precision": "bf16"}, "Set it to float16"),
+        ({"high_memory_mb": "64GB"}, "high_memory_mb is 65,536 MB, but Large has 40,000"),
+        ({"max_memory_gb": 1, "low_memory_mb": 2000}, "but max_memory_gb has 1,024"),
+        ({"normal_memory_mb": 50}, "limits: memory_mb=100 is above the 50 MB ceiling"),
+        ({"functions": {"limits": {"memory_mb": "1000GB"}}}, "memory_mb of limits"),
+        ({"batch_size_factor": 0}, "batch_size_factor must be a number above 0"),
+        ({"max_concurent": 2}, "Did you mean max_concurrent?"),
+        ({"home": "/elsewhere"}, "home is read only at the start"),
+    ],
+)
+def test_a_change_that_cannot_work_is_refused_whole(machine, change, message):
+    machine.has(SMALL._replace(major=7), LARGE)
+    manager = machine.manager()
+    work, before = zerogpu_decorator(limits, memory_mb=100, manager=manager), manager.settings
+    with pytest.raises(SettingsError, match=message):
+        manager.update_settings(normal_time_limit_s=5, **change)
+    assert manager.settings is before and work() == (120, 100, "normal")
+
+
+def test_a_change_is_checked_against_the_card_that_it_chooses(machine):
+    machine.has(SMALL._replace(major=7), LARGE)
+    manager = machine.manager()
+    device = zerogpu_decorator(lambda gpu_context: gpu_context.device, manager=manager)
+    assert device() == "cuda:0"
+    manager.update_settings(device_id=1, max_memory_gb=12, tensor_cores=True)
+    assert device() == "cuda:1"
+    with pytest.raises(SettingsError, match="tensor_cores"):
+        manager.update_settings(device_id=0, max_memory_gb=None)
+
+
+def test_what_was_amiss_before_does_not_bar_another_change():
+    manager = GPUResourceManager(False, settings=Settings(cuda_graphs=True))
+    assert manager.update_settings(max_wait_s=1).cuda_graphs
+
+
+@pytest.fixture
+def ask(launch, monkeypatch):
+    monkeypatch.setenv("GPU_DASH_TOKEN", "sesame")
+    monkeypatch.setenv("GPU_DASH_MAX_WAITING", "9")
+    Path("gpu_dash.toml").write_text("low_time_limit_s = 3\nmax_concurrent = 2")
+    with gr.Blocks() as demo:
+        stats_tab(public=True)
+    return asker(demo, launch(demo))
+
+
+def test_only_a_maintainer_sees_or_changes_settings_and_no_secret_is_shown(ask):
+    answer = ask({"settings": True, "change": {"max_waiting": 1}})
+    assert "refusal" not in answer and "settings" not in answer["panels"]
+
+    panel = ask({"token": "sesame", "settings": True})["panels"]["settings"]
+    assert 'data-setting="max_waiting" value="9"' in panel and "sesame" not in panel
+    for row in ("max_waiting GPU_DASH_MAX_WAITING", "low_time_limit_s gpu_dash.toml", "max_wait_s default"):
+        assert row in words(panel)
+    for change in ([], {"functions": 3}, {"functions": {"f": 3}}, {"token": "mine"}, {"max_wait_s": 10**400}):
+        assert ask({"token": "sesame", "change": change})["refusal"]
+
+
+def test_the_lines_that_it_shows_bring_a_change_back_after_a_restart(ask, monkeypatch):
+    from gpu_dash import get_gpu_manager
+
+    change = {
+        "high_time_limit_s": "inf",
+        "mixed_precision": "on",
+        "batch_size_factor": "0.5",
+        "max_concurrent": "",
+    }
+    ask({"token": "sesame", "change": {"functions": {"a.b": {"duration": "auto"}}}})
+    change["functions"] = {'<"é">': {"memory_mb": "1GB"}, "a.b": {"priority": "low"}}
+    panel = ask({"token": "sesame", "settings": True, "change": change})["panels"]["permanent"]
+    file, variables = map(html.unescape, re.findall("<pre>(.*?)</pre>", panel, re.DOTALL))
+    changed = get_gpu_manager().settings
+    assert (
+        changed.functions["a.b"] == {"duration": "auto", "priority": "low"}
+        and "Remove max_concurrent" in file
+    )
+
+    Path("gpu_dash.toml").write_text(f"low_time_limit_s = 3\n{file}", encoding="utf-8")
+    assert Settings() == changed
+    Path("gpu_dash.toml").write_text("low_time_limit_s = 3")
+    for name, value in re.findall(r"^(\w+)=(.*)", variables, re.MULTILINE):
+        monkeypatch.setenv(name, value)
+    assert Settings() == changed
