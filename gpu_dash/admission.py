@@ -57,6 +57,16 @@ class Pool:
     """As last seen. A card whose memory cannot be read has none, and nothing is placed on it."""
     budget_mb: float = math.inf
     """What this process may reserve here, beyond its weights."""
+    idle_occupancy: Occupancy | None = None
+    """As last seen with no call running."""
+
+    def see(self, occupancy: Occupancy | None) -> None:
+        self.occupancy = occupancy
+        if not self.holders:
+            self.idle_occupancy = occupancy
+
+    def most_mb(self, request: Request) -> float:
+        return min(self.total_mb, self.budget_mb) if request.must_fit else self.total_mb
 
     @property
     def reserved_mb(self) -> float:
@@ -122,7 +132,7 @@ class Admission:
                 request.granted = device
                 pool.holders.append(request)
                 return [request]
-        if all(request.memory_mb > self.pools[device].total_mb for device in request.devices):
+        if all(request.memory_mb > self.pools[device].most_mb(request) for device in request.devices):
             raise NeverFits
         bisect.insort(self.waiting, request, key=lambda waiter: waiter.turn)
         admitted = self.admit()
@@ -169,5 +179,8 @@ class Admission:
         pool = self.pools[device]
         if not request.must_fit:
             return request.memory_mb <= pool.total_mb
-        is_busy = pool.occupancy is not None and bool(pool.holders)
-        return is_busy and request.memory_mb <= pool.total_mb - pool.loaded_mb
+        if pool.occupancy is None or not pool.holders:
+            return False
+        # What is seen now may include those calls, and what was seen before may have gone since.
+        seen = pool.occupancy, pool.idle_occupancy
+        return any(replace(pool, holders=[], occupancy=occupancy).fits(request) for occupancy in seen)

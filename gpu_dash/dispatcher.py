@@ -63,6 +63,8 @@ class Dispatcher:
         except NeverFits:
             largest = max(self._admission.pools[device].total_mb for device in devices)
             why = f"reserves {request.memory_mb:g} MB, but the device has {largest:.0f} MB in all."
+            if request.memory_mb <= largest:
+                why = f"reserves {request.memory_mb:g} MB, more than max_memory_gb leaves beside the weights."
             self._refuse(call, f"{why} Ask for less, or lower its priority's ceiling in the settings.")
         except LineFull:
             self._refuse(call, "was refused, as too many calls are waiting. GPU_DASH_MAX_WAITING sets that.")
@@ -97,7 +99,7 @@ class Dispatcher:
                         self._admission.measure(name, reading.total_mb, free_mb)
                     if reading.device in seen:
                         pool = self._admission.pools[name]
-                        pool.occupancy = seen[name]
+                        pool.see(seen[name])
                         if not pool.holders:
                             self._weights_mb[name] = cuda.allocated_mb(cuda.index_of(name))
                         pool.budget_mb = self._budget_mb - self._weights_mb.get(name, 0)
@@ -142,10 +144,11 @@ class Dispatcher:
         held = [entry for entry in self._entries.values() if entry.request.granted == device]
         if not held:
             return 0
-        in_workers = sum(entry.call.status.used_mb or 0 for entry in held if entry.call.in_worker)
-        return min(
-            in_workers + cuda.in_calls_mb(cuda.index_of(device)), sum(e.request.memory_mb for e in held)
-        )
+        here = [entry.request.memory_mb for entry in held if not entry.call.in_worker]
+        # Calls in this process are measured together, so one with no reservation hides what the rest hold.
+        here_mb = min(sum(here), cuda.in_calls_mb(cuda.index_of(device))) if here and all(here) else 0
+        in_workers = (min(e.request.memory_mb, e.call.status.used_mb or 0) for e in held if e.call.in_worker)
+        return here_mb + sum(in_workers)
 
     def calls(self) -> list[Call]:
         """Every call that waits or holds room, oldest first."""
@@ -184,9 +187,13 @@ class Dispatcher:
             if not self._admission.waiting:
                 watchdog.unwatch(self._check_waiting)
         self._start(admitted)
-        for call, _, _, give_up_at in gone:
+        for call, request, _, give_up_at in gone:
             waited = f"found no room within {round(give_up_at - call.made_at, 3):g} s."
-            self._refuse(call, f"{waited} GPU_DASH_MAX_WAIT_S and GPU_DASH_MAX_CONCURRENT change that.")
+            cure = "GPU_DASH_MAX_WAIT_S and GPU_DASH_MAX_CONCURRENT change that."
+            if request.must_fit:
+                cure = f"It needs {request.memory_mb:g} MB and a slot. "
+                cure += "GPU_DASH_MAX_WAIT_S, or a block's wait=…, gives it longer."
+            self._refuse(call, f"{waited} {cure}")
 
     def _refuse(self, call: Call, why: str) -> None:
         call.refuse(Ending(failures.busy(f"{call.terms.name} {why}")))

@@ -152,6 +152,8 @@ class Engine:
                 member.check(new)
             self.settings = new
             self._configure(self.dispatcher, readings)
+            if new.max_memory_gb != old.max_memory_gb and not new.disable:
+                cuda.set_budget(new._budget_mb())
             for member in self.roster.members():
                 member.adopt_settings()
         if "functions" in changes:

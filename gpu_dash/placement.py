@@ -17,11 +17,12 @@ from . import failures
 from .calls import Call, Ending
 from .devices import cuda
 from .dispatcher import Dispatcher
-from .runners import pool
+from .runners import pool, watchdog
 from .settings import Settings
 from .sharing.claims import Claim, Claims, Process
 
 _DISK_WAIT_S = 1.0
+_CARD_WAIT_S = 60.0
 
 log = logging.getLogger("gpu_dash")
 
@@ -63,7 +64,7 @@ class Placement:
             confirm = partial(self._on_a_thread, call, partial(self._confirm, call, start, wait_s, probe))
             self._dispatcher.submit(call, confirm, devices=devices, wait_s=wait_s, must_fit=True)
             return
-        why = "no GPU's memory can be read, so none is picked automatically. Name one with device=…"
+        why = "no GPU's memory can be read, so none is picked. A decorator can name one with device=…"
         if call.failed_devices:
             why = (
                 f"a first allocation failed on {', '.join(call.failed_devices)}, and no other GPU can be read"
@@ -74,12 +75,14 @@ class Placement:
         self._refresh()
         device = call.terms.device
         if self._dispatcher.still_fits(call) and not call.settled:
-            if not probe or (problem := cuda.first_allocation(device)) is None:
-                call.on_release = self._share_soon
-                start()
-                return
-            log.warning("%s is passed over for %s: %s", device, call.terms.name, problem)
-            call.failed_devices += (device,)
+            if not probe or (problem := _first_allocation(call)) is None:
+                if not call.settled:
+                    call.on_release = self._share_soon
+                    start()
+                    return
+            else:
+                log.warning("%s is passed over for %s: %s", device, call.terms.name, problem)
+                call.failed_devices += (device,)
         self._dispatcher.release(call)
         self._share_soon()
         if not call.settled:
@@ -126,6 +129,22 @@ class Placement:
             for claim in wanted.values():
                 self._claims.add(claim)
             self._dispatcher.claims = self._claims.of_others()
+
+
+def _first_allocation(call: Call) -> str | None:
+    """The time limit has not begun, and a card that hangs must not keep the caller for ever."""
+    device, give_up_at = call.terms.device, time.monotonic() + _CARD_WAIT_S
+
+    def check(now: float) -> float:
+        if now >= give_up_at:
+            call.fail(failures.busy(f"{call.terms.name} got no answer from {device} in {_CARD_WAIT_S:g} s."))
+        return give_up_at - now
+
+    watchdog.watch(check)
+    try:
+        return cuda.first_allocation(device)
+    finally:
+        watchdog.unwatch(check)
 
 
 def _nothing() -> None:

@@ -21,6 +21,7 @@ from typing import NamedTuple
 import pytest
 
 from . import quantities
+from .commands.arguments import typed
 from .devices import cuda
 from .errors import GPUDashError, SettingsError
 from .settings import Settings
@@ -52,7 +53,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def _gib(text: str) -> float:
-    return 0 if text.strip() == "0" else quantities.gigabytes(text)
+    return 0 if text.strip() == "0" else typed(quantities.gigabytes)(text)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -122,7 +123,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     if problem := cards.too_large(test.memory_mb):
         pytest.skip(problem)
     stuck_at = time.monotonic() + settings.max_wait_s
-    while (claimed := cards.try_to_claim(test.memory_mb, math.inf)) is None:
+    while (claimed := cards.try_to_claim("test", test.memory_mb, math.inf)) is None:
         if any(pool.occupancy and pool.occupancy.is_claimed for pool in cards.admission.pools.values()):
             stuck_at = time.monotonic() + settings.max_wait_s  # Another test will end, and make room.
         elif time.monotonic() >= stuck_at:
@@ -154,7 +155,7 @@ def gpu_device(request: pytest.FixtureRequest) -> str:
     return str(request.node.stash[_DEVICE])
 
 
-def _workers(tests: list[_Test], settings: Settings) -> int | None:
+def _workers(tests: list[_Test], items: int, settings: Settings) -> int | None:
     """As many as tests of the middle size fit at once. `None` leaves the count to xdist."""
     if not tests:
         return None
@@ -164,7 +165,7 @@ def _workers(tests: list[_Test], settings: Settings) -> int | None:
         return None
     usual_mb = statistics.median_high(test.memory_mb for test in tests) + _CONTEXT_MB
     fitting = sum(capacity.fitting(card, usual_mb) or 0 for card in cards.readings.values())
-    return max(1, min(fitting, len(tests)))
+    return max(1, min(fitting, items))
 
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)
@@ -184,10 +185,10 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtestloop(session: pytest.Session) -> bool | None:
     config = session.config
-    if not config.option.gpu_plan or session.testsfailed:
+    if not config.option.gpu_plan:
         return None
     settings, sizes = config.stash[_SETTINGS], _sizes(session.items)
-    workers = _workers(list(sizes.values()), settings)
+    workers = _workers(list(sizes.values()), len(session.items), settings)
     if _COUNT_FILE in os.environ:
         Path(os.environ[_COUNT_FILE]).write_text(json.dumps(workers))
     lines = [

@@ -25,13 +25,16 @@ class Roster:
     def __init__(self) -> None:
         self.terms: dict[str, Terms] = {}
         self._members: dict[str, weakref.ref[Member]] = {}
+        self._all: weakref.WeakValueDictionary[int, Member] = weakref.WeakValueDictionary()
+        """Several may have one name."""
 
     def add(self, terms: Terms, member: Member) -> None:
+        self._all[id(member)] = member
         if len(self.terms) < _MOST or terms.name in self.terms:
             self.terms[terms.name], self._members[terms.name] = terms, weakref.ref(member)
 
     def members(self) -> list[Member]:
-        return [member for reference in self._members.copy().values() if (member := reference()) is not None]
+        return [member for reference in self._all.valuerefs() if (member := reference()) is not None]
 
     def plans(self) -> dict[str, Plan | None]:
         """`None` for a function that was decorated for one request, and is gone."""

@@ -36,7 +36,10 @@ _DTYPES = {
 def _folder(value: object) -> Path:
     if not isinstance(value, str | os.PathLike):
         raise ValueError("must be the path of a folder")
-    return Path(os.path.abspath(os.path.expanduser(value)))
+    text = os.fsdecode(value).strip()
+    if any(letter < " " for letter in text):
+        raise ValueError("must be the path of a folder, in single quotes if it has backslashes")
+    return Path(os.path.abspath(os.path.expanduser(text)))
 
 
 def _secret(value: object) -> str:

@@ -17,7 +17,7 @@ from .errors import SettingsError
 from .functions import Args, Function, Kwargs
 from .options import Options
 from .reservations import Reservations
-from .runners import fallback, watchdog
+from .runners import fallback, precision, watchdog
 from .runners.base import Job, Refused, Runner, Start
 from .runners.process import ProcessRunner
 from .runners.thread import ThreadRunner
@@ -34,7 +34,7 @@ class Task:
     def __init__(self, function: Function, given: Options, engine: Engine) -> None:
         self.function = function
         self._name = failures.clip((given.name or function.name)[:_MAX_NAME])
-        self._given = self._options = given
+        self._given, self._options = given, given.under(engine.settings, self._name)
         self._engine = engine
         self.check(engine.settings)
         for option, index in (("device", given.device), ("device_id", engine.settings.device_id)):
@@ -48,6 +48,15 @@ class Task:
     def check(self, settings: Settings) -> None:
         given = self._given.under(settings, self._name)
         options.check_ceiling(f"{self._name}: memory_mb", given.memory_mb, given.priority, settings)
+        needs = given.limit_mb(settings) or 0, settings._budget_mb() or math.inf
+        had = (
+            self._options.limit_mb(self._engine.settings) or 0,
+            self._engine.settings._budget_mb() or math.inf,
+        )
+        if needs != had and needs[0] > needs[1] and self._engine.gpus:
+            raise SettingsError(
+                f"{self._name} reserves {needs[0]:g} MB, which is more than max_memory_gb allows."
+            )
 
     def adopt_settings(self) -> None:
         engine, settings = self._engine, self._engine.settings
@@ -58,6 +67,7 @@ class Task:
         self._terms = Terms(
             self._name, given.priority, "", *limits, tuning=settings._tuning(engine.on_zerogpu)
         )
+        precision.prepare(self._terms.tuning)
         self._settings = settings
         engine.roster.add(self._terms, self)
 

@@ -146,3 +146,22 @@ def test_a_line_of_no_length_admits_or_refuses_at_once():
 
     with pytest.raises(LineFull):
         admission.arrive(request("high"))
+
+
+def test_a_large_request_is_held_a_place_once_the_process_that_was_in_its_way_has_left():
+    admission = one_device(slots=3)
+    admission.pools["gpu"].idle_occupancy = Occupancy(400, has_others=True)
+    small, large, later = (request(memory_mb=mb, must_fit=True) for mb in (200, 800, 200))
+    assert [admission.arrive(r) for r in (small, large, later)] == [[small], [], []]
+    assert admission.leave(small) == [large]
+
+
+def test_a_request_that_would_not_fit_an_idle_card_holds_up_nobody():
+    admission = one_device(slots=3)
+    admission.pools["gpu"].see(Occupancy(100, has_others=True))
+    first, hopeless, later = request(), request(memory_mb=800, must_fit=True), request()
+    assert [admission.arrive(r) for r in (first, hopeless, later)] == [[first], [], [later]]
+
+    admission.pools["gpu"].budget_mb = 500
+    with pytest.raises(NeverFits):
+        admission.arrive(request(memory_mb=600, must_fit=True))

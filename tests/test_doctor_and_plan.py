@@ -102,13 +102,18 @@ def test_settings_that_cannot_work_and_a_spaces_files_are_problems(machine):
         (FRONT, "Torch == 2.13.0  # new", "torch 2.8 to 2.11"),
         (FRONT, "torch<2.5", "torch 2.8 to 2.11"),
         (FRONT, "torch==2.9.1+cpu", "cannot use a GPU"),
+        (FRONT, "torchvision==0.16.0", "torchvision 0.23 to 0.26"),
+        (FRONT, "--index-url https://download.pytorch.org/whl/cpu", "cannot use a GPU"),
+        (FRONT, "torch=2.8.0", "pip cannot read"),
+        *((FRONT, line, "are copied") for line in ("-r base.txt", "a @ file:///x", "wheels/a.whl", "-e lib")),
+        (FRONT + "date: 2025-02-30", "gradio>=7", "the one that sdk_version names"),
         (FRONT, "pydantic==2.10.6", "pydantic 2.11 to 2.12"),
         (FRONT, "gradio[mcp]==5.49.1", "the one that sdk_version names"),
     ],
 )
 def test_what_zerogpu_would_refuse(front, requirement, message):
     Path("README.md").write_bytes(f"\ufeff---\n{front}\n---\nText".replace("\n", "\r\n").encode())
-    Path("requirements.txt").write_text(f"numpy\n{requirement}\n")
+    Path("requirements.txt").write_text(f"numpy\n{requirement}\n", encoding="utf-16")
     Path("app.py").touch()
     (finding,) = space.check(Path())
     assert finding.level == "problem" and message in finding.text
@@ -118,9 +123,9 @@ def test_the_demo_and_sound_pins_pass():
     for name in ("README.md", "app.py", "requirements.txt"):
         shutil.copy(ROOT / name, ".")
     with open("requirements.txt", "a") as file:
-        file.write(
-            "torch==2.9.1+cu128\ntorch==2.10.*\ntorch>=2\nspaces>=0.4\n-r more.txt\ngit+https://h/o/r\n"
-        )
+        file.write("torch==2.9.1+cu128\ntorch==2.10.*\ntorch>=2\nspaces>=0.4\ngit+https://h/o/r\n")
+        file.write("torch==2.2.2; sys_platform == 'darwin'\n-e git+https://h/o/r#egg=r\n")
+        file.write("a @ https://h/a.whl\n")
     assert space.is_one(Path()) and not list(space.check(Path()))
 
 

@@ -136,7 +136,9 @@ def test_after_a_crash_no_job_is_lost_or_run_twice(machine):
     first.kill()
     os.kill(victim.keeper.pid, signal.SIGKILL)
     eventually(lambda: not victim.keeper.alive())
-    (FOLDER / "running/taken.sh").write_text("echo taken - >> ran")  # It crashed just as it took this one.
+    drop("taken.sh")
+    Shelved.take(FOLDER / "taken.sh")  # It crashed just as it took this one.
+    (FOLDER / "running/stray").mkdir()
 
     second = machine.start("jobs", FOLDER, "--once")
     eventually(lambda: "waiter.sh waits" in second.said(), timeout=60)
@@ -148,6 +150,27 @@ def test_after_a_crash_no_job_is_lost_or_run_twice(machine):
         "waiter.sh",
     ]
     assert "not run again" in log("failed/victim.sh")
+
+
+def test_a_job_cannot_import_another_and_keeps_what_it_writes_beside_itself(machine, monkeypatch):
+    machine.has(SMALL)
+    monkeypatch.chdir(FOLDER)
+    for name in ("colorsys", "wave"):
+        body = (
+            "import colorsys, time; time.sleep(0.5); open(__file__ + '.out', 'w')" if name == "wave" else ""
+        )
+        Path(f"{name}.py").write_text(
+            f"# gpu-dash: memory_mb=9\nprint('{name} ran')\n{body or 'import time; time.sleep(1)'}"
+        )
+    Path("../real").write_text("#!/bin/sh\necho linked")
+    Path("link").symlink_to("../real")
+
+    assert machine.run("jobs", ".", "--once").returncode == 0
+    assert (
+        "colorsys" not in Path("done/wave.py.log").read_text()
+        and Path("done/wave.py.files/wave.py.out").exists()
+    )
+    assert "linked" in Path("done/link.log").read_text() and not os.listdir("running")
 
 
 def test_a_signal_stops_the_running_jobs_and_leaves_the_waiting_ones(machine):
@@ -172,11 +195,13 @@ def test_an_idle_card_is_held_for_the_next_job(machine):
     eventually(lambda: "first.sh is done" in runner.said(), timeout=60)
     assert machine.run(*ask).returncode == 125
 
-    drop("second.sh", "memory_mb=9000")
-    eventually(lambda: "second.sh is done" in runner.said())
+    drop("second.sh", "memory_mb=9000", UNTIL_GO)
+    eventually(lambda: len(ran()) == 2)
     runner.kill()
     runner.wait()
-    assert machine.run(*ask).returncode == 0
+    assert machine.run(*ask).returncode == 125
+    Path("go").touch()
+    eventually(lambda: machine.run(*ask).returncode == 0)
 
 
 def test_it_says_what_keeps_it_from_starting(machine):
@@ -193,6 +218,7 @@ def test_it_says_what_keeps_it_from_starting(machine):
     [
         "#!/bin/sh\n# gpu-dash: memory_mb=4096 priority=high time_limit=120\n",
         "\ufeff#GPU_DASH : Memory-MB = 4 GB, priority='HIGH';\r\n#\r\n## gpu-dash: time_limit=2m\r\n",
+        "# gpu-dash runs this.\n# gpu-dash memory_mb=4G priority=high time_limit=120s  # A remark.\n",
     ],
 )
 def test_a_header_is_read_as_people_write_it(text):

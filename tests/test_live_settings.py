@@ -59,6 +59,7 @@ def test_more_slots_let_a_waiting_call_in(manager):
         ({"mixed_precision": "bf16"}, "Set it to float16"),
         ({"high_memory_mb": "64GB"}, "high_memory_mb is 65,536 MB, but Large has 40,000"),
         ({"max_memory_gb": 1, "low_memory_mb": 2000}, "but max_memory_gb has 1,024"),
+        ({"max_memory_gb": "64MB"}, "limits reserves 100 MB, which is more than max_memory_gb"),
         ({"normal_memory_mb": 50}, "limits: memory_mb=100 is above the 50 MB ceiling"),
         ({"functions": {"limits": {"memory_mb": "1000GB"}}}, "memory_mb of limits"),
         ({"batch_size_factor": 0}, "batch_size_factor must be a number above 0"),
@@ -70,9 +71,10 @@ def test_a_change_that_cannot_work_is_refused_whole(machine, change, message):
     machine.has(SMALL._replace(major=7), LARGE)
     manager = machine.manager()
     work, before = zerogpu_decorator(limits, memory_mb=100, manager=manager), manager.settings
+    namesake = zerogpu_decorator(limits, manager=manager)
     with pytest.raises(SettingsError, match=message):
         manager.update_settings(normal_time_limit_s=5, **change)
-    assert manager.settings is before and work() == (120, 100, "normal")
+    assert manager.settings is before and work() == (120, 100, "normal") and namesake()[0] == 120
 
 
 def test_a_change_is_checked_against_the_card_that_it_chooses(machine):
@@ -122,8 +124,8 @@ def test_the_lines_that_it_shows_bring_a_change_back_after_a_restart(ask, monkey
         "batch_size_factor": "0.5",
         "max_concurrent": "",
     }
-    ask({"token": "sesame", "change": {"functions": {"a.b": {"duration": "auto"}}}})
-    change["functions"] = {'<"é">': {"memory_mb": "1GB"}, "a.b": {"priority": "low"}}
+    ask({"token": "sesame", "change": {"functions": {"A.b": {"duration": "auto", "time_limit": 3}}}})
+    change["functions"] = {'<"é">': {"memory_mb": "1GB"}, "a.b": {"priority": "low", "time_limit": ""}}
     panel = ask({"token": "sesame", "settings": True, "change": change})["panels"]["permanent"]
     file, variables = map(html.unescape, re.findall("<pre>(.*?)</pre>", panel, re.DOTALL))
     changed = get_gpu_manager().settings

@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from contextvars import Context
+from threading import Event
 from types import SimpleNamespace
 
 import pytest
@@ -218,3 +219,36 @@ def test_claims_that_cannot_be_used_or_that_hang_do_not_fail_a_call(machine, tmp
     monkeypatch.setattr("gpu_dash.placement._DISK_WAIT_S", 0.02)
     monkeypatch.setattr(Claims, "locked", lambda *_: time.sleep(600))
     assert where(machine.manager())() == "cuda:0"
+
+
+def test_the_apps_own_process_does_not_make_a_card_shared(machine):
+    machine.has(SMALL._replace(used_mb=3000, pid=os.getpid(), process_mb=3000))
+    assert block(machine.manager(), 7000) == "cuda:0"
+
+
+def test_the_memory_of_a_call_with_no_reservation_is_not_taken_for_anothers(machine):
+    machine.has(SMALL)
+    card = Card(10_000, uuid="aaaa-1111")
+    manager = machine.manager(card.as_torch())
+    with holding(manager, 4000), holding(manager, 0):
+        card.allocate(4000)
+        machine.has(SMALL._replace(used_mb=4000))
+        assert block(manager, 1000) == "cpu"
+
+
+def test_a_card_that_hangs_does_not_keep_the_caller(machine, monkeypatch):
+    machine.has(SMALL)
+    monkeypatch.setattr("gpu_dash.placement._CARD_WAIT_S", 0.05)
+    torch, answer = torch_that_fails_on(), Event()
+    torch.empty = lambda *_, **__: answer.wait(30)
+    manager = machine.manager(torch)
+    with pytest.raises(ResourcesUnavailable, match="no answer from cuda:0"):
+        where(manager)()
+    answer.set()
+    everything_comes_back(manager)
+
+
+def test_a_mig_slice_is_not_given_the_figures_of_its_card(machine):
+    machine.has(LARGE)
+    (reading, _) = machine.manager(Card(5000, uuid="bbbb-2222").as_torch())._engine.readings()
+    assert (reading.total_mb, reading.free_mb) == (5000, None)

@@ -9,6 +9,9 @@ import pytest
 from support.machine import LARGE, SMALL
 from support.processes import run
 
+from gpu_dash import Settings
+from gpu_dash.sharing.cards import Cards
+
 SUITE = """
 import pytest, time
 from gpu_dash import Settings
@@ -62,12 +65,15 @@ def test_tests_claim_their_memory_and_take_turns_on_a_card(machine):
 
 def test_the_plan_runs_nothing_and_large_tests_can_be_left_out(machine):
     machine.has(SMALL, LARGE)
-    status, output = pytest_with("--gpu-plan", "--max-vram-gib", "40", "-n", "auto")
+    Path("test_broken.py").write_text("import nothing_like_it")
+    status, output = pytest_with(
+        "--gpu-plan", "--max-vram-gib=40", "-n=auto", "--continue-on-collection-errors"
+    )
 
-    assert status == 0 and not Path("ran").exists()
+    assert status == 1 and not Path("ran").exists()
     assert "6 GiB  test_space.py::test_default_card[0]: 1 at once on cuda:0\n" in output
     assert "36 GiB  test_space.py::test_any_card: 1 at once on cuda:1\n" in output
-    assert "Left out by --max-vram-gib: 1." in output and "have room for: 3." in output
+    assert "Left out by --max-vram-gib: 1." in output and "have room for: 4." in output
 
 
 @pytest.mark.parametrize(
@@ -90,3 +96,9 @@ def test_with_no_gpu_marked_tests_are_skipped_and_with_no_room_they_fail(machine
     assert (
         status == 1 and "No GPU had room for 6,144 MB" in output and "vram marker must be a number" in output
     )
+
+
+def test_what_a_shared_fixture_holds_is_part_of_the_next_tests_claim(machine):
+    machine.has(SMALL._replace(used_mb=5000, pid=os.getpid(), process_mb=5000))
+    machine.manager()
+    assert Cards(Settings(), trusting=True).try_to_claim("test", 6144, 60)

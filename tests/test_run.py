@@ -67,6 +67,7 @@ def test_it_waits_for_room_and_can_be_interrupted(machine):
         (None, "There is no GPU here: NVIDIA's driver cannot be reached"),
         ([SEALED], "NVML cannot read the memory"),
         ([SLICE._replace(uuid="GPU-e")], "the largest GPU has 5,000 MB"),
+        ([SMALL._replace(total_mb=6100, used_mb=300)], "the largest GPU has 5,800 MB"),
         ([SMALL._replace(used_mb=9000)], "No GPU had room for 6,000 MB"),
     ],
 )
@@ -86,6 +87,12 @@ def test_a_command_that_cannot_run_fails_before_any_wait(machine):
     assert [
         machine.run("run", "--memory-mb", 9, "--", name).returncode for name in ("nosuch", "./plain")
     ] == [127, 126]
+
+
+def test_a_script_with_no_first_line_is_run_by_the_shell(machine):
+    Path("plain").write_text("echo $1")
+    Path("plain").chmod(0o755)
+    assert machine.run("run", "--memory-mb", 9, "--cpu-fallback", "--", "./plain", "ran").stdout == "ran\n"
 
 
 def test_commands_launched_together_do_not_land_on_one_gap_and_a_dead_one_holds_no_claim(machine):

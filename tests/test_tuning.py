@@ -9,7 +9,7 @@ from support.allocator import Card, OutOfMemoryError
 from support.machine import SMALL
 from support.waiting import eventually
 
-from gpu_dash import GPUResourceManager, MemoryLimitExceeded, Settings, zerogpu_decorator
+from gpu_dash import GPUResourceManager, MemoryLimitExceeded, Settings, SettingsError, zerogpu_decorator
 
 
 def tuned(**settings):
@@ -99,9 +99,11 @@ def test_the_budget_covers_weights_and_calls_and_is_named_when_it_stops_one(mach
     with manager.acquire_resources(memory_required=600) as context:
         assert context.device == "cpu"
 
+    with pytest.raises(SettingsError, match="weights alone"):
+        manager.update_settings(max_memory_gb=1)
     manager.update_settings(max_memory_gb=None)
-    use(5000)
     assert card.fraction == 1
+    use(5000)
 
 
 def test_cached_memory_is_given_back_when_idle_only_if_asked(machine, card):
@@ -187,3 +189,30 @@ def test_what_a_graph_cannot_follow_runs_as_usual(torch, replaying, caplog):
         assert [replaying(total)(torch.ones(2) * n) for n in (1, 2)] == [2, 4]
         assert replaying(lambda values: sum(values))([torch.ones(1)] * 3) == 3
     assert caplog.text.count("cannot be captured") == 1
+
+
+@pytest.mark.torch
+def test_a_module_whose_weights_have_moved_is_captured_again_and_graphs_can_nest(torch, replaying):
+    model = torch.nn.Linear(1, 1, bias=False)
+
+    def outer(values):
+        return replaying(model)(values) + 1
+
+    with torch.no_grad():
+        for weight in (2.0, 3.0):
+            model.weight.data = torch.tensor([[weight]])
+            assert replaying(model)(torch.ones(1, 1)).item() == weight
+        assert replaying(outer)(torch.ones(1, 1)).item() == 4
+
+
+@pytest.mark.torch
+def test_a_weight_that_changes_under_mixed_precision_is_seen_to(torch):
+    layer = torch.nn.Linear(1, 1, bias=False)
+
+    @tuned(mixed_precision=True)
+    def before_and_after():
+        for weight in (2, 3):
+            torch.nn.init.constant_(layer.weight, weight)
+            yield layer(torch.ones(1, 1)).item()
+
+    assert list(before_and_after()) == [2, 3]

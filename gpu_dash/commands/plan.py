@@ -100,12 +100,17 @@ def _table(cards: list[Reading], needs: list[Need], rows: list[dict[str, Any]]) 
 
 
 def _advice(most: int, device: str, needs: list[Need], loaded_mb: float) -> str:
-    weights = f"{loaded_mb:,.0f} MB of weights and " if loaded_mb else ""
+    margin = f", and leave a {100 * MARGIN:.0f} % margin" if most > 1 else ""
     lines = [
         f"max_concurrent = {most}",
-        f"That many of the largest fit on {device}, beside {weights}a {100 * MARGIN:.0f} % margin. It is an "
-        "estimate of memory alone: more calls at once are not always faster.",
+        f"That many of the largest fit on {device}{margin}. It is an estimate of memory alone: more calls at "
+        "once are not always faster.",
     ]
+    if loaded_mb:
+        lines.append(
+            f"The app has {loaded_mb:,.0f} MB of weights. What is in use now is taken to include them, so "
+            "if it is not running and other programs are, fewer fit."
+        )
     lines += [
         f"{printable(need.function or '')} reserves {need.reserved_mb:,g} MB, so fewer may be let in."
         for need in needs

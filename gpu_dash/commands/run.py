@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import errno
 import math
 import os
 import shutil
@@ -58,7 +59,7 @@ def _wait_for_card(settings: Settings, memory_mb: float, wait_s: float) -> str:
     cards, give_up_at, has_said = Cards(settings), time.monotonic() + wait_s, False
     if problem := cards.too_large(memory_mb):
         raise ResourcesUnavailable(problem)
-    while (claimed := cards.try_to_claim(memory_mb, settings.claim_freeze_s)) is None:
+    while (claimed := cards.try_to_claim("run", memory_mb, settings.claim_freeze_s)) is None:
         if time.monotonic() >= give_up_at:
             raise ResourcesUnavailable(
                 f"No GPU had room for {memory_mb:,g} MB within {wait_s:g} s: {cards.rooms()}."
@@ -81,7 +82,14 @@ def _become(command: list[str], environment: dict[str, str]) -> int:
             signal.SIGXFSZ,
         ):  # Python ignores them, which the command would inherit.
             signal.signal(number, signal.SIG_DFL)
-        os.execvpe(command[0], command, environment)
+        try:
+            os.execvpe(command[0], command, environment)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC:
+                raise
+            os.execvpe(
+                "sh", ["sh", shutil.which(command[0]) or "", *command[1:]], environment
+            )  # As `env` does.
     except OSError as error:
         say(f"{command[0]}: {error.strerror}.")
         return _CANNOT_RUN

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ..devices import cuda
 from ..devices.base import Reading
 from ..records import PRIORITIES
 from ..settings import Settings
@@ -58,6 +59,9 @@ def _for_card(settings: Settings, card: Reading) -> Iterator[Misfit]:
     if budget_mb is not None and card.total_mb is not None and budget_mb > card.total_mb:
         has = f"{card.name} has {card.total_mb / 1024:.1f} GB."
         yield Misfit(f"max_memory_gb is {settings.max_memory_gb:g}, but {has}", "Lower it.")
+    if budget_mb is not None and (loaded_mb := cuda.allocated_mb(cuda.index_of(card.device))) >= budget_mb:
+        problem = f"max_memory_gb is {settings.max_memory_gb:g}, which the app's weights alone pass."
+        yield Misfit(problem, f"It holds {loaded_mb / 1024:.1f} GB now.")
 
 
 def _for_memory(settings: Settings, devices: Sequence[Reading]) -> Iterator[Misfit]:

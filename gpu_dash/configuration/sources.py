@@ -119,7 +119,5 @@ def parse(text: str, place: str) -> dict[str, Any]:
                 continue
             # Only the key is quoted, as the line may hold the token.
             where = f"{key[1]} in {place}" if (key := re.match(r"\s*([\w-]+)", line)) else place
-            hint = (
-                "Write key = value, once for each key, with quotes around any value that has a # or = in it."
-            )
+            hint = "Write key = value, once for each key. Text inside { }, or with # or =, needs quotes."
             raise SettingsError(f"{where} is not valid TOML: {error}. {hint}") from None

@@ -30,7 +30,10 @@ def change(engine: Engine, asked: object) -> str | None:
             for name, own in limits.items():
                 if not isinstance(own, dict):
                     raise SettingsError(f"The limits of {name} must be an object.")
-                merged[name] = overrides.of(merged, name) | own
+                own = overrides.of(merged, name) | own
+                merged = {key: kept for key, kept in merged.items() if key.lower() != name.lower()} | {
+                    name: own
+                }
             asked = asked | {"functions": merged}
         engine.update(asked)
     except SettingsError as error:

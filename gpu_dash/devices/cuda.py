@@ -58,6 +58,19 @@ def in_calls_mb(index: int) -> float:
     return max(0, _usage(index).pinned - ledger.base) / MB if ledger and ledger.meters else 0
 
 
+def calls_on(device: str) -> int:
+    return sum(len(ledger.meters) for index, ledger in _ledgers.copy().items() if device == f"cuda:{index}")
+
+
+def set_budget(budget_mb: float | None) -> None:
+    """On the devices that have had a call. Another gets it with its first."""
+    for ledger in _ledgers.copy().values():
+        with ledger.lock:
+            ledger.budget = None if budget_mb is None else int(budget_mb * MB)
+            if initialised_torch():
+                ledger.apply_cap()
+
+
 def cached_mb(index: int) -> float:
     """VRAM that this process holds but could use again."""
     usage = _usage(index)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import logging
 import threading
 import weakref
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 
 from .. import failures
+from . import cuda
 
 _MOST_SHAPES = 8
 """Of one function. Each graph keeps its working memory for good."""
@@ -20,9 +22,12 @@ _PLAIN = (bool, int, float, str, type(None))
 
 log = logging.getLogger("gpu_dash")
 
-_graphs: weakref.WeakKeyDictionary[object, dict[object, _Graph | None]] = weakref.WeakKeyDictionary()
+_graphs: weakref.WeakKeyDictionary[object, tuple[list[int], dict[object, _Graph | None]]] = (
+    weakref.WeakKeyDictionary()
+)
 _capturing = threading.Lock()
 """torch allows one capture at a time."""
+_thread = threading.local()
 
 
 class _Graph:
@@ -56,13 +61,15 @@ def replaying(function: Callable[..., Any], device: str) -> Callable[..., Any]:
     def replay(*args: Any, **kwargs: Any) -> Any:
         values = [*args, *kwargs.values()]
         shapes = tuple(_shape_of(value, device) for value in values)
-        if torch.is_grad_enabled() or None in shapes:
+        if torch.is_grad_enabled() or None in shapes or getattr(_thread, "is_capturing", False):
             return function(*args, **kwargs)
         casts = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
-        modes = casts, torch.is_inference_mode_enabled(), getattr(_owner(function), "training", None)
+        matmul = torch.backends.cuda.matmul
+        tf32 = matmul.fp32_precision if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
+        modes = casts, tf32, torch.is_inference_mode_enabled(), getattr(_owner(function), "training", None)
         key = getattr(function, "__func__", None), device, shapes, tuple(kwargs), modes
         with torch.cuda.device(device):
-            graph = _graph_for(function, key, [*args], kwargs, casts)
+            graph = _graph_for(function, key, [*args], kwargs, device)
             return function(*args, **kwargs) if graph is None else graph.replay(values)
 
     return replay
@@ -80,26 +87,38 @@ def _owner(function: Callable[..., Any]) -> Any:
     return getattr(function, "__self__", function) if hasattr(function, "__func__") else function
 
 
+def _addresses(owner: Any) -> list[int]:
+    """A graph reads weights where they were when it was captured."""
+    if not isinstance(owner, torch.nn.Module):
+        return []
+    return [tensor.data_ptr() for tensor in itertools.chain(owner.parameters(), owner.buffers())]
+
+
 def _graph_for(
-    function: Callable[..., Any],
-    key: object,
-    args: list[Any],
-    kwargs: dict[str, Any],
-    casts: tuple[bool, Any],
+    function: Callable[..., Any], key: object, args: list[Any], kwargs: dict[str, Any], device: str
 ) -> _Graph | None:
+    owner = _owner(function)
     try:
-        known = _graphs.setdefault(_owner(function), {})
+        addresses, known = _graphs.get(owner, (None, {}))
     except TypeError:  # Nothing can be kept for it.
         return None
-    if key not in known and len(known) < _MOST_SHAPES:
-        # Autocast's cache would be freed under the graph.
-        with _capturing, torch.autocast("cuda", casts[1], casts[0], cache_enabled=False):
-            try:
-                known[key] = known.get(key) or _Graph(function, args, kwargs)
-            except RuntimeError as error:
-                if failures.is_out_of_memory(error):
-                    raise
-                known[key] = None
-                name = getattr(function, "__qualname__", type(function).__name__)
-                log.warning("%s cannot be captured as a CUDA graph, so it runs as usual: %s", name, error)
-    return known.get(key)
+    if addresses != (now := _addresses(owner)):
+        _graphs[owner] = now, (known := {})
+    # While a capture lasts, some releases of torch refuse random numbers to every other thread.
+    if key in known or len(known) >= _MOST_SHAPES or cuda.calls_on(device) > 1:
+        return known.get(key)
+    # Autocast's cache would be freed under the graph.
+    dtype, is_on = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
+    with _capturing, torch.autocast("cuda", dtype, is_on, cache_enabled=False):
+        try:
+            _thread.is_capturing = True
+            known[key] = known.get(key) or _Graph(function, args, kwargs)
+        except RuntimeError as error:
+            if failures.is_out_of_memory(error):
+                raise
+            known[key] = None
+            name = getattr(function, "__qualname__", type(function).__name__)
+            log.warning("%s cannot be captured as a CUDA graph, so it runs as usual: %s", name, error)
+        finally:
+            _thread.is_capturing = False
+    return known[key]

@@ -40,7 +40,9 @@ def _matching(torch: Any, index: int, cards: list[nvml.Card]) -> nvml.Card:
     properties = torch.cuda.get_device_properties(index)
     uuid = str(getattr(properties, "uuid", ""))
     for card in cards:
-        if len(cards) == 1 or (uuid and (card.uuid or "").endswith(uuid)):
+        # CUDA gives a MIG slice its card's UUID, so one that is far smaller is not that card.
+        is_whole = properties.total_memory / MB > 0.75 * (card.total_mb or 0)
+        if is_whole and (len(cards) == 1 or (uuid and (card.uuid or "").endswith(uuid))):
             return card
     return nvml.Card(None, properties.name, properties.total_memory / MB)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,19 +15,34 @@ from packaging.utils import canonicalize_name
 from .findings import Finding
 
 _PYTHONS = ("3.10", "3.12")
-_LINES = {"torch": ("2.8", "2.9", "2.10", "2.11"), "pydantic": ("2.11", "2.12")}
-"""The releases that the platform works with."""
+_TORCH = ("2.8", "2.9", "2.10", "2.11")
+_LINES: dict[str, tuple[str, ...]] = {
+    "torch": _TORCH,
+    "torchaudio": _TORCH,
+    "torchvision": ("0.23", "0.24", "0.25", "0.26"),
+}
+_LINES |= {"pydantic": ("2.11", "2.12")}
+"""The releases that the platform works with. torchaudio and torchvision each bring their own torch."""
 _BROUGHT = {"gradio": "the one that sdk_version names", "spaces": "its own"}
 _MOST_DESCRIPTION = 60
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*(?:\n|$)", re.DOTALL)
-_LOCAL = re.compile(r"(?:(?:-e|--editable)[ =]*)?(?:\.|file:(?!///))")
+_LOCAL = re.compile(r"(-e|--editable)[ =]+(?!\w+\+)|[./]|(\S+\s*@\s*)?file:|[^\s:@]+\.(whl|tar\.gz|zip)$")
+_SPACE = {
+    "sys_platform": "linux",
+    "platform_system": "Linux",
+    "os_name": "posix",
+    "platform_machine": "x86_64",
+}
 
 
 def _text(path: Path) -> str:
+    """pip takes UTF-16 too, which is what PowerShell writes."""
     try:
-        return path.read_text(encoding="utf-8-sig", errors="replace")
+        data = path.read_bytes()
     except OSError:
         return ""
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    return data.decode(encoding, errors="replace").replace("\r\n", "\n")
 
 
 def _front_matter(folder: Path) -> str | None:
@@ -42,7 +58,7 @@ def is_one(folder: Path) -> bool:
 
 def check(folder: Path) -> Iterator[Finding]:
     try:
-        front = yaml.safe_load(_front_matter(folder) or "")
+        front = yaml.load(_front_matter(folder) or "", yaml.BaseLoader)  # Every value stays text.
     except yaml.YAMLError as error:
         problem = " ".join(str(error).split())
         yield Finding(
@@ -64,9 +80,11 @@ def _of_front_matter(front: dict[str, Any], folder: Path) -> Iterator[Finding]:
     if (major := re.match(r"\d+", str(front.get("sdk_version")))) and int(major[0]) < 4:
         text = f"ZeroGPU needs Gradio 4 or later, and sdk_version is {front['sdk_version']}."
         yield Finding("problem", text, "Raise sdk_version. gpu_dash is tested from 5.49.")
-    python = front.get("python_version", _PYTHONS[0])
-    if ".".join(str(python).split(".")[:2]) not in _PYTHONS:
-        misread = " YAML reads 3.10 without quotes as 3.1." if python == 3.1 else ""
+    python = str(front.get("python_version") or _PYTHONS[0])
+    if re.search(r"^python_version\s*:\s*3\.10\s*(#.*)?$", _front_matter(folder) or "", re.MULTILINE):
+        python = "3.1"
+    if ".".join(python.split(".")[:2]) not in _PYTHONS:
+        misread = " YAML reads 3.10 without quotes as 3.1." if python == "3.1" else ""
         text = f"ZeroGPU has Python {' and '.join(_PYTHONS)}, and python_version is {python}.{misread}"
         yield Finding("problem", text, f'Set python_version: "{_PYTHONS[0 if misread else -1]}".')
     if (length := len(str(front.get("short_description") or ""))) > _MOST_DESCRIPTION:
@@ -80,16 +98,21 @@ def _of_front_matter(front: dict[str, Any], folder: Path) -> Iterator[Finding]:
 
 def _of_requirement(line: str, front: Any) -> Iterator[Finding]:
     where = f"requirements.txt has `{line}`"
-    if _LOCAL.match(line):
+    if _LOCAL.match(line) or re.match(r"(-r|-c|--requirement|--constraint)\b[ =]*(?!\s|https?:)", line):
         text = f"{where}, but it is installed before the Space's files are copied."
-        yield Finding(
-            "problem", text, "Install it from a git URL, or leave the package's folder beside the app."
-        )
+        yield Finding("problem", text, "Name packages or URLs, or leave the package's folder beside the app.")
+        return
+    if re.match(r"(-i|--index-url)\b.*/whl/cpu", line):
+        yield Finding("problem", f"{where}, whose torch cannot use a GPU.", "Remove the line.")
+    if not line or re.match(r"-|[\w+]+://", line):
         return
     try:
         requirement = Requirement(line)
     except InvalidRequirement:
-        return  # An option or a URL.
+        yield Finding("problem", f"{where}, which pip cannot read.", "Write it as name, or as name==version.")
+        return
+    if requirement.marker is not None and not requirement.marker.evaluate(_SPACE | {"extra": ""}):
+        return
     name, allowed = canonicalize_name(requirement.name), requirement.specifier
     if name == "torch" and "+cpu" in str(allowed):
         yield Finding("problem", f"{where}, a build that cannot use a GPU.", "Leave torch unpinned.")
@@ -101,10 +124,10 @@ def _of_requirement(line: str, front: Any) -> Iterator[Finding]:
         if not any(allowed.contains(release) for release in releases if "*" not in release):
             text = f"{where}, and ZeroGPU works with {name} {_LINES[name][0]} to {_LINES[name][-1]}."
             yield Finding("problem", text, f"Leave {name} unpinned.")
-    elif name in _BROUGHT and any(own.operator not in (">", ">=") for own in allowed):
+    elif name in _BROUGHT:
         text = f"{where}, but the platform installs {_BROUGHT[name]}."
-        sdk_version = (
-            str(front.get("sdk_version", "")) if name == "gradio" and isinstance(front, dict) else ""
-        )
-        clashes = bool(re.fullmatch(r"\d+(\.\d+)*", sdk_version)) and not allowed.contains(sdk_version)
-        yield Finding("problem" if clashes else "warning", text, "Remove the line.")
+        brought = str(front.get("sdk_version", "")) if name == "gradio" and isinstance(front, dict) else ""
+        if re.fullmatch(r"\d+(\.\d+)*", brought) and not allowed.contains(brought):
+            yield Finding("problem", text, "Remove the line.")
+        elif any(own.operator not in (">", ">=") for own in allowed):
+            yield Finding("warning", text, "Remove the line.")

@@ -134,7 +134,3 @@ def _record(orders: Orders, end: _End, run_s: float) -> None:
     )
     with contextlib.closing(Store(Path(orders.store))) as store:
         store.add(Batch([StoredCall.of(record, orders.time_limit or math.inf)]))
-
-
-if __name__ == "__main__":
-    main()

@@ -10,7 +10,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,6 +29,11 @@ from .shelves import DONE, FAILED, RUNNING, Note, Shelved
 
 _LEAST_MB = 1024
 """Must be free for a job that does not say what it needs."""
+_KEEPER = f"""import sys
+sys.path[:] = [*filter(None, sys.path), {str(Path(__file__).parents[2])!r}]
+from {keeper.__name__} import main
+main()"""
+"""Without the working folder on its path, since that could be the folder of jobs."""
 _INTERRUPTED = (
     "It was interrupted, as the machine or the process that watched it went down. It may have done some "
     "or all of its work, so it is not run again. To do that, move it back to the folder."
@@ -42,7 +47,7 @@ class _Running:
     request: Request
     process: subprocess.Popen[bytes] | None = None
     """`None` for one that an earlier runner started."""
-    claim: Claim | None = None
+    claims: Sequence[Claim] = ()
 
 
 class Runner:
@@ -86,8 +91,8 @@ class Runner:
             self._cards.admission.leave(run.request)
             self._bury(run.job)
             with self._cards.locked():
-                if run.claim is not None:
-                    self._cards.claims.drop(run.claim)
+                for claim in run.claims:
+                    self._cards.claims.drop(claim)
                 device = run.request.granted
                 if self._hold_s and device is not None and not self._cards.admission.pools[device].holders:
                     self._cards.claims.add(self._hold(device))
@@ -173,7 +178,7 @@ class Runner:
         )
         with job.log.open("ab") as log:
             process = subprocess.Popen(
-                [sys.executable, "-m", keeper.__name__],
+                [sys.executable, "-c", _KEEPER],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -189,17 +194,18 @@ class Runner:
         self._say(f"{job.name} started on {card.device} ({card.name}).")
         return True
 
-    def _claim(self, card: Reading, note: Note) -> Claim:
-        """To hold a card, the claim has to outlast the job, or another process could get in between."""
-        memory_mb, name = note.memory_mb or card.free_mb or 0, f"job{note.keeper.pid}"
-        claim = Claim(
-            name, note.uuid, memory_mb, time.time() + self._settings.claim_freeze_s, note.keeper, note.keeper
+    def _claim(self, card: Reading, note: Note) -> list[Claim]:
+        memory_mb, until = (
+            note.memory_mb or card.free_mb or 0,
+            note.started_at + self._settings.claim_freeze_s,
         )
-        if self._hold_s:
-            claim = claim._replace(until=math.inf, owner=self._me)
+        made = [Claim(f"job{note.keeper.pid}", note.uuid, memory_mb, until, note.keeper, note.keeper)]
+        if self._hold_s:  # One has to outlast the job, or another process could get in before the hold.
+            made.append(made[0]._replace(until=math.inf, owner=self._me))
             self._cards.claims.drop(self._hold(card.device))
-        self._cards.claims.add(claim)
-        return claim
+        for claim in made:
+            self._cards.claims.add(claim)
+        return made
 
     def _hold(self, device: str) -> Claim:
         card, until = self._cards.readings[device], time.time() + self._hold_s

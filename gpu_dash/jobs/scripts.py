@@ -22,7 +22,7 @@ from ..records import Priority
 QUIET_S = 1.0
 """A file has to stay unchanged for this long, and be open for writing in no process."""
 _HEAD_BYTES = 8192
-_HEADER = re.compile(r"\s*#+\s*gpu[-_ ]?dash\s*:(.*)", re.IGNORECASE)
+_HEADER = re.compile(r"\s*#+\s*gpu[-_ ]?dash(?:\s*:|\s(?=[\w\s-]*?\w\s*=))([^#]*)", re.IGNORECASE)
 _PAIR = re.compile(r"""([\w-]+)\s*=\s*(.*?)[\s,;]*(?=\s[\w-]+\s*=|[,;]\s*[\w-]+\s*=|$)[\s,;]*""")
 _UNFINISHED = ("~", ".tmp", ".part", ".partial", ".swp", ".crdownload")
 _READERS: dict[str, Callable[[Any], Any]] = {
@@ -60,11 +60,14 @@ def command_for(path: Path) -> list[str] | None:
     """`None` for a file that is no script."""
     if path.name.startswith(".") or path.name.endswith(_UNFINISHED):
         return None
+    first = b""
     with contextlib.suppress(OSError), path.open("rb") as file:
-        if os.access(path, os.X_OK) and file.read(2) == b"#!":
-            return [str(path)]
-    runner = {".py": sys.executable, ".sh": shutil.which("bash") or "sh"}.get(path.suffix.lower())
-    return None if runner is None else [runner, str(path)]
+        first = file.readline(256)
+    if first.startswith(b"#!") and os.access(path, os.X_OK):
+        return [str(path)]
+    if runner := {".py": sys.executable, ".sh": shutil.which("bash") or "sh"}.get(path.suffix.lower()):
+        return [runner, str(path)]
+    return [*os.fsdecode(first[2:]).split(), str(path)] if first.startswith(b"#!") else None
 
 
 class _Seen(NamedTuple):

@@ -24,28 +24,36 @@ class Note(NamedTuple):
 
 
 class Shelved:
+    """While it runs, the script has a folder to itself: Python would let one job import another."""
+
     def __init__(self, folder: Path, name: str) -> None:
         self.folder, self.name = folder, name
-        self.script = folder / RUNNING / name
+        self.script = folder / RUNNING / name / name
         self.log = folder / RUNNING / f"{name}.log"
         self._note = folder / RUNNING / f".{name}.json"
 
     @classmethod
     def take(cls, path: Path) -> Shelved:
         """Move a script to `running/`, under a name that no earlier job has."""
+
+        def is_free(name: str) -> bool:
+            own = itertools.product(SHELVES, ("", ".log", ".files"))
+            return not any(os.path.lexists(path.parent / shelf / (name + end)) for shelf, end in own)
+
         names = itertools.chain([path.name], (f"{path.stem}.{n}{path.suffix}" for n in itertools.count(2)))
-        name = next(
-            n for n in names if not any(os.path.lexists(path.parent / shelf / n) for shelf in SHELVES)
-        )
-        job = cls(path.parent, name)
-        job.script.parent.mkdir(exist_ok=True)
-        path.rename(job.script)
+        job = cls(path.parent, next(filter(is_free, names)))
+        job.script.parent.mkdir(parents=True)
+        if path.is_symlink():  # A relative one would dangle.
+            job.script.symlink_to(path.resolve())
+            path.unlink()
+        else:
+            path.rename(job.script)
         return job
 
     @classmethod
     def running(cls, folder: Path) -> list[Shelved]:
-        paths = sorted((folder / RUNNING).glob("[!.]*"))
-        return [cls(folder, path.name) for path in paths if path.suffix != ".log"]
+        jobs = [cls(folder, path.name) for path in sorted((folder / RUNNING).glob("*"))]
+        return [job for job in jobs if job.shelf() == RUNNING]
 
     def say(self, text: str) -> None:
         """A full disk must not keep a job from its shelf."""
@@ -66,12 +74,20 @@ class Shelved:
 
     def put_away(self, shelf: str, why: str) -> None:
         self.say(why)
-        (self.folder / shelf).mkdir(exist_ok=True)
+        (target := self.folder / shelf).mkdir(exist_ok=True)
         # The script goes first, as its place is what says how the job ended.
         for path in (self.script, self.log):
             with contextlib.suppress(FileNotFoundError):
-                path.rename(self.folder / shelf / path.name)
+                path.rename(target / path.name)
         self._note.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            if any(self.script.parent.iterdir()):  # What it wrote beside itself.
+                self.script.parent.rename(target / f"{self.name}.files")
+            else:
+                self.script.parent.rmdir()
 
     def shelf(self) -> str | None:
-        return next((shelf for shelf in SHELVES if os.path.lexists(self.folder / shelf / self.name)), None)
+        if os.path.lexists(self.script):
+            return RUNNING
+        ends = itertools.product((DONE, FAILED), (self.name, self.log.name))
+        return next((shelf for shelf, name in ends if os.path.lexists(self.folder / shelf / name)), None)

@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import sys
 from contextlib import AbstractContextManager
 from typing import Any
 
 from .. import environment
 from ..devices import cuda
-from ..status import Terms
+from ..status import Terms, Tuning
 
 _NOTHING = contextlib.nullcontext()
 
 _applied: bool | None = None
 _apps_own: tuple[str, bool] = "highest", True
+
+
+def prepare(tuning: Tuning | None) -> None:
+    """A function that imports torch itself would otherwise have its first call untuned."""
+    if tuning is not None and (tuning.mixed_precision or tuning.tensor_cores is not None):
+        with contextlib.suppress(ImportError):
+            importlib.import_module("torch")
 
 
 def autocast(terms: Terms) -> AbstractContextManager[object]:
@@ -28,14 +36,15 @@ def autocast(terms: Terms) -> AbstractContextManager[object]:
         kind, dtype = "cuda", "bfloat16" if is_recent else "float16"
     else:
         kind, dtype = "cuda", str(terms.tuning.mixed_precision)
-    casting: AbstractContextManager[object] = torch.autocast(kind, dtype=getattr(torch, dtype))
+    # Its cache would go on using a weight's old value after the function had changed it.
+    casting: AbstractContextManager[object] = torch.autocast(kind, getattr(torch, dtype), cache_enabled=False)
     return casting
 
 
 def set_tensor_cores(wanted: bool | None) -> None:
     """TF32 is the whole process's, so it stays between calls. `None` puts back what the app had."""
     global _applied, _apps_own
-    if wanted == _applied or not hasattr(torch := sys.modules.get("torch"), "backends"):
+    if (wanted is None and _applied is None) or not hasattr(torch := sys.modules.get("torch"), "backends"):
         return
     if _applied is None:
         _apps_own = _read_tensor_cores(torch)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import time
@@ -88,10 +89,12 @@ def serve(function: Function, order: Order, refuse_ram: bool = False) -> Iterato
             raise Retire
         if not function.streams and (failure is None or failure.toast is None):
             yield from _pickled(guard.value, order, status)
-        if terms.tuning and terms.tuning.frees_cache:
-            guard.value = None
-            cuda.free_cache()
+        guard.value = None
     finally:
+        # What an idle worker has cached would stand in the way of placing its own next call.
+        if order.terms.is_placed or (order.terms.tuning and order.terms.tuning.frees_cache):
+            with contextlib.suppress(RuntimeError):  # CUDA has failed, as the call's own error says.
+                cuda.free_cache()
         status.detach()  # A helper thread may still hold the context, when the slot serves another call.
 
 

@@ -9,13 +9,15 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ..admission import Admission, Pool, Request
-from ..devices import inventory
+from ..devices import cuda, inventory
 from ..devices.base import Reading
 from ..errors import GPUDashError, ResourcesUnavailable
 from ..settings import Settings
 from .claims import Claim, Claims, Process, occupancy
 
 POLL_S = 0.25
+_DRIVERS_OWN_MB = 768
+"""Up to this much of a card that no process uses is taken to be the driver's, and never to come free."""
 
 
 class Cards:
@@ -42,14 +44,12 @@ class Cards:
         pools = {device: Pool(slots, card.total_mb or 0) for device, card in self.readings.items()}
         self.admission = Admission(pools, math.inf)
         self._trusting = trusting
+        self._largest_mb = max(map(_usable_mb, self.readings.values()))
 
     def too_large(self, memory_mb: float) -> str | None:
-        largest_mb = max(pool.total_mb for pool in self.admission.pools.values())
-        return (
-            f"It needs {memory_mb:,g} MB, and the largest GPU has {largest_mb:,.0f} MB."
-            if memory_mb > largest_mb
-            else None
-        )
+        if memory_mb <= self._largest_mb:
+            return None
+        return f"It needs {memory_mb:,g} MB, and the largest GPU has {self._largest_mb:,.0f} MB to give."
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -71,21 +71,26 @@ class Cards:
             if (pool := self.admission.pools.get(card.device)) is not None:
                 self.readings[card.device] = card
                 seen = occupancy(card, others, allocated_mb(card))
-                pool.occupancy = seen and seen._replace(has_others=seen.has_others and not self._trusting)
+                pool.see(seen and seen._replace(has_others=seen.has_others and not self._trusting))
                 if card.total_mb is not None and card.free_mb is not None:
                     self.admission.measure(card.device, card.total_mb, card.free_mb)
 
-    def try_to_claim(self, memory_mb: float, for_s: float) -> tuple[Reading, Claim] | None:
-        """Claim this much for this process, on the card with most room, if one has it now."""
+    def try_to_claim(self, name: str, memory_mb: float, for_s: float) -> tuple[Reading, Claim] | None:
+        """Claim this much, less what this process holds, on the card with most room, if one has it."""
+        me = Process.of(os.getpid())
+
+        def held_mb(card: Reading) -> float:
+            return min(memory_mb, max(me.used_mb(card), cuda.held_mb(cuda.index_of(card.device))))
+
         with self.locked():
-            self.look(self.claims.of_others())
+            self.look(self.claims.of_others(), held_mb)
             request = Request("", "normal", memory_mb, tuple(self.readings), 0, must_fit=True)
             self.admission.arrive(request)
             self.admission.leave(request)
             if request.granted is None:
                 return None
-            card, me = self.readings[request.granted], Process.of(os.getpid())
-            claim = Claim("own", card.uuid or "", memory_mb, time.time() + for_s, me, me)
+            card = self.readings[request.granted]
+            claim = Claim(name, card.uuid or "", memory_mb, time.time() + for_s, me, me)
             self.claims.add(claim)
             return card, claim
 
@@ -100,6 +105,11 @@ class Cards:
             )
             for device, pool in pools.items()
         )
+
+
+def _usable_mb(card: Reading) -> float:
+    is_idle = not card.processes and (card.used_mb or 0) <= _DRIVERS_OWN_MB
+    return (card.free_mb if is_idle else card.total_mb) or 0
 
 
 def _named(name: str, visible: list[Reading]) -> Reading:

@@ -19,6 +19,7 @@ from typing import NamedTuple
 import psutil
 
 from ..admission import Occupancy
+from ..devices import cuda
 from ..devices.base import Reading
 from ..settings import Settings
 
@@ -95,12 +96,10 @@ class Claims:
         return live
 
     def of_others(self) -> list[Claim]:
-        """A claim of this process or of one that started it was made on its behalf."""
-        claims = self.read()
-        own = (
-            {os.getpid(), *(parent.pid for parent in psutil.Process().parents() if claims)} if claims else ()
-        )
-        return [claim for claim in claims if claim.owner.pid not in own]
+        """Not this process's own, nor those that were made for the job or command that it is a part of."""
+        claims, me = self.read(), os.getpid()
+        family = {me, *(parent.pid for parent in psutil.Process().parents())} if claims else {me}
+        return [c for c in claims if c.owner.pid != me and (c.user is None or c.user.pid not in family)]
 
     def add(self, claim: Claim) -> None:
         """Under the lock. It replaces one of the same owner and name."""
@@ -129,7 +128,19 @@ def occupancy(card: Reading, claims: Sequence[Claim], allocated_mb: float = 0) -
     if card.total_mb is None or card.free_mb is None:
         return None
     here = [claim for claim in claims if claim.uuid == card.uuid]
-    owed_mb = sum(claim.owed_mb(card) for claim in here)
-    own_contexts = 1 if card.own_mb else 0
-    has_others = len(card.processes) > own_contexts or (card.used_mb or 0) - (card.own_mb or 0) > _CONTEXT_MB
+    # A user with several claims, such as a test in a job, is owed the largest.
+    largest = {claim.user or claim: claim for claim in sorted(here, key=lambda claim: claim.memory_mb)}
+    owed_mb = sum(claim.owed_mb(card) for claim in largest.values())
+    own = [mb for pid, mb in card.processes if _is_ours(pid)]
+    # In a container NVML's ids are not ours, and one of them is this process if it has started CUDA.
+    contexts = len(own) or cuda.initialised_torch() is not None
+    others_mb = (card.used_mb or 0) - max(card.own_mb or 0, sum(own))
+    has_others = len(card.processes) > contexts or others_mb > _CONTEXT_MB
     return Occupancy(card.total_mb - card.free_mb - allocated_mb + owed_mb, bool(here), has_others)
+
+
+def _is_ours(pid: int) -> bool:
+    """This process, or one of its workers."""
+    with contextlib.suppress(psutil.Error, ValueError):
+        return os.getpid() in (pid, psutil.Process(pid).ppid())
+    return False
