@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip install --quiet
 # On Linux, plain `torch` is a CUDA build of several GB. Without a card, the CPU build is enough.
 CPU_TORCH ?= $(shell [ "$$(uname)" = Linux ] && ! command -v nvidia-smi >/dev/null && echo yes)
 
-.PHONY: run emulate test lint matrix oldest newest bench stress
+.PHONY: run emulate test lint matrix oldest newest bench stress soak
 
 run: $(VENV)/.app
 	$(BIN)/python app.py
@@ -48,6 +48,9 @@ bench: $(VENV)/.dev
 stress: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.stress
 	$(EMULATED) -m benchmarks.stress
+
+soak: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.soak
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)

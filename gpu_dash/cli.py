@@ -25,12 +25,17 @@ _COMMANDS = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="gpu-dash", description="Tools for Spaces that use a GPU.")
     parser.add_argument("--version", action="version", version=f"gpu-dash {_version()}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     for name, (add, about) in _COMMANDS.items():
         add(commands.add_parser(name, help=about, description=about))
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = make_parser()
     arguments = parser.parse_args(argv)
     try:
         status: int = arguments.run(arguments)

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import atexit
-import logging
 import math
-import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TypeVar
 
-from . import _gradio, _spaces, environment, sigterm
+from . import _gradio, _spaces, environment, hardware, lifetime
 from .calls import Call
-from .configuration import hardware
 from .devices import cuda, host, inventory
 from .devices.base import Reading
 from .dispatcher import Dispatcher
@@ -26,18 +22,10 @@ from .insights import advice, health
 from .placement import Placement
 from .roster import Roster
 from .runners import container
-from .settings import CHANGED, DEFAULT_SLOTS, Settings
+from .settings import DEFAULT_SLOTS, Settings
 from .status import Terms
 
-_EXIT_WAIT_S = 1.0
-_SAVE_WAIT_S = 4.0
-
-log = logging.getLogger("gpu_dash")
-
-
 T = TypeVar("T")
-
-_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 
 class Engine:
@@ -47,12 +35,10 @@ class Engine:
         self._enable_gpu = enable_gpu
         self.roster = Roster()
         self.queue_size: int | None = None
-        self._reset()
-        _engines.add(self)
-        if settings.archive_dir is not None and not settings.disable:
-            sigterm.precede(_on_sigterm)
+        self.reset()
+        lifetime.include(self, has_archive=settings.archive_dir is not None and not settings.disable)
 
-    def _reset(self) -> None:
+    def reset(self) -> None:
         self._setting_up = threading.Lock()
         self._dispatcher: Dispatcher | None = None
         self._gpus: tuple[str, ...] = ()
@@ -60,7 +46,6 @@ class Engine:
         self.total_requests = 0
         self._names: dict[str, str] = {}
         self._placement: Placement | None = None
-        self._updating = threading.Lock()
         self._requests_sampled = 0
         self._unannounced = threading.Lock()
         self.learning = Learning()
@@ -81,13 +66,13 @@ class Engine:
                     self._names = {reading.device: reading.name for reading in readings}
                     self._gpus = tuple(device for device in self._names if device != "cpu")
                     dispatcher = Dispatcher(list(self._names))
-                    self._configure(dispatcher, readings)
+                    self.configure(dispatcher, readings)
                     self._dispatcher = dispatcher
                     if not self.settings.disable:
                         container.include(dispatcher)
         return self._dispatcher
 
-    def _configure(self, dispatcher: Dispatcher, readings: list[Reading]) -> None:
+    def configure(self, dispatcher: Dispatcher, readings: list[Reading]) -> None:
         settings, slots = self.settings, self.max_concurrent
         budget_mb = None if settings.disable else settings._budget_mb()
         dispatcher.configure(
@@ -132,37 +117,6 @@ class Engine:
         device = self.default_device
         return _spaces.card() if self.on_zerogpu else self._names[device]
 
-    def update(self, changes: Mapping[str, object]) -> None:
-        """All of them or none. A call keeps the settings that it began under."""
-        with self._updating:
-            old, new = self.settings, self.settings._with(changes, CHANGED)
-            for name in changes:
-                if not new._is_live(name):
-                    raise SettingsError(
-                        f"{name} is read only at the start. Set it in the file or a variable."
-                    )
-            readings = self.readings()
-            # What was amiss before must not stand in the way of a change to something else.
-            known = {m.problem for m in hardware.misfits(old, readings, self.on_zerogpu)}
-            found = [m for m in hardware.misfits(new, readings, self.on_zerogpu) if m.problem not in known]
-            problems = [f"{misfit.problem} {misfit.cure}" for misfit in found]
-            if problems:
-                raise SettingsError(" ".join(problems))
-            for member in self.roster.members():
-                member.check(new)
-            self.settings = new
-            self._configure(self.dispatcher, readings)
-            if new.max_memory_gb != old.max_memory_gb and not new.disable:
-                cuda.set_budget(new._budget_mb())
-            for member in self.roster.members():
-                member.adopt_settings()
-        if "functions" in changes:
-            self._warn_of_strangers()
-
-    def _warn_of_strangers(self) -> None:
-        for message in self.roster.strangers(self.settings):
-            log.warning("%s", message)
-
     def app(self) -> advice.App:
         """What this process knows that the store may not."""
         plans, archiver = self.roster.plans(), self.history.archiver
@@ -185,7 +139,7 @@ class Engine:
         """The app is being served. The first time, log the advice."""
         self.queue_size = queue_size
         if not self.settings.disable and self._unannounced.acquire(blocking=False):
-            self._warn_of_strangers()
+            self.roster.warn_of_strangers(self.settings)
             advice.log_soon(self.history, self.app)
 
     def start(self) -> None:
@@ -249,41 +203,3 @@ def _weakly(method: Callable[[], T]) -> Callable[[], T | None]:
     """A thread must not keep a dropped manager alive: it ends when this gives `None`."""
     reference = weakref.WeakMethod(method)
     return lambda: None if (alive := reference()) is None else alive()
-
-
-def _stop_calls() -> None:
-    """A daemon thread that is inside torch when the interpreter ends aborts the process."""
-    calls = [call for engine in list(_engines) for call in engine.calls()]
-    for call in calls:
-        call.cancel("the program is exiting")
-    deadline = time.monotonic() + _EXIT_WAIT_S
-    for call in calls:
-        call.wait_for_release(deadline)
-
-
-@atexit.register
-def _wind_down() -> None:
-    _stop_calls()
-    for engine in list(_engines):
-        engine.history.close(_SAVE_WAIT_S)
-
-
-def _on_sigterm(is_fatal: bool) -> None:
-    if is_fatal:
-        _stop_calls()
-    for engine in list(_engines):
-        engine.history.save()
-
-
-_inherited: list[History] = []
-
-
-def _forget_parent() -> None:
-    """A forked child has none of the parent's threads, and must not use or close its database."""
-    for engine in list(_engines):
-        _inherited.append(engine.history)
-        engine._reset()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parent)

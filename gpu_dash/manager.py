@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
-from . import environment, options, quantities
+from . import environment, options, quantities, updates
 from .allocation import Allocation
 from .context import GPUContext, current_context, enclosing_context
 from .devices import cuda
@@ -55,7 +55,7 @@ class GPUResourceManager:
 
             manager.update_settings(max_concurrent=2, functions={"render": {"time_limit": 30}})
         """
-        self._engine.update(changes)
+        updates.apply(self._engine, changes)
         return self.settings
 
     def acquire_resources(

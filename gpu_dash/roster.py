@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import weakref
 from typing import Protocol
 
@@ -10,6 +11,8 @@ from .settings import Settings
 from .status import Plan, Terms
 
 _MOST = 200
+
+log = logging.getLogger("gpu_dash")
 
 
 class Member(Protocol):
@@ -41,12 +44,11 @@ class Roster:
         members = {name: reference() for name, reference in self._members.copy().items()}
         return {name: None if member is None else member.plan() for name, member in members.items()}
 
-    def strangers(self, settings: Settings) -> list[str]:
-        """A message for each name in the setting `functions` that no function has."""
+    def warn_of_strangers(self, settings: Settings) -> None:
         names = list(self.terms.copy())
-        return [
-            f"The settings have limits for {name}, but no decorated function has that name. "
-            + (sources.nearest(name, names, "functions") if names else "")
-            for name in settings.functions
-            if name.lower() not in map(str.lower, names)
-        ]
+        for name in settings.functions:
+            if name.lower() not in map(str.lower, names):
+                hint = sources.nearest(name, names, "functions") if names else ""
+                log.warning(
+                    "The settings have limits for %r, but no decorated function has that name. %s", name, hint
+                )

@@ -35,7 +35,7 @@ def test_the_file_overrides_a_function_and_a_name_that_fits_none_is_warned_of(ca
     manager = GPUResourceManager(False)
     assert zerogpu_decorator(limits, memory_mb=5, manager=manager)() == (120, 1024, "normal")
     manager._engine.announce(None)
-    assert "limts, but no decorated function has that name. Did you mean limits?" in caplog.text
+    assert "'limts', but no decorated function has that name. Did you mean limits?" in caplog.text
 
 
 def test_more_slots_let_a_waiting_call_in(manager):

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from .. import quantities
 from ..history import places, snapshot
-from ..insights.advice.items import printable
+from ..plain_text import printable
 from ..settings import Settings
 
 T = TypeVar("T")

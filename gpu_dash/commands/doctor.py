@@ -8,14 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .. import environment
-from ..configuration import hardware
+from .. import environment, hardware
 from ..devices import host, inventory, nvml
 from ..devices.base import Reading
 from ..doctor import machine
 from ..doctor.findings import Finding
 from ..errors import SettingsError
-from ..insights.advice.items import printable
+from ..plain_text import printable
 from ..settings import Settings
 from . import arguments as shared
 

@@ -9,7 +9,7 @@ from ..admission import MARGIN
 from ..devices import inventory
 from ..devices.base import Reading
 from ..errors import GPUDashError
-from ..insights.advice.items import printable
+from ..plain_text import printable
 from ..settings import Settings
 from ..sharing import capacity
 from ..sharing.capacity import Need

@@ -11,7 +11,7 @@ from .. import quantities
 from ..errors import GPUDashError
 from ..history import export, places
 from ..insights import advice
-from ..insights.advice.items import printable
+from ..plain_text import printable
 from . import arguments as shared
 
 

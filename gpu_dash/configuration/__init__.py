@@ -1,1 +1,1 @@
-"""What stands behind `Settings`: reading the file and the variables, and checking values against hardware."""
+"""How settings are written: the file, the variables, and the table of functions."""

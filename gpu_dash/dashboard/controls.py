@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterator
 from html import escape
 
+from .. import updates
 from ..configuration import overrides
 from ..configuration.sources import FILE_NAME, PREFIX
 from ..engine import Engine
@@ -35,7 +36,7 @@ def change(engine: Engine, asked: object) -> str | None:
                     name: own
                 }
             asked = asked | {"functions": merged}
-        engine.update(asked)
+        updates.apply(engine, asked)
     except SettingsError as error:
         return str(error)
     return None

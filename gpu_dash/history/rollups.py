@@ -19,7 +19,7 @@ SUMS = (
     *("in_worker", "cold"),
     *("outputs", "first_output_s"),
     *("gpu_s", "wasted_gpu_s", "cpu_s", "wasted_cpu_s"),
-    *("reservations", "requested_s", "reserved_held_s"),
+    *("reservations", "requested_s"),
 )
 HIGHS = ("peak_memory_mb", "memory_limit_mb", "time_limit_s")
 UNKNOWN = -1.0
@@ -77,7 +77,6 @@ class Tally:
             if call.requested_s is not None and call.fallback_reason is None:
                 sums["reservations"] += 1
                 sums["requested_s"] += call.requested_s
-                sums["reserved_held_s"] += run_s + startup_s
             number = int(math.log(run_s / _LEAST_S) * _PER_LOG) if run_s > _LEAST_S else 0
             self.run_times[number if number < _LAST_BIN else _LAST_BIN] += 1
 

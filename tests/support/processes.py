@@ -57,7 +57,7 @@ def free_port():
 
 
 @contextlib.contextmanager
-def serving(command, **extra):
+def serving(command, echo=True, **extra):
     """Run an app with a Stats tab, and give the maintainer's link that it prints."""
     log = Path("app.log")
     with log.open("w") as file:
@@ -72,4 +72,5 @@ def serving(command, **extra):
     finally:
         process.terminate()
         process.wait(30)
-        print(log.read_text())
+        if echo:
+            print(log.read_text())

@@ -30,11 +30,13 @@ class Visit:
         self._response.close()
         self._client.close()
 
+    def messages(self):
+        return (json.loads(line[5:]) for line in self._response.iter_lines() if line.startswith("data:"))
+
     def seen(self):
         """Wait for the end. Returns items, progress and toasts, and the result or error."""
         seen = {"items": [], "progress": [], "toasts": []}
-        for line in self._response.iter_lines():
-            message = json.loads(line[5:]) if line.startswith("data:") else {"msg": None}
+        for message in self.messages():
             if message["msg"] == "process_generating":
                 seen["items"].append(message["output"]["data"])
             elif message["msg"] == "progress":

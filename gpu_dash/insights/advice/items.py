@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from ...plain_text import printable
+
 TIER_NAMES = {"anonymous": "anonymous", "free": "free", "pro": "PRO"}
 
 
@@ -51,8 +53,3 @@ class Report(NamedTuple):
 
 def runs(count: float) -> str:
     return f"{count:.1f}" if 0 < count < 99.95 else f"{count:,.0f}"
-
-
-def printable(text: str) -> str:
-    """A name from an archive must not be able to steer a terminal, or forge a line of the log."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..devices import cuda
-from ..devices.base import Reading
-from ..records import PRIORITIES
-from ..settings import Settings
+from .devices import cuda
+from .devices.base import Reading
+from .records import PRIORITIES
+from .settings import Settings
 
 _AMPERE = (8, 0)
 

@@ -1,0 +1,69 @@
+"""What every engine has to do when the process exits, is told to stop, or forks."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import time
+import weakref
+from typing import Protocol
+
+from . import sigterm
+from .calls import Call
+from .history import History
+
+_EXIT_WAIT_S = 1.0
+_SAVE_WAIT_S = 4.0
+
+
+class Engine(Protocol):
+    history: History
+
+    def calls(self) -> list[Call]: ...
+
+    def reset(self) -> None: ...
+
+
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+_inherited: list[History] = []
+
+
+def include(engine: Engine, has_archive: bool) -> None:
+    _engines.add(engine)
+    if has_archive:
+        sigterm.precede(_on_sigterm)
+
+
+def _stop_calls() -> None:
+    """A daemon thread that is inside torch when the interpreter ends aborts the process."""
+    calls = [call for engine in list(_engines) for call in engine.calls()]
+    for call in calls:
+        call.cancel("the program is exiting")
+    deadline = time.monotonic() + _EXIT_WAIT_S
+    for call in calls:
+        call.wait_for_release(deadline)
+
+
+@atexit.register
+def _wind_down() -> None:
+    _stop_calls()
+    for engine in list(_engines):
+        engine.history.close(_SAVE_WAIT_S)
+
+
+def _on_sigterm(is_fatal: bool) -> None:
+    if is_fatal:
+        _stop_calls()
+    for engine in list(_engines):
+        engine.history.save()
+
+
+def _forget_parent() -> None:
+    """A forked child has none of the parent's threads, and must not use or close its database."""
+    for engine in list(_engines):
+        _inherited.append(engine.history)
+        engine.reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parent)
