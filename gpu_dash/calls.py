@@ -86,7 +86,7 @@ class Call:
         self._inbox: Mailbox[Item | None] = Mailbox()
         self._ending = Ending()
         self._first_output_at: float | None = None
-        self._granted_at: float | None = None
+        self.granted_at: float | None = None
         self._unsettled = threading.Lock()
         self._keep = keep
 
@@ -115,7 +115,7 @@ class Call:
 
     def note_grant(self) -> None:
         """ZeroGPU's reservation has begun."""
-        self._granted_at = time.monotonic()
+        self.granted_at = time.monotonic()
 
     def emit(self, value: Any) -> None:
         self._first_output_at = self._first_output_at or time.monotonic()
@@ -215,8 +215,8 @@ class Call:
     def _more(self, record: CallRecord) -> tuple[object, ...]:
         """What is stored of the call after its record and its limits."""
         status, overhead_s = self.status, None
-        if self._granted_at is not None and record.run_s is not None and self.fallback_reason is None:
-            overhead_s = max(0, time.monotonic() - self._granted_at - (record.startup_s or 0) - record.run_s)
+        if self.granted_at is not None and record.run_s is not None and self.fallback_reason is None:
+            overhead_s = max(0, time.monotonic() - self.granted_at - (record.startup_s or 0) - record.run_s)
         return *self.conditions, status.loaded_mb, status.total_mb, status.kept_mb, overhead_s
 
     def _record(self, failure: Failure | None) -> CallRecord:

@@ -106,3 +106,28 @@ def test_a_meter_that_breaks_does_not_fail_the_call(card, monkeypatch, caplog):
     assert zerogpu_decorator(lambda: "fine", memory_mb=10)() == "fine"
     assert get_gpu_manager().recent_calls()[0].peak_memory_mb is None
     assert "without a memory limit" in caplog.text
+
+
+def test_cache_that_cannot_be_handed_back_does_not_count_against_a_call(card):
+    card.stuck = 3000 * MB
+    card.empty_cache()
+    zerogpu_decorator(spike, memory_mb=500)(card, 500)
+    with pytest.raises(MemoryLimitExceeded):
+        zerogpu_decorator(spike, memory_mb=500)(card, 2000)
+
+
+def test_the_cap_is_lifted_on_a_backend_that_reports_no_fraction_as_a_huge_one(card):
+    card.fraction = 2e8
+    zerogpu_decorator(spike, memory_mb=500)(card, 100)
+    assert card.fraction == 1
+
+
+@pytest.mark.parametrize("isolated", [False, True])
+def test_only_a_worker_starts_cuda_in_order_to_set_a_cap(card, isolated):
+    card.is_initialized = lambda: False
+    meter = CudaMeter(0, 500, isolated=isolated)
+    assert (card.fraction < 1) == isolated
+    card.is_initialized = lambda: True
+    meter.sample()
+    assert card.fraction < 1
+    meter.close()

@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import Context
 from threading import Event
 from types import SimpleNamespace
@@ -47,6 +47,7 @@ def torch_that_fails_on(*devices):
 
     cuda = SimpleNamespace(is_initialized=lambda: False, get_per_process_memory_fraction=lambda index: 1.0)
     cuda.get_device_properties = lambda index: SimpleNamespace(total_memory=2**40)
+    cuda.device = nullcontext
     cuda.set_per_process_memory_fraction = lambda fraction, index: None
     seeding = {
         "randint": lambda *_, **__: 0,

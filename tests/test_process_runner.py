@@ -209,3 +209,12 @@ def test_new_workers_draw_new_random_numbers_that_the_apps_seed_repeats(manager,
 
     first, second = two_workers()
     assert first != second and two_workers() == [first, second]
+
+
+def test_a_fork_that_cuda_refuses_is_explained(manager, caplog):
+    def use_cuda():
+        raise RuntimeError("Cannot re-initialize CUDA in forked subprocess.")
+
+    with pytest.raises(RuntimeError):
+        zerogpu_decorator(use_cuda, isolate=True)()
+    assert "torch.cuda.is_available()" in caplog.text

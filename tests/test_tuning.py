@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 from support.allocator import Card, OutOfMemoryError
 from support.machine import SMALL
+from support.processes import python
 from support.waiting import eventually
 
 from gpu_dash import GPUResourceManager, MemoryLimitExceeded, Settings, SettingsError, zerogpu_decorator
@@ -216,3 +217,15 @@ def test_a_weight_that_changes_under_mixed_precision_is_seen_to(torch):
             yield layer(torch.ones(1, 1)).item()
 
     assert list(before_and_after()) == [2, 3]
+
+
+@pytest.mark.torch
+def test_tensor_cores_off_holds_against_torchs_newer_flags(torch):
+    python("""
+        import torch
+        from gpu_dash import GPUResourceManager, Settings, zerogpu_decorator
+        torch.backends.fp32_precision = "tf32"
+        zerogpu_decorator(len, manager=GPUResourceManager(False, settings=Settings(tensor_cores=False)))("")
+        assert torch.backends.cudnn.conv.fp32_precision == torch.backends.cuda.matmul.fp32_precision == "ieee"
+        assert not torch.backends.cudnn.allow_tf32
+    """)

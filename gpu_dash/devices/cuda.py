@@ -2,6 +2,10 @@
 
 The allocator's cap and peak counter belong to the whole process. A call that runs alone gets an exact
 peak and a cap of its own. Calls that overlap share one cap, the sum of theirs.
+
+The cap counts all that the allocator has reserved, and it cannot always hand its cache back: not a segment
+that is partly used, nor a CUDA graph's. So the cap stands on top of the cache, where it refuses no call that
+keeps to its limit. A call that goes over by way of cached blocks is caught by its peak.
 """
 
 from __future__ import annotations
@@ -54,8 +58,8 @@ def allocated_mb(index: int) -> float:
 
 def in_calls_mb(index: int) -> float:
     """What the calls that run in this process hold between them."""
-    ledger = _ledgers.get(index)
-    return max(0, _usage(index).pinned - ledger.base) / MB if ledger and ledger.meters else 0
+    meters = _ledgers[index].meters.copy() if index in _ledgers else []
+    return max(0, allocated_mb(index) - meters[0].before_mb) if meters else 0
 
 
 def calls_on(device: str) -> int:
@@ -86,8 +90,6 @@ class _Usage(NamedTuple):
     allocated: int = 0
     peak: int = 0
     reserved: int = 0
-    pinned: int = 0
-    """Allocated bytes, and the gaps between them that the allocator cannot hand back."""
 
 
 def _usage(index: int) -> _Usage:
@@ -96,9 +98,7 @@ def _usage(index: int) -> _Usage:
     if not stats:
         return _Usage()
     allocated = stats["allocated_bytes"]["all"]
-    gaps = stats["inactive_split_bytes"]["all"]["current"]
-    reserved = stats["reserved_bytes"]["all"]["current"]
-    return _Usage(allocated["current"], allocated["peak"], reserved, allocated["current"] + gaps)
+    return _Usage(allocated["current"], allocated["peak"], stats["reserved_bytes"]["all"]["current"])
 
 
 class _Ledger:
@@ -125,14 +125,19 @@ class _Ledger:
         bounds = [bound for bound in (self.allowed, self.budget) if bound is not None]
         if not bounds:
             if self._is_capped:
-                cuda.set_per_process_memory_fraction(self._own_fraction, self.index)
+                self._set_fraction(self._own_fraction)
                 self._is_capped = False
             return
         if not self._is_capped and hasattr(cuda, "get_per_process_memory_fraction"):
-            self._own_fraction = float(cuda.get_per_process_memory_fraction(self.index))
+            # With no cap, the cudaMallocAsync backend gives far more than 1.
+            self._own_fraction = min(1.0, float(cuda.get_per_process_memory_fraction(self.index)))
         total = cuda.get_device_properties(self.index).total_memory
         self._is_capped = True
-        cuda.set_per_process_memory_fraction(min(self._own_fraction, min(bounds) / total), self.index)
+        self._set_fraction(min(self._own_fraction, min(bounds) / total))
+
+    def _set_fraction(self, fraction: float) -> None:
+        with _cuda().device(self.index):  # Or torch leaves this thread on that device.
+            _cuda().set_per_process_memory_fraction(fraction, self.index)
 
     def is_nearest_bound(self, bound: int | None) -> bool:
         if bound is None:
@@ -149,7 +154,10 @@ if hasattr(os, "register_at_fork"):
 
 
 class CudaMeter:
-    def __init__(self, index: int, limit_mb: float | None, budget_mb: float | None = None) -> None:
+    def __init__(
+        self, index: int, limit_mb: float | None, budget_mb: float | None = None, isolated: bool = False
+    ) -> None:
+        """Setting a cap starts CUDA. Unless this is an `isolated` worker, that is left to the app."""
         self.cap = None if limit_mb is None else int(limit_mb * MB)
         self.used_mb: float | None = None
         self.peak_mb: float | None = None
@@ -164,13 +172,13 @@ class CudaMeter:
             for other in ledger.meters:
                 other._read(usage)
                 other.shared, other.used_mb = True, None
-            ledger.base = min(ledger.base, usage.pinned) if self.shared else usage.pinned
+            ledger.base = min(ledger.base, usage.reserved) if self.shared else usage.reserved
             if not self.shared and initialised_torch():
                 _cuda().reset_peak_memory_stats(index)
             ledger.budget = None if budget_mb is None else int(budget_mb * MB)
             ledger.meters.append(self)
             try:
-                if _cuda() is not None:
+                if initialised_torch() or (isolated and _cuda() is not None):
                     ledger.apply_cap()
             except BaseException:
                 ledger.meters.remove(self)
@@ -181,7 +189,7 @@ class CudaMeter:
         if not initialised_torch():
             return
         with ledger.lock:
-            if self.total_mb is None:  # Only now, if the function imported torch itself.
+            if self.total_mb is None:  # Only now, if the function started CUDA itself.
                 self.total_mb = _cuda().get_device_properties(ledger.index).total_memory / MB
                 ledger.apply_cap()
             self._read(_usage(ledger.index))
@@ -208,6 +216,6 @@ class CudaMeter:
                 return
             if ledger.meters:
                 # The call may have left up to its cap behind, which must not count against the others.
-                pinned = _usage(ledger.index).pinned
-                ledger.base = pinned if self.cap is None else min(pinned, ledger.base + self.cap)
+                held = _usage(ledger.index).reserved
+                ledger.base = held if self.cap is None else min(held, ledger.base + self.cap)
             ledger.apply_cap()

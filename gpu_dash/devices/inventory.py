@@ -43,7 +43,7 @@ def _matching(torch: Any, index: int, cards: list[nvml.Card]) -> nvml.Card:
         # CUDA gives a MIG slice its card's UUID, so one that is far smaller is not that card.
         is_whole = properties.total_memory / MB > 0.75 * (card.total_mb or 0)
         if is_whole and (len(cards) == 1 or (uuid and (card.uuid or "").endswith(uuid))):
-            return card
+            return card if card.total_mb else dataclasses.replace(card, total_mb=properties.total_memory / MB)
     return nvml.Card(None, properties.name, properties.total_memory / MB)
 
 

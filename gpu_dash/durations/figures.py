@@ -67,7 +67,10 @@ def _audio_seconds(value: Any) -> float | None:
 
 def _shape(value: Any) -> tuple[int, ...] | None:
     """It asks the class, since objects such as `gr.Request` make up attributes."""
-    shape = value.shape if hasattr(type(value), "shape") else None
+    try:
+        shape = value.shape if hasattr(type(value), "shape") else None
+    except Exception:  # As a weight does that ZeroGPU has packed.
+        return None
     return shape if isinstance(shape, tuple) and all(isinstance(side, int) for side in shape) else None
 
 

@@ -47,7 +47,7 @@ def _serve_one(function: Function, channel: Channel, order: Order, modes: torch_
     kind, body = END, b""
     try:
         with torch_modes.enter(modes):
-            for data in worker.serve(function, order, refuse_ram=True):
+            for data in worker.serve(function, order, isolated=True):
                 if function.streams:
                     channel.send(ITEM, data)
                 else:

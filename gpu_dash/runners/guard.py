@@ -37,7 +37,7 @@ class Guard:
     """Made on the thread that runs the function. Its verdict is `status.failure()`.
 
     `on_breach` is told of a broken limit at once, from the watchdog, while the function may still run.
-    `refuse_ram` has the kernel refuse an allocation far over the cap, which binds the whole process.
+    An `isolated` call has its process to itself, so the kernel can be told to refuse RAM far over the cap.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class Guard:
         status: Status,
         on_breach: Callable[[Failure], object] | None = None,
         interrupter: Interrupter | None = None,
-        refuse_ram: bool = False,
+        isolated: bool = False,
     ) -> None:
         self.context = GPUContext(terms, status)
         self.interrupter = interrupter or Interrupter()
@@ -55,7 +55,7 @@ class Guard:
         self._terms = terms
         self._status = status
         self._on_breach = on_breach
-        self._refuse_ram = refuse_ram
+        self._isolated = isolated
         self._lock = threading.Lock()
         self._meter: Meter | None = None
         self._deadline = 0.0
@@ -102,9 +102,11 @@ class Guard:
         precision.set_tensor_cores(tuning.tensor_cores)
         try:
             if self.context.device_id is None or environment.is_emulated():
-                self._meter = RamMeter(terms.memory_mb if self._refuse_ram else None)
+                self._meter = RamMeter(terms.memory_mb if self._isolated else None)
             else:
-                self._meter = CudaMeter(self.context.device_id, terms.memory_mb, tuning.budget_mb)
+                self._meter = CudaMeter(
+                    self.context.device_id, terms.memory_mb, tuning.budget_mb, self._isolated
+                )
         except Exception:
             log.exception("%s runs without a memory limit, as its memory cannot be measured.", terms.name)
         self._status.started_at = self._level_since = now = time.monotonic()

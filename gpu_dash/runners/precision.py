@@ -51,7 +51,10 @@ def set_tensor_cores(wanted: bool | None) -> None:
     # Not `allow_tf32` of matmul, after which torch can refuse to say what the precision is.
     matmul, convolutions = _apps_own if wanted is None else ("high" if wanted else "highest", wanted)
     sys.modules["torch"].set_float32_matmul_precision(matmul)
-    sys.modules["torch"].backends.cudnn.allow_tf32 = convolutions
+    cudnn = sys.modules["torch"].backends.cudnn
+    cudnn.allow_tf32 = convolutions
+    if not convolutions and hasattr(cudnn, "conv"):  # Or they would inherit TF32 from the newer flags.
+        cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
     _applied = wanted
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import pickle
 import time
@@ -27,6 +28,12 @@ from .worker import Order, Retire
 
 _AHEAD = 8
 """Items that a stream may be ahead of its caller, besides what the pipe holds."""
+_POISONED = (
+    "%s cannot use the GPU with isolate=True, as the app has touched CUDA, most likely by calling "
+    "torch.cuda.is_available(). Use get_gpu_manager().get_device_string() in its place."
+)
+
+log = logging.getLogger("gpu_dash")
 
 
 class _Died(Exception):
@@ -152,6 +159,8 @@ def _explain(call: Call, error: Exception, report: Failure | None) -> Ending:
             own: BaseException = pickle.loads(error.args[0])
         except Exception:  # Its class is in a module that only the worker could import.
             own = RuntimeError(f"{report.error_type}: {report.message}")
+        if "CUDA in forked subprocess" in report.message:
+            log.warning(_POISONED, call.terms.name)
         own.__cause__ = WorkerTraceback(f"\n{report.traceback}")
         return Ending(report, error=own)
     if isinstance(error, _Died):

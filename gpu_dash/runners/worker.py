@@ -54,7 +54,7 @@ class Raised(Exception):
         self.earlier_threads = earlier_threads
 
 
-def serve(function: Function, order: Order, refuse_ram: bool = False) -> Iterator[bytes]:
+def serve(function: Function, order: Order, isolated: bool = False) -> Iterator[bytes]:
     """Yield the pickled result, or each item of the stream. Raises Raised or Retire."""
     status = board.inherited().attach(order.slot)
     if _forked_at:
@@ -72,7 +72,7 @@ def serve(function: Function, order: Order, refuse_ram: bool = False) -> Iterato
             status.fail(failures.card_failed(terms.name, terms.device, problem), time.monotonic())
             raise Retire
         _gradio.restore(request)
-        guard = Guard(order.terms, status, refuse_ram=refuse_ram)
+        guard = Guard(order.terms, status, isolated=isolated)
         set_worker_context(guard.context)
         threads = threading.enumerate()
         bound = own_loop.bind(function, args, kwargs, guard.context, keep_loop=True)

@@ -21,8 +21,8 @@ from .base import Job, Start
 from .parcels import Parcel
 from .worker import Order
 
-_GRANT_TO_WORKER_S = 1.0
-"""A reservation starts at the grant, which we cannot see. This is the most that a worker lags it."""
+_GRANT_LAG_S = 1.0
+"""A reservation starts at the scheduler. This is the most that our hearing of it lags that."""
 _HUNG_AFTER_S = 2.0
 """How long the client gets to notice that its worker has died."""
 
@@ -146,8 +146,7 @@ def _explain(call: Call, asked_at: float, error: Exception, report: Failure | No
     outcome = _spaces.outcome_of(error)
     failure = failures.raised(error, outcome)._replace(traceback=None)
     if outcome == "worker_died":
-        status, name = call.status, call.terms.name
-        granted_at = max(asked_at, (status.forked_at or status.started_at or 0) - _GRANT_TO_WORKER_S)
+        name, granted_at = call.terms.name, max(asked_at, (call.granted_at or 0) - _GRANT_LAG_S)
         if call.requested_s is not None and time.monotonic() - granted_at >= call.requested_s:
             why = f"{name} outlasted its {call.requested_s} s reservation. Raise it with duration=…."
             failure = failure._replace(outcome="reservation_exceeded", message=why)
