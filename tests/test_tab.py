@@ -283,3 +283,17 @@ def test_a_misplaced_or_mistyped_call_says_so():
         stats_tab()
     with gr.Blocks(), pytest.raises(TypeError, match="public must be True or False"):
         stats_tab(public="false")
+
+
+def test_a_driver_that_hangs_keeps_one_thread_and_the_tab_still_answers(manager, show, monkeypatch):
+    ask, answered, asked = show(manager), threading.Event(), []
+    assert ask()["panels"]["verdict"]
+    monkeypatch.setattr(view, "_LIVE_FRESH_S", 0)
+    monkeypatch.setattr(live, "panels", lambda *_: asked.append(1) or (answered.wait(30) and {}))
+    stuck = threading.Thread(target=ask)
+    stuck.start()
+    eventually(lambda: asked)
+
+    assert all(ask()["panels"]["verdict"] for _ in range(3)) and len(asked) == 1
+    answered.set()
+    stuck.join()

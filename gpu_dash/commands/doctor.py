@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import environment, hardware
-from ..devices import host, inventory, nvml
+from ..devices import host, nvml
 from ..devices.base import Reading
 from ..doctor import machine
 from ..doctor.findings import Finding
@@ -36,7 +36,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
             Finding("note", "ZeroGPU lends a GPU only inside a call.", "The Stats tab shows it then.")
         )
     else:
-        cards, torch = inventory.read_for_others(), machine.ask_torch()
+        cards, torch = nvml.visible_cards(), machine.ask_torch()
         findings += [*machine.of_cards(driver, cards), *machine.of_torch(torch, driver, cards)]
     findings += _of_settings(cards, on_zerogpu)
     if is_space := space.is_one(Path.cwd()) and environment.platform() != "space":

@@ -6,7 +6,7 @@ import argparse
 from typing import Any
 
 from ..admission import MARGIN
-from ..devices import inventory
+from ..devices import inventory, nvml
 from ..devices.base import Reading
 from ..errors import GPUDashError
 from ..plain_text import printable
@@ -25,7 +25,7 @@ def add(parser: argparse.ArgumentParser) -> None:
 
 
 def _plan(arguments: argparse.Namespace) -> int:
-    settings, cards, needs = Settings(), inventory.read_for_others(), list[Need]()
+    settings, cards, needs = Settings(), nvml.visible_cards(), list[Need]()
     problems = [] if cards else [inventory.why_none()]
     if cards:
         try:

@@ -32,6 +32,7 @@ class View:
     def __init__(self, access: Access, past: Past, overviews: Overviews, present: Present) -> None:
         self._access, self._past, self._overviews, self._present = access, past, overviews, present
         self._live: dict[bool, tuple[float, dict[str, str]]] = {}
+        self._drawing_live: set[bool] = set()
 
     async def answer(self, query: object, request: Any) -> dict[str, Any]:
         """`query` is whatever a client sent, so nothing in it is trusted.
@@ -77,11 +78,14 @@ class View:
         return self._overviews.latest(span, function)
 
     async def _live_panels(self, maintainer: bool) -> dict[str, str]:
+        """While a driver hangs, one thread waits for it, and viewers make do with the last panels."""
         now, (made_at, panels) = time.monotonic(), self._live.get(maintainer, (-math.inf, {}))
-        if now >= made_at + _LIVE_FRESH_S:
-            if panels:
-                self._live[maintainer] = now, panels  # Other viewers make do with these meanwhile.
-            panels = await asyncio.to_thread(self._present.panels, maintainer)
+        if now >= made_at + _LIVE_FRESH_S and not (panels and maintainer in self._drawing_live):
+            self._drawing_live.add(maintainer)
+            try:
+                panels = await asyncio.to_thread(self._present.panels, maintainer)
+            finally:
+                self._drawing_live.discard(maintainer)
             self._live[maintainer] = now, panels
         return panels
 

@@ -26,7 +26,7 @@ class Reading:
     uuid: str | None = None
     capability: tuple[int, int] | None = None
     processes: tuple[tuple[int, float], ...] = ()
-    """The id and the MB of each that computes on it, where NVML tells."""
+    """The id and the MB of each that computes on it. In a container the ids are the host's."""
 
 
 class Meter(Protocol):

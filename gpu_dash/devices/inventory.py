@@ -11,18 +11,13 @@ from .base import MB, Reading
 
 
 def read_gpus() -> list[Reading]:
-    """Those that this process's own calls can use."""
+    """Those that this process's own calls can use. A program that it starts has `nvml.visible_cards`."""
     cards = nvml.visible_cards()
     if (torch := cuda.initialised_torch()) is not None:
         cards = [_matching(torch, index, cards) for index in range(torch.cuda.device_count())]
     elif cards and _torch_is_cpu_only():
         return []
-    return [_with_own(index, _reading(index, card)) for index, card in enumerate(cards)]
-
-
-def read_for_others() -> list[Reading]:
-    """Those that a program could use which this one starts, whatever its torch."""
-    return [_reading(index, card) for index, card in enumerate(nvml.visible_cards())]
+    return [_with_own(index, card) for index, card in enumerate(cards)]
 
 
 def why_none() -> str:
@@ -35,20 +30,16 @@ def why_none() -> str:
     return "There is no GPU here: NVIDIA's driver finds no card."
 
 
-def _matching(torch: Any, index: int, cards: list[nvml.Card]) -> nvml.Card:
+def _matching(torch: Any, index: int, cards: list[Reading]) -> Reading:
     """Once CUDA runs, its word on the order is final. Only the UUID links it to NVML."""
-    properties = torch.cuda.get_device_properties(index)
-    uuid = str(getattr(properties, "uuid", ""))
+    properties, device = torch.cuda.get_device_properties(index), f"cuda:{index}"
+    uuid, total_mb = str(getattr(properties, "uuid", "")), properties.total_memory / MB
     for card in cards:
         # CUDA gives a MIG slice its card's UUID, so one that is far smaller is not that card.
-        is_whole = properties.total_memory / MB > 0.75 * (card.total_mb or 0)
+        is_whole = total_mb > 0.75 * (card.total_mb or 0)
         if is_whole and (len(cards) == 1 or (uuid and (card.uuid or "").endswith(uuid))):
-            return card if card.total_mb else dataclasses.replace(card, total_mb=properties.total_memory / MB)
-    return nvml.Card(None, properties.name, properties.total_memory / MB)
-
-
-def _reading(index: int, card: nvml.Card) -> Reading:
-    return Reading(f"cuda:{index}", **vars(card))
+            return dataclasses.replace(card, device=device, total_mb=card.total_mb or total_mb)
+    return Reading(device, properties.name, total_mb)
 
 
 def _with_own(index: int, reading: Reading) -> Reading:

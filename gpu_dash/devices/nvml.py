@@ -4,26 +4,10 @@ from __future__ import annotations
 
 import functools
 import os
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from . import order
-from .base import MB
-
-
-@dataclass(frozen=True)
-class Card:
-    uuid: str | None
-    name: str
-    total_mb: float | None = None
-    used_mb: float | None = None
-    free_mb: float | None = None
-    busy_percent: float | None = None
-    celsius: float | None = None
-    watts: float | None = None
-    capability: tuple[int, int] | None = None
-    processes: tuple[tuple[int, float], ...] = ()
-    """The id and the MB of each that computes on it. In a container the ids are the host's."""
+from .base import MB, Reading
 
 
 class _Found(NamedTuple):
@@ -70,9 +54,10 @@ def driver() -> Driver:
     return Driver(_ask("nvmlSystemGetDriverVersion"), newest, _ask("nvmlDeviceGetCount") or 0)
 
 
-def visible_cards() -> list[Card]:
+def visible_cards() -> list[Reading]:
     """The cards that CUDA would show this process, in its order. One that vanishes keeps its place."""
-    return [_read(found) for found in _visible(os.environ.get("CUDA_VISIBLE_DEVICES"))]
+    visible = _visible(os.environ.get("CUDA_VISIBLE_DEVICES"))
+    return [_read(f"cuda:{index}", found) for index, found in enumerate(visible)]
 
 
 @functools.cache
@@ -115,18 +100,19 @@ def _identify(handle: Any) -> _Found:
     return _Found(handle, _ask("nvmlDeviceGetUUID", handle), _ask("nvmlDeviceGetName", handle) or "GPU")
 
 
-def _read(found: _Found) -> Card:
+def _read(device: str, found: _Found) -> Reading:
     if found.handle is None:
-        return Card(found.uuid, found.name)
+        return Reading(device, found.name)
 
     def ask(query: str, *args: object) -> Any:
         return _ask(f"nvmlDeviceGet{query}", found.handle, *args)
 
     memory, rates, milliwatts = ask("MemoryInfo"), ask("UtilizationRates"), ask("PowerUsage")
     is_known = memory is not None and memory.total > 0
-    return Card(
-        found.uuid,
+    return Reading(
+        device,
         found.name,
+        uuid=found.uuid,
         total_mb=memory.total / MB if is_known else None,
         used_mb=memory.used / MB if is_known else None,
         free_mb=memory.free / MB if is_known else None,

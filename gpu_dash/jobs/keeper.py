@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from ..devices import inventory
+from ..devices import nvml
 from ..history import Store, StoredCall
 from ..history.rows import Batch
 from ..records import JOB_PREFIX, CallRecord, Outcome, Priority
@@ -87,7 +87,7 @@ def _run(job: Shelved, limit_s: float, stops: list[int]) -> _End:
         while not stops and (left_s := deadline - time.monotonic()) > 0:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 return _ended(process.wait(min(_LOOK_EVERY_S, left_s)))._replace(peak_mb=peak_mb or None)
-            peak_mb = max([peak_mb, *map(script.used_mb, inventory.read_for_others())])
+            peak_mb = max([peak_mb, *map(script.used_mb, nvml.visible_cards())])
         signal_group(process.pid, signal.SIGTERM)
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(GRACE_S)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ..admission import Admission, Pool, Request
-from ..devices import cuda, inventory
+from ..devices import cuda, inventory, nvml
 from ..devices.base import Reading
 from ..errors import GPUDashError, ResourcesUnavailable
 from ..settings import Settings
@@ -30,7 +30,7 @@ class Cards:
         slots: float = math.inf,
         trusting: bool = False,
     ) -> None:
-        visible = inventory.read_for_others()
+        visible = nvml.visible_cards()
         if not visible:
             raise ResourcesUnavailable(inventory.why_none())
         chosen = visible if only is None else [_named(name, visible) for name in only]
@@ -67,7 +67,7 @@ class Cards:
         self, others: Sequence[Claim], allocated_mb: Callable[[Reading], float] = lambda card: 0
     ) -> None:
         """Read the cards again. `allocated_mb` is as for `occupancy`."""
-        for card in inventory.read_for_others():
+        for card in nvml.visible_cards():
             if (pool := self.admission.pools.get(card.device)) is not None:
                 self.readings[card.device] = card
                 seen = occupancy(card, others, allocated_mb(card))

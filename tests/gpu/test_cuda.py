@@ -7,7 +7,7 @@ from support.processes import python
 from support.waiting import eventually, everything_comes_back, outcomes
 
 from gpu_dash import MemoryLimitExceeded, TimeLimitExceeded, get_gpu_manager, zerogpu_decorator
-from gpu_dash.devices import cuda, inventory, order
+from gpu_dash.devices import cuda, nvml, order
 from gpu_dash.doctor import machine
 
 pytestmark = pytest.mark.gpu
@@ -202,7 +202,7 @@ def test_a_function_that_cannot_be_captured_still_runs():
 
 def test_the_doctor_finds_that_torch_computes_on_every_card():
     seen = machine.ask_torch()
-    assert seen["gpus"] == len(inventory.read_for_others()) and not seen["errors"]
+    assert seen["gpus"] == len(nvml.visible_cards()) and not seen["errors"]
 
 
 def test_a_command_is_run_on_one_card_that_torch_can_use():
