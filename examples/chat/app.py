@@ -1,0 +1,55 @@
+"""A streaming chat. Stop and the time limit also end the thread that generates."""
+
+from gpu_dash import GPUContext, get_gpu_manager, stats_tab, zerogpu_decorator  # isort: split
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import gradio as gr
+from transformers import AutoModelForCausalLM, AutoTokenizer, TextIteratorStreamer
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+tokenizer = AutoTokenizer.from_pretrained(MODEL)
+model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32").to(get_gpu_manager().get_device_string())
+
+
+def text_of(content: str | list[dict[str, str]]) -> str:
+    """Gradio gives a past message as a string or as a list of parts."""
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+@zerogpu_decorator(duration=45, time_limit=40, memory_mb=2048)
+def chat(message: str, history: list[dict[str, Any]], gpu_context: GPUContext) -> Iterator[str]:
+    turns = [{"role": turn["role"], "content": text_of(turn["content"])} for turn in history]
+    turns.append({"role": "user", "content": message})
+    inputs = tokenizer.apply_chat_template(
+        turns, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+    ).to(model.device)
+    streamer = TextIteratorStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+
+    def generate() -> None:
+        try:
+            # A helper thread is not interrupted, so it asks after each token whether to go on.
+            stop = [lambda *_, **__: gpu_context.cancelled]
+            model.generate(**inputs, streamer=streamer, max_new_tokens=512, stopping_criteria=stop)
+        except Exception:
+            streamer.end()  # Or the loop below would wait for ever.
+            raise
+
+    with ThreadPoolExecutor(1) as thread:
+        generation = thread.submit(generate)
+        reply = ""
+        for piece in streamer:
+            reply += piece
+            yield reply
+        generation.result()  # Raises what the thread raised, so that the call is recorded as an error.
+
+
+demo = gr.ChatInterface(chat)
+with demo:
+    stats_tab()
+
+if __name__ == "__main__":
+    demo.queue(max_size=32).launch()
