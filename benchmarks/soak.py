@@ -19,6 +19,7 @@ import sys
 import tempfile
 import threading
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -46,6 +47,7 @@ class Usage(NamedTuple):
 
 def visitor(url: str, seed: str, done: threading.Event) -> collections.Counter[str]:
     chance, seen = random.Random(seed), collections.Counter[str]()
+    session = uuid.uuid4().hex  # One page load. Gradio keeps a copy of the app's layout for each.
     while not done.wait(chance.uniform(0, 1)):
         name, data, calls = chance.choices(
             [
@@ -57,7 +59,7 @@ def visitor(url: str, seed: str, done: threading.Event) -> collections.Counter[s
             ],
             (70, 15, 7, 7, 1),
         )[0]
-        visit, give_up_at = Visit(url, name, *data), time.monotonic() + _HUNG_S
+        visit, give_up_at = Visit(url, name, *data, session=session), time.monotonic() + _HUNG_S
         will_stop = name in ("chat", "too_slow") and chance.random() < _STOP_SHARE
         for message in visit.messages():  # Gradio's heartbeat keeps them coming.
             assert time.monotonic() < give_up_at, f"a visitor hung in {name}"

@@ -196,6 +196,11 @@ class Dispatcher:
             self._refuse(call, f"{waited} {cure}")
 
     def _refuse(self, call: Call, why: str) -> None:
+        if stuck := [other.terms.name for other in self.calls() if other.admitted and other.settled]:
+            why += (
+                f" Slots held by stopped calls that have not ended: {len(stuck)}, such as {stuck[0]}. "
+                "Their tracebacks in the Stats tab show what they wait for."
+            )
         call.refuse(Ending(failures.busy(f"{call.terms.name} {why}")))
 
 

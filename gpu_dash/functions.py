@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 import types
 import typing
 from collections.abc import Callable
@@ -57,6 +58,16 @@ class Function:
         names = [p.name for p in self._visible if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         names += [f"number {position + 1}" for position in range(len(names), len(args))]
         return dict(zip(names, args, strict=False)) | kwargs
+
+    def could_share_arguments(self, other: Function) -> bool:
+        """False only if their numbers of parameters rule it out."""
+        (least, most), (others_least, others_most) = self._counts(), other._counts()
+        return least <= others_most and others_least <= most
+
+    def _counts(self) -> tuple[int, float]:
+        named = [p for p in self._visible if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        is_open = self._signature is None or len(named) < len(self._visible)
+        return sum(p.default is p.empty for p in named), math.inf if is_open else len(named)
 
     def by_parameter(self, args: Args, kwargs: Kwargs) -> Kwargs:
         """With the defaults. Keywords that it does not declare could be a visitor's, so they name nothing."""

@@ -40,8 +40,12 @@ class Task:
         for option, index in (("device", given.device), ("device_id", engine.settings.device_id)):
             if isinstance(index, int):
                 engine.gpu(index, option)  # So that it fails now, and not at each call.
-        self._check = None if given.check is None else Function(given.check)
-        self._fallback = None if given.fallback is None else self._fallback_runner(Function(given.fallback))
+        self._check = None if given.check is None else self._companion("check", given.check)
+        self._fallback = (
+            None
+            if given.fallback is None
+            else self._fallback_runner(self._companion("fallback", given.fallback))
+        )
         self._runner = self._choose_runner()
         self.adopt_settings()
 
@@ -94,6 +98,14 @@ class Task:
 
             return LoopRunner(self.function)
         return ThreadRunner(self.function)
+
+    def _companion(self, option: str, target: Callable[..., object]) -> Function:
+        """A check that failed on every call would pass for the visitors' fault."""
+        if not self.function.could_share_arguments(companion := Function(target)):
+            raise SettingsError(
+                f"{option} must take the same arguments as {self._name}, with `self` if that is a method."
+            )
+        return companion
 
     def _fallback_runner(self, function: Function) -> Runner:
         if function.streams and not self.function.streams:

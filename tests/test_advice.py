@@ -170,16 +170,18 @@ def test_the_size_that_fits():
         (8192, {}, "memory_mb=1664"),
         (1024, {}, "memory_mb=1536"),
         (2048, {}, None),
+        (8192, {"total_mb": None}, None),
         (8192, {"memory_shared": True}, None),
     ],
 )
 def test_a_cap_far_from_the_peak(cap_mb, fields, paste):
-    made = calls(40, memory_limit_mb=cap_mb, peak_memory_mb=1000, **WELL_SET, **fields)
+    fields = {"memory_limit_mb": cap_mb, "peak_memory_mb": 1000} | WELL_SET | fields
+    made = calls(40, **{"total_mb": 48_000} | fields)
     assert [item.paste for item in report(made).advice] == ([paste] if paste else [])
 
 
 def test_a_cap_that_stops_calls_is_raised_and_a_ceiling_in_the_way_is_named():
-    fields = {"memory_limit_mb": 1024, "peak_memory_mb": 300} | WELL_SET
+    fields = {"memory_limit_mb": 1024, "peak_memory_mb": 300, "total_mb": 48_000} | WELL_SET
     made = calls(40, **fields) + calls(3, "memory_limit", **fields)
     item = only(made, "memory_mb", normal_memory_mb=1024)
     assert item.paste == "memory_mb=1536" and "normal_memory_mb" in item.paste_in

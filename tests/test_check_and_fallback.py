@@ -198,3 +198,12 @@ def test_disabled_helper_threads_see_that_the_call_raised():
     with pytest.raises(KeyError):
         fail()
     assert contexts[0].cancelled
+
+
+@pytest.mark.parametrize("option", ["check", "fallback"])
+def test_one_that_cannot_take_the_arguments_is_refused_at_decoration(option):
+    for fitting in (lambda a, b, gpu_context: 0, lambda *args: 0, lambda a, b, c=0, d=0: 0):
+        zerogpu_decorator(lambda self, text, steps=1: 0, **{option: fitting})
+    for unfit in (lambda text: 0, lambda a, b, c, d: 0):
+        with pytest.raises(SettingsError, match=f"{option} must take the same arguments"):
+            zerogpu_decorator(lambda self, text, steps=1: 0, **{option: unfit})

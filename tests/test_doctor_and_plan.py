@@ -122,6 +122,9 @@ def test_what_zerogpu_would_refuse(front, requirement, message):
 def test_the_demo_and_sound_pins_pass():
     for name in ("README.md", "app.py", "requirements.txt"):
         shutil.copy(ROOT / name, ".")
+    (missing,) = space.check(Path())
+    assert "requirements.txt does not install it" in missing.text
+    Path("gpu_dash").mkdir()
     with open("requirements.txt", "a") as file:
         file.write("torch==2.9.1+cu128\ntorch==2.10.*\ntorch>=2\nspaces>=0.4\ngit+https://h/o/r\n")
         file.write("torch==2.2.2; sys_platform == 'darwin'\n-e git+https://h/o/r#egg=r\n")

@@ -10,7 +10,7 @@ from support.processes import python
 from support.waiting import eventually, everything_comes_back, outcomes
 from support.work import fill
 
-from gpu_dash import zerogpu_decorator
+from gpu_dash import ResourcesUnavailable, TimeLimitExceeded, zerogpu_decorator
 
 
 @pytest.mark.parametrize("error", [StopIteration(), SystemExit(3), KeyboardInterrupt(), ValueError("\udc80")])
@@ -146,3 +146,29 @@ def test_a_forked_child_gets_working_limits_of_its_own():
         os.wait()
     """)
     assert "child ['time_limit']" in output
+
+
+def test_a_stopped_stream_that_leaves_a_thread_running_is_warned_of(manager, monkeypatch, caplog):
+    monkeypatch.setattr("gpu_dash.runners.strays.GRACE_S", 0.05)
+    done = threading.Event()
+
+    @zerogpu_decorator
+    def leaky_stream():
+        threading.Thread(target=done.wait, args=(30,)).start()
+        yield from range(9)
+
+    stream = leaky_stream()
+    next(stream)
+    stream.close()
+    eventually(lambda: "leaky_stream was stopped, but a thread that it started runs on" in caplog.text)
+    done.set()
+
+
+def test_a_refusal_says_when_stopped_calls_hold_the_slots(manager):
+    manager.update_settings(max_concurrent=1, max_wait_s=0)
+    done = threading.Event()
+    with pytest.raises(TimeLimitExceeded):
+        zerogpu_decorator(done.wait, time_limit=0.05, name="stuck")(30)
+    with pytest.raises(ResourcesUnavailable, match="have not ended: 1, such as stuck"):
+        zerogpu_decorator(len)("")
+    done.set()

@@ -95,3 +95,5 @@ def _facts(data: dict[str, Any]) -> Iterator[str]:
         yield f"torch        {torch['version']}, {build}, GPUs seen: {torch['gpus']}"
     if data["space_checked"]:
         yield "Space        README.md and requirements.txt were checked for ZeroGPU"
+    elif data["environment"] != "space":
+        yield "Space        not checked: this folder has no README.md with a Space's front matter"

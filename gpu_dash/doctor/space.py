@@ -67,6 +67,7 @@ def check(folder: Path) -> Iterator[Finding]:
         front = None
     if isinstance(front, dict):
         yield from _of_front_matter(front, folder)
+        yield from _of_install(folder, str(front.get("app_file") or "app.py"))
     for line in _text(folder / "requirements.txt").replace("\\\n", " ").splitlines():
         yield from _of_requirement(re.sub(r"(^|\s)(#|--hash).*", "", line).strip(), front)
 
@@ -94,6 +95,17 @@ def _of_front_matter(front: dict[str, Any], folder: Path) -> Iterator[Finding]:
         yield Finding(
             "problem", f"The Space starts {app}, which is not here.", "Set app_file to the app's file."
         )
+
+
+def _of_install(folder: Path, app: str) -> Iterator[Finding]:
+    uses_it = re.search(r"^\s*(from|import) gpu_dash", _text(folder / app), re.MULTILINE)
+    lines = [line for line in _text(folder / "requirements.txt").splitlines() if "HOST/OWNER" not in line]
+    has_it = (folder / "gpu_dash").is_dir() or any(
+        re.match(r"[^#]*(gpu.dash|://)", line, re.I) for line in lines
+    )
+    if uses_it and not has_it:
+        text = f"{app} imports gpu_dash, but requirements.txt does not install it."
+        yield Finding("problem", text, "Add its repository's git URL, or copy the gpu_dash folder here.")
 
 
 def _of_requirement(line: str, front: Any) -> Iterator[Finding]:

@@ -23,10 +23,14 @@ class Snapshot(NamedTuple):
 @contextlib.contextmanager
 def taken(path: Path, folder: Path | None) -> Iterator[Snapshot]:
     if not path.exists() and not (folder is not None and folder.exists()):
+        if path.with_stem(f"{path.stem}-emulated").exists():
+            raise GPUDashError(
+                f"The only history in {path.parent} is the emulator's. Add --emulated to read it."
+            )
         nor = "no archive is set" if folder is None else f"there is no folder {folder}"
         raise GPUDashError(
             f"There is no history in {path.parent}, and {nor}. Run this in the app's folder, or give --home "
-            "or --archive. The emulator's history needs --emulated."
+            "or --archive."
         )
     problems: list[str] = []
     with tempfile.TemporaryDirectory(prefix="gpu-dash-") as scratch:

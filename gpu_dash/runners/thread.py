@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from contextvars import copy_context
 from functools import partial
@@ -10,7 +11,7 @@ from typing import Any
 from ..calls import Ending
 from ..context import CURRENT, GPUContext
 from ..functions import Function
-from . import torch_modes
+from . import strays, torch_modes
 from .base import Job, Start
 from .guard import Guard
 
@@ -30,9 +31,12 @@ class ThreadRunner:
         call = job.call
         guard = Guard(call.terms, call.status, call.fail)
         CURRENT.set(guard.context)
+        earlier = threading.enumerate() if self._streams else None
         with torch_modes.enter(modes):
             for item in guard.run(self._bind(job, guard.context), self._streams, call.rouse):
                 call.emit(item)
                 # In step with the caller, as a bare generator is: many yield a list, then change it.
                 call.resume.get()
+        if earlier is not None and call.status.stopping and not call.status.shared:
+            strays.look_for(call.terms.name, earlier)
         return Ending(call.status.failure(), guard.value, guard.take_error())

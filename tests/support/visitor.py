@@ -9,11 +9,11 @@ import httpx
 
 
 class Visit:
-    def __init__(self, url, api_name, *data, **extra):
+    def __init__(self, url, api_name, *data, session=None, **extra):
         self._client = httpx.Client(base_url=f"{url}gradio_api", timeout=40)
         events = self._client.get(f"{url}config").json()["dependencies"]
         index = next(event["id"] for event in events if event["api_name"] == api_name)
-        self._who = {"session_hash": uuid.uuid4().hex, "fn_index": index}
+        self._who = {"session_hash": session or uuid.uuid4().hex, "fn_index": index}
         joined = self._client.post("/queue/join", json={"data": data, **self._who, **extra})
         self._event_id = joined.raise_for_status().json()["event_id"]
         request = self._client.build_request("GET", "/queue/data", params=self._who)
@@ -31,7 +31,9 @@ class Visit:
         self._client.close()
 
     def messages(self):
-        return (json.loads(line[5:]) for line in self._response.iter_lines() if line.startswith("data:"))
+        """Of this event, and heartbeats. A session may still have some of an earlier one."""
+        every = (json.loads(line[5:]) for line in self._response.iter_lines() if line.startswith("data:"))
+        return (message for message in every if message.get("event_id") in (None, self._event_id))
 
     def seen(self):
         """Wait for the end. Returns items, progress and toasts, and the result or error."""

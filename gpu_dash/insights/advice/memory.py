@@ -56,7 +56,8 @@ def _size(seen: Evidence) -> Advice | None:
 
 
 def _cap(seen: Evidence) -> Advice | None:
-    if (cap_mb := seen.memory_mb) is None:
+    is_emulated = seen.plan.size is not None and not any(call.total_mb for call in seen.runs)
+    if (cap_mb := seen.memory_mb) is None or is_emulated:  # Its peaks are RAM, and the cap will be VRAM.
         return None
     # The peak of a call that overlapped another, or was stopped, is only a lower bound.
     alone = [call for call in seen.runs if call.outcome == "ok" and not call.memory_shared]
