@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import math
 import os
 import threading
@@ -159,6 +160,7 @@ def test_equal_calls_measure_alike_though_malloc_keeps_freed_pages(manager, deco
         time.sleep(0.1)
         return bytearray(len(held) * 20)  # Allocated last, so that it pins the top of the heap.
 
+    gc.collect()  # Earlier tests' garbage, if freed during a call, would be credited to it.
     kept = [small_pieces() for _ in range(3)]
 
     assert len(kept) == 3

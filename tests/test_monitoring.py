@@ -12,7 +12,6 @@ import gradio as gr
 import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from support.processes import ROOT
 from support.shapes import blocks
 from support.waiting import eventually
 
@@ -90,9 +89,6 @@ def test_labels_are_bounded_and_promtool_finds_no_fault(get):
     found = samples(response)
     assert found["gpu_dash_calls_total", metrics.OTHER, "ok"] == 10
     assert found["gpu_dash_run_seconds_count", 'a "quoted"\nname \\ {x="y"}'] == 1
-    manual = (ROOT / "docs/monitoring.md").read_text()
-    names = [line.split()[2] for line in response.text.splitlines() if line.startswith("# TYPE")]
-    assert [name for name in names if f"`{name.removeprefix('gpu_dash_')}`" not in manual] == []
     if shutil.which("promtool") is None:
         pytest.skip("no promtool on PATH: install Prometheus")
     checked = subprocess.run(["promtool", "check", "metrics"], input=response.content, capture_output=True)

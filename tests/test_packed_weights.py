@@ -70,7 +70,7 @@ def test_the_guard_ends_with_the_fallback(manager):
     def note():
         modes.append(torch._C._len_torch_function_stack())
 
-    as_gradio_would(zerogpu_decorator(len, duration=4000, fallback=note))
+    as_gradio_would(zerogpu_decorator(lambda: None, duration=4000, fallback=note))
     thread = threading.Thread(target=note)
     thread.start(), thread.join()
 
