@@ -1,5 +1,7 @@
+import ctypes
 import gc
 import os
+import platform
 import shutil
 from functools import partial
 
@@ -11,6 +13,15 @@ os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 
 from gpu_dash import GPUResourceManager, environment, zerogpu_decorator
 from gpu_dash import manager as manager_module
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+
+def pytest_configure():
+    """Untuned, glibc keeps up to 64 MB of one test's freed pages, and the next test's call reads low."""
+    if platform.libc_ver()[0] == "glibc":
+        for option in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
+            assert ctypes.CDLL(None).mallopt(option, 4 * 2**20)
 
 
 def pytest_ignore_collect(collection_path, config):

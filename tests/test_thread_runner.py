@@ -172,3 +172,26 @@ def test_a_refusal_says_when_stopped_calls_hold_the_slots(manager):
     with pytest.raises(ResourcesUnavailable, match="have not ended: 1, such as stuck"):
         zerogpu_decorator(len)("")
     done.set()
+
+
+def test_a_peak_reads_at_most_64_mb_low_when_malloc_is_left_to_itself():
+    printed = python(
+        """
+        import time
+        from gpu_dash import get_gpu_manager, zerogpu_decorator
+
+        @zerogpu_decorator
+        def small_pieces(megabytes):
+            held = [b"x" * 2**16 for _ in range(16 * megabytes)]
+            time.sleep(0.1)
+
+        size = 30 * 2**20
+        b"x" * size  # Once so large a block has been freed, glibc keeps more.
+        for megabytes in (60, 60, 200, 200, 200):
+            small_pieces(megabytes)
+        print("peak:", get_gpu_manager().recent_calls()[0].peak_memory_mb)
+    """,
+        CUDA_VISIBLE_DEVICES="",
+    )
+
+    assert 200 - 70 < float(printed.rpartition("peak:")[2]) < 210

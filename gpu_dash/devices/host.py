@@ -61,7 +61,10 @@ def data_mb() -> float | None:
 
 
 def trim() -> None:
-    """Hand freed pages back to the kernel. While malloc keeps them, a call that reuses them reads 0 MB."""
+    """Hand freed pages back to the kernel. While malloc keeps them, a call that reuses them reads 0 MB.
+
+    glibc passes over the top of a thread's heap, up to 64 MB. Only retuning the app's malloc would free that.
+    """
     if (malloc_trim := _malloc_trim()) is not None:
         malloc_trim(0)
 
