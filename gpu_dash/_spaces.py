@@ -63,6 +63,7 @@ class Request:
         self.is_wanted = is_wanted
         self.token: str | None = None
         self.on_grant: Callable[[], None] = lambda: None
+        self.on_fork: Callable[[int], None] = lambda pid: None
         self.released = False
         self.api: Any = None
 
@@ -118,6 +119,8 @@ def _hook_client() -> None:
     make_api = private_name("spaces.zero.client", "api_client", "its quicker requests")
     idle_apis: list[Any] = []
     web_process = os.getpid()
+    # A worker that made its own could wait for ever on an OpenSSL lock that was held as it was forked.
+    workers_api = None if make_api is None else make_api()
 
     def get_connection() -> Any:
         request = _request.get()
@@ -143,9 +146,11 @@ def _hook_client() -> None:
     def reuse_api() -> Any:
         """Making an HTTP client costs more than the whole decorator. Each request still connects anew."""
         request = _request.get()
-        if request is None or os.getpid() != web_process:
+        if request is None:
             return make_api()
-        if request.api is None:
+        if os.getpid() != web_process:
+            request.api = workers_api
+        elif request.api is None:
             try:
                 request.api = idle_apis.pop()
             except IndexError:
@@ -253,8 +258,10 @@ def _fork_one_at_a_time() -> None:
     if worker is not None:
         start, forking = worker.__init__, threading.RLock()
 
-        def start_alone(*args: Any, **kwargs: Any) -> None:
+        def start_alone(self: Any, *args: Any, **kwargs: Any) -> None:
             with forking:
-                start(*args, **kwargs)
+                start(self, *args, **kwargs)
+            if (request := _request.get()) is not None and hasattr(self, "process"):
+                request.on_fork(self.process.pid)
 
         worker.__init__ = start_alone

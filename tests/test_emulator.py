@@ -56,21 +56,18 @@ def test_a_plain_spaces_app_meets_cold_starts_pickling_expiry_and_quota():
         import sys, threading, time
         import spaces
         import gradio as gr
-        from gradio_client import Client
+        from support.visitor import Visit  # gradio_client's threads can hold an OpenSSL lock at the fork.
 
         nap = spaces.GPU(duration=2)(lambda seconds: time.sleep(seconds))
         lock = spaces.GPU(duration=2)(lambda: threading.Lock())
         with gr.Blocks() as demo:
             gr.Button().click(nap, gr.Number(), api_name="nap")
             gr.Button().click(lock, api_name="lock")
-        client = Client(demo.launch(prevent_thread_lock=True)[1])
-        for arguments in [("/nap", 0), ("/lock",), ("/nap", 60), ("/nap", 60), ("/nap", 0)]:
+        url = demo.launch(prevent_thread_lock=True)[1]
+        for arguments in [("nap", 0), ("lock",), ("nap", 60), ("nap", 60), ("nap", 0)]:
             began = time.monotonic()
-            try:
-                client.predict(*arguments[1:], api_name=arguments[0])
-                print("RESULT cold" if time.monotonic() - began >= 0.5 else "RESULT warm")
-            except Exception as error:
-                print("RESULT", error)
+            error = Visit(url, *arguments).seen().get("error")
+            print("RESULT", error or ("cold" if time.monotonic() - began >= 0.5 else "warm"))
         """,
         runner=[*EMULATE, "--tier=anonymous", "--quota=9.6", "--cold-start=0.5"],
     )

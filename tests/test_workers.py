@@ -224,3 +224,32 @@ def test_two_cold_starts_never_fork_at_once(manager, monkeypatch):
     monkeypatch.setattr(os, "fork", slow_fork)
     with ThreadPoolExecutor(2) as callers:
         assert list(callers.map(in_worker(len), ["a", "bb"])) == [1, 2]
+
+
+@pytest.mark.parametrize("streams", [False, True], ids=["plain", "stream"])
+def test_a_worker_that_hangs_as_it_starts_is_killed_and_the_next_call_works(manager, monkeypatch, streams):
+    def hang(*arguments):
+        Path("pid").write_text(str(os.getpid()))
+        time.sleep(600)
+
+    def items():
+        yield "fine"
+
+    work = in_worker(items if streams else lambda: ["fine"])
+    first_step = "spaces.zero.client.allow" if environment.is_emulated() else "gpu_dash.runners.child.serve"
+    with monkeypatch.context() as patch:
+        patch.setattr(first_step, hang)
+        patch.setattr("gpu_dash.runners.remote.START_LIMIT_S", 2)
+        with pytest.raises(WorkerDied, match="had not started it after 2 s"):
+            list(work())
+
+    eventually(lambda: not alive(int(Path("pid").read_text())))
+    everything_comes_back(manager)
+    assert list(work()) == ["fine"]
+    assert outcomes(manager) == ["worker_died", "ok"]
+
+
+def test_the_limit_on_starting_does_not_cut_a_call_that_has_started(manager, monkeypatch):
+    monkeypatch.setattr("gpu_dash.runners.remote.START_LIMIT_S", 2)
+
+    assert in_worker(lambda: time.sleep(2.3) or "fine")() == "fine"

@@ -2,6 +2,7 @@
 
 import math
 import os
+import ssl
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -209,3 +210,15 @@ def test_a_worker_that_dies_just_as_it_is_reused_is_named_and_its_gpu_released(m
 
     assert outcomes(manager) == ["ok", "worker_died"]
     everything_comes_back(manager)
+
+
+def test_a_worker_starts_though_openssl_was_locked_as_it_was_forked(manager, monkeypatch):
+    parent, make_context = os.getpid(), ssl.SSLContext.__new__
+
+    def only_in_the_parent(*arguments, **options):
+        assert os.getpid() == parent, "this is where a worker would hang"
+        return make_context(*arguments, **options)
+
+    monkeypatch.setattr(ssl.SSLContext, "__new__", only_in_the_parent)
+
+    assert zerogpu_decorator(lambda: os.getpid())() != parent

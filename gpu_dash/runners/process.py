@@ -58,17 +58,20 @@ class ProcessRunner:
 
     def prepare(self, job: Job) -> Start:
         remote = RemoteCall(self._function, job)
-        send = partial(self._send, job.call, torch_modes.capture())
+        send = partial(self._send, job.call, remote, torch_modes.capture())
         work = partial(copy_context().run, remote.run, send, partial(_explain, job.call))
         caller_is_free = not self._function.streams and not self._function.is_async
         return job.here_if_possible(work) if caller_is_free else job.on_a_thread(work)
 
-    def _send(self, call: Call, modes: torch_modes.Modes | None, order: Order) -> Iterator[Any]:
+    def _send(
+        self, call: Call, remote: RemoteCall, modes: torch_modes.Modes | None, order: Order
+    ) -> Iterator[Any]:
         message = child.write_order(order, modes)
         while True:
             warm = self._take_idle()
             worker = warm or self._fork()
             call.status.pid = worker.pid
+            remote.await_start(worker.pid)
             try:
                 worker.send(message)
                 raised = yield from self._listen(call, worker)

@@ -6,6 +6,7 @@ import contextlib
 import math
 import os
 import pickle
+import time
 from collections.abc import Callable, Iterator
 
 import psutil
@@ -23,6 +24,8 @@ from .worker import Order
 KILL_AFTER_S = 0.5
 _KILL_AFTER_END_S = 5.0
 """A worker whose function has ended may be sending, and is given longer."""
+START_LIMIT_S = 300.0
+"""Far more than a cold start takes. A fork copies locks that other threads hold, so it can hang at once."""
 
 
 class RemoteCall:
@@ -32,6 +35,7 @@ class RemoteCall:
         self._call = job.call
         self._reducer = reducer
         self._killed = False
+        self._starting: tuple[int, float] | None = None
         try:
             # In one pickle, so that a `progress` argument stays the object that tqdm reports to.
             self._pickled = parcels.dumps((job.args, job.kwargs, _gradio.capture()), reducer)
@@ -62,6 +66,10 @@ class RemoteCall:
             watchdog.unwatch(self._check)
             own_board.give_back(status)
 
+    def await_start(self, pid: int) -> None:
+        """The time limit runs only once the function does, so the wait for that has a limit of its own."""
+        self._starting = pid, time.monotonic() + START_LIMIT_S
+
     def _receive(self, sent: Iterator[Parcel]) -> Ending:
         call, value = self._call, None
         for parcel in sent:
@@ -87,7 +95,13 @@ class RemoteCall:
     def _check(self, now: float) -> float:
         """The worker's own watchdog cannot run while C code holds the GIL, so the last word is here."""
         call, status, terms = self._call, self._call.status, self._call.terms
-        if self._killed or not call.in_worker or status.pid is None:
+        if self._killed or not call.in_worker:
+            return math.inf
+        if status.started_at is None and (starting := self._starting) and now >= starting[1]:
+            late = failures.worker_died(terms.name, f"had not started it after {START_LIMIT_S:g} s")
+            self._end(starting[0], late)
+            return math.inf
+        if status.pid is None:
             return math.inf
         grace_s = CLOSE_GRACE_S if self._function.streams else 0
         stopped_at = min(
@@ -99,13 +113,15 @@ class RemoteCall:
         if status.ended_at is not None:
             kill_at = max(stopped_at, status.ended_at) + _KILL_AFTER_END_S if status.stopping else math.inf
         if now >= kill_at:
-            self._killed = True
-            worker = worker_of(call.status.pid)
-            call.fail(
-                status.failure() or failures.time_limit(terms.name, terms.time_limit, terms.time_advice)
-            )
-            kill(worker)
+            overdue = failures.time_limit(terms.name, terms.time_limit, terms.time_advice)
+            self._end(call.status.pid, status.failure() or overdue)
         return kill_at - now
+
+    def _end(self, pid: float | None, failure: Failure) -> None:
+        self._killed = True
+        worker = worker_of(pid)
+        self._call.fail(failure)
+        kill(worker)
 
     def _blame_argument(self) -> Failure | None:
         for name, value in self._function.name_arguments(self._job.args, self._job.kwargs).items():

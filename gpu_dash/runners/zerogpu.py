@@ -53,15 +53,16 @@ class ZeroGPURunner:
         call.size = self._size or _spaces.default_size()
 
         def run() -> Ending:
-            return remote_call.run(partial(self._send, job), partial(_explain, call, time.monotonic()))
+            send = partial(self._send, job, remote_call)
+            return remote_call.run(send, partial(_explain, call, time.monotonic()))
 
         return job.on_a_thread(partial(copy_context().run, run))
 
-    def _send(self, job: Job, order: Order) -> Iterator[Parcel]:
+    def _send(self, job: Job, remote_call: remote.RemoteCall, order: Order) -> Iterator[Parcel]:
         call = job.call
         call.requested_s = _spaces.requested_seconds(order.duration_s, self._size)
         request = _spaces.follow_request(lambda: not call.settled)
-        request.on_grant = call.note_grant
+        request.on_grant, request.on_fork = call.note_grant, remote_call.await_start
         watch = _DeathWatch(job, request)
         watchdog.watch(watch.check)
         try:
