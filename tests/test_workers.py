@@ -20,6 +20,7 @@ from support.visitor import Visit
 from support.waiting import eventually, everything_comes_back, outcomes
 
 from gpu_dash import GPUDashError, WorkerDied, environment, zerogpu_decorator
+from gpu_dash.runners.remote import KILL_AFTER_S
 
 pytestmark = pytest.mark.everywhere
 
@@ -56,6 +57,18 @@ def test_a_value_that_cannot_cross_is_named_and_leaves_nothing_held(manager, mak
         attempt()
 
     assert outcomes(manager) == ["unpicklable"]
+    everything_comes_back(manager)
+
+
+def test_the_argument_is_named_even_if_finding_it_outlasts_the_wait_before_a_kill(manager):
+    class Slow(Unloadable):
+        def __reduce__(self):
+            time.sleep(KILL_AFTER_S + 0.3)
+            return super().__reduce__()
+
+    with pytest.raises(GPUDashError, match="Argument payload"):
+        in_worker(lambda payload: None)(Slow())
+
     everything_comes_back(manager)
 
 

@@ -77,7 +77,7 @@ class ProcessRunner:
                 raised = yield from self._listen(call, worker)
             except (EOFError, OSError):
                 how = worker.kill_and_wait()
-                if warm and call.status.started_at is None and not call.settled:
+                if warm and call.status.started_at is None and not (call.settled or call.status.stopping):
                     continue  # It died while idle, and the function has not begun.
                 raise _Died(how) from None
             except BaseException as error:

@@ -120,7 +120,10 @@ class RemoteCall:
     def _end(self, pid: float | None, failure: Failure) -> None:
         self._killed = True
         worker = worker_of(pid)
-        self._call.fail(failure)
+        status = self._call.status
+        # When a worker turns a call down, `run` has yet to name the argument, or to try another card.
+        if status.started_at is not None or status.failed_at is None:
+            self._call.fail(failure)
         kill(worker)
 
     def _blame_argument(self) -> Failure | None:
