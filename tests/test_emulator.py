@@ -68,6 +68,7 @@ def test_a_plain_spaces_app_meets_cold_starts_pickling_expiry_and_quota():
             began = time.monotonic()
             error = Visit(url, *arguments).seen().get("error")
             print("RESULT", error or ("cold" if time.monotonic() - began >= 0.5 else "warm"))
+        demo.close()  # Or the exit can abort, as Gradio is still inside NumPy, summing up the last event.
         """,
         runner=[*EMULATE, "--tier=anonymous", "--quota=9.6", "--cold-start=0.5"],
     )
