@@ -89,7 +89,7 @@ def follow_request(is_wanted: Callable[[], bool]) -> Request:
     """Follow the request that this context is about to make. It leaves the queue once it is not wanted."""
     with _hooking:
         _hook_client()
-        _fork_one_at_a_time()
+        _hook_worker()
     request = Request(is_wanted)
     _request.set(request)
     return request
@@ -252,9 +252,12 @@ def sendable(error: BaseException) -> Exception:
 
 
 @functools.cache
-def _fork_one_at_a_time() -> None:
-    """From Python 3.12, `filelock` fails a fork that overlaps another, as those of two cold starts can."""
-    worker = private_name("spaces.zero.wrappers", "Worker", "keeping forks apart")
+def _hook_worker() -> None:
+    """Fork workers one at a time, and tell each request which one is its own.
+
+    From Python 3.12, `filelock` fails a fork that overlaps another, as those of two cold starts can.
+    """
+    worker = private_name("spaces.zero.wrappers", "Worker", "keeping forks apart, and the limit on starting")
     if worker is not None:
         start, forking = worker.__init__, threading.RLock()
 
