@@ -4,6 +4,7 @@ import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from support.waiting import eventually, everything_comes_back, outcomes, states
@@ -11,7 +12,7 @@ from support.work import MB
 
 from gpu_dash import MemoryLimitExceeded
 from gpu_dash.devices import cgroups
-from gpu_dash.runners import container
+from gpu_dash.runners import container, remote
 
 pytestmark = pytest.mark.everywhere
 
@@ -43,13 +44,17 @@ def hold():
 
 
 def test_the_newest_call_of_the_lowest_priority_is_stopped_and_its_record_says_so(
-    manager, decorate, runner, use
+    manager, decorate, runner, use, monkeypatch
 ):
     def greedy():
         try:
             hold()
         finally:
             use(100)
+
+    # A killed worker cannot lower the figure, which has to fall before its call is released.
+    end = remote.RemoteCall._end
+    monkeypatch.setattr(remote.RemoteCall, "_end", lambda *arguments: (use(100), end(*arguments)))
 
     calls = [("low", hold, "older"), ("low", greedy, "newer"), ("high", hold, "newest")]
     calls = calls[1:] if runner == "zerogpu" else calls  # The emulator has two GPUs.
@@ -61,10 +66,7 @@ def test_the_newest_call_of_the_lowest_priority_is_stopped_and_its_record_says_s
                 eventually(lambda: states(manager) == ["running"] * len(results))
             time.sleep(0.05)
             use(950)
-            # A worker is killed at once, so it cannot be the one to lower the figure.
-            (record,) = eventually(
-                lambda: manager.recent_calls() and (use(100) or manager.recent_calls()[-1:])
-            )
+            (record,) = eventually(lambda: manager.recent_calls()[-1:])
         finally:
             Path("done").touch()
 
@@ -73,6 +75,30 @@ def test_the_newest_call_of_the_lowest_priority_is_stopped_and_its_record_says_s
     assert isinstance(results["newer"].exception(), MemoryLimitExceeded)
     assert outcomes(manager).count("ok") == len(calls) - 1
     everything_comes_back(manager)
+
+
+def test_a_reading_taken_just_before_the_stopped_call_ends_stops_no_other(monkeypatch):
+    older, newer = (Mock(state="running", made_at=at, released=False) for at in (1, 2))
+    for call in (older, newer):
+        call.status.ended_at, call.terms.priority = None, "low"
+    readings = iter([900, 50, 50, 900, 50])
+
+    def free(exact_below):
+        if newer.stop_at_once.called:
+            newer.released, newer.state = True, "ended"
+        return next(readings) * MB
+
+    guard = container._ContainerGuard()
+    guard.groups = [Mock(limit=1000 * MB, free=free)]
+    monkeypatch.setattr(container, "watchdog", Mock())
+    monkeypatch.setattr(container, "_sources", {lambda: Mock(calls=lambda: [older, newer])})
+    monkeypatch.setattr(container._guard, "groups", [])
+
+    for _ in range(4):
+        guard.check(0)
+    assert (newer.stop_at_once.call_count, older.stop_at_once.call_count) == (1, 0)
+    guard.check(0)  # This shortage is a new one.
+    assert older.stop_at_once.call_count == 1
 
 
 def test_page_cache_stops_no_call(manager, decorate, use):

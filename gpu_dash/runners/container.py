@@ -43,6 +43,8 @@ class _ContainerGuard:
             self._best_free, self._stopped = {}, None
             return math.inf
         watchdog.watch(self.check)
+        if self._stopped is not None and self._stopped[0].released:
+            self._stopped = None  # Before the reading, which could otherwise still count that call's RAM.
         spare = math.inf
         for group in self.groups:
             margin = int(min(group.limit * _MARGIN, _MOST_MARGIN))
@@ -56,8 +58,8 @@ class _ContainerGuard:
 
     def _stop_one(self, calls: list[Call], limit: int, free: int) -> None:
         if self._stopped is not None:
-            last, free_then = self._stopped
-            if not last.released and free >= free_then / 2:
+            _, free_then = self._stopped
+            if free >= free_then / 2:
                 return  # Its memory is on the way back.
         running = [call for call in calls if call.state == "running" and call.status.ended_at is None]
         if running:
