@@ -1,32 +1,17 @@
-"""Everything that touches CUDA, on a real card. These need torch and pytest, but no Gradio."""
+"""These tests use CUDA, on a real card or the stand-in. They need torch and pytest, but no Gradio."""
 
 import sys
 
 import pytest
 from support.processes import python
 from support.waiting import eventually, everything_comes_back, outcomes
+from support.work import MB, vram
 
 from gpu_dash import MemoryLimitExceeded, TimeLimitExceeded, get_gpu_manager, zerogpu_decorator
 from gpu_dash.devices import cuda, nvml, order
 from gpu_dash.doctor import machine
 
 pytestmark = pytest.mark.gpu
-
-MB = 2**20
-
-
-@pytest.fixture(autouse=True)
-def torch():
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
-    torch.zeros(1, device="cuda")
-    torch.cuda.empty_cache()
-    return torch
-
-
-def vram(torch, megabytes):
-    return torch.empty(megabytes * MB, dtype=torch.uint8, device="cuda")
 
 
 def test_the_peak_is_exact_and_leaves_out_the_weights(torch):
@@ -64,12 +49,16 @@ def test_cached_blocks_are_no_way_round_the_cap(torch):
 
 
 def test_running_out_with_no_cap_is_the_devices_own_error(torch):
-    with pytest.raises(torch.cuda.OutOfMemoryError):
+    with pytest.raises(RuntimeError) as bare:  # On a MIG slice, this is an NVML assertion.
+        vram(torch, 10**7)
+    with pytest.raises(RuntimeError) as decorated:
         zerogpu_decorator(vram)(torch, 10**7)
 
+    assert decorated.type is bare.type
     assert outcomes(get_gpu_manager()) == ["out_of_memory"]
 
 
+@pytest.mark.kernels
 def test_a_loop_of_kernels_is_interrupted_and_cuda_still_works(torch):
     @zerogpu_decorator(time_limit=2)
     def multiply(forever, gpu_context):
@@ -146,6 +135,7 @@ def test_the_budget_counts_the_weights(torch, tuned):
         zerogpu_decorator(vram)(torch, 600)
 
 
+@pytest.mark.kernels
 def test_precision_settings_change_a_product(torch, tuned):
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("this card has no TF32")
@@ -167,6 +157,7 @@ def test_cached_memory_goes_back_when_idle(torch, tuned):
     eventually(lambda: torch.cuda.memory_reserved() <= before)
 
 
+@pytest.mark.kernels
 def test_a_graph_is_captured_once_and_gives_what_the_function_would(torch, tuned):
     model, runs = torch.nn.Linear(64, 64).cuda(), []
     model.register_forward_hook(lambda *_: runs.append(1))
@@ -183,6 +174,7 @@ def test_a_graph_is_captured_once_and_gives_what_the_function_would(torch, tuned
     torch.testing.assert_close(torch.stack(results), model(batches).detach(), atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.kernels
 def test_a_function_that_cannot_be_captured_still_runs():
     python(
         """
@@ -218,4 +210,9 @@ def test_a_command_is_run_on_one_card_that_torch_can_use():
         "--",
         sys.executable,
     ]
-    python("import torch; assert torch.cuda.device_count() == torch.ones(1, device='cuda').item()", runner)
+    source = """
+        import torch
+        one = torch.tensor(1).cuda().mul_(1)
+        assert torch.cuda.device_count() == one.item() == 1
+    """
+    python(source, runner)

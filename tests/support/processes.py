@@ -17,7 +17,7 @@ EMULATE = [sys.executable, "-m", "gpu_dash", "emulate"]
 
 
 def environment(**extra):
-    path = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    path = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
     return os.environ | {"PYTHONPATH": path, "GRADIO_SERVER_PORT": str(free_port())} | extra
 
 

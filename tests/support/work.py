@@ -20,3 +20,8 @@ def grow(limit_mb=2000):
     for _ in range(limit_mb // 8):
         held.append(fill(8))
         time.sleep(0.002)
+
+
+def vram(torch, megabytes, device="cuda"):
+    """Allocate a tensor of that size on the GPU, and write nothing to it."""
+    return torch.empty(megabytes * MB, dtype=torch.uint8, device=device)
