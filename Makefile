@@ -3,11 +3,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
+CUDA_VENV ?= .venv-cuda
 
 # On Linux, plain `torch` is a CUDA build of several GB. Without a card, the CPU build is enough.
 CPU_TORCH ?= $(shell [ "$$(uname)" = Linux ] && ! command -v nvidia-smi >/dev/null && echo yes)
 
-.PHONY: run emulate test lint matrix oldest newest bench stress soak
+.PHONY: run emulate test test-cuda lint matrix oldest newest bench stress soak
 
 run: $(VENV)/.app
 	$(BIN)/python app.py
@@ -17,6 +18,25 @@ emulate: $(VENV)/.app
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
+
+# The GPU tests, with a CUDA build of torch on a stand-in for the CUDA runtime. They need no card.
+STAND_IN := $(CUDA_VENV)/bin/python tests/support/cuda/launch.py
+CUDA_PYTEST := -m pytest -q -p no:cacheprovider
+CUDA_RUNS := test-cuda-one-card test-cuda-two-cards test-cuda-mig
+
+.PHONY: $(CUDA_RUNS)
+
+test-cuda: $(CUDA_VENV)/.dev
+	$(MAKE) --jobs 2 --keep-going --output-sync --no-print-directory $(CUDA_RUNS)
+
+test-cuda-one-card: $(CUDA_VENV)/.dev
+	$(STAND_IN) -- $(CUDA_PYTEST) -m gpu $(ARGS)
+
+test-cuda-two-cards: $(CUDA_VENV)/.dev
+	$(STAND_IN) --cards 2 -- $(CUDA_PYTEST) -m gpu $(ARGS)
+
+test-cuda-mig: $(CUDA_VENV)/.dev
+	$(STAND_IN) --mig -- $(CUDA_PYTEST) -m gpu $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -30,7 +50,8 @@ BY_GRADIO := test_stop or test_tab or test_access or private_names or (test_shap
 matrix: oldest newest
 
 oldest: $(VENV)/.dev
-	UV=$(BIN)/uv .ci/matrix $(VENV) 3.10 'gradio[mcp,oauth]==5.49.*' $(if $(QUICK),-n 2 -k '$(BY_PYTHON) or $(BY_GRADIO)')
+	UV=$(BIN)/uv .ci/matrix $(VENV) 3.10 'gradio[mcp,oauth]==5.49.* spaces==0.50.*' \
+		$(if $(QUICK),-n 2 -k '$(BY_PYTHON) or $(BY_GRADIO)')
 
 newest: $(VENV)/.dev
 	UV=$(BIN)/uv .ci/matrix $(VENV) 3.12 'gradio[mcp,oauth]>=6,<7' $(if $(QUICK),-k '$(BY_PYTHON) or private_names')
@@ -68,4 +89,11 @@ $(VENV)/.app: $(VENV)/.torch pyproject.toml requirements.txt
 
 $(VENV)/.dev: $(VENV)/.app
 	$(PIP) --editable '.[test,lint,bench]' uv
+	touch $@
+
+# The stand-in is compiled against CUDA 13's headers. torch's wheels bring them all but the crt folder.
+$(CUDA_VENV)/.dev: pyproject.toml
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/python -m pip install --quiet --disable-pip-version-check \
+		'torch==2.14.1' 'nvidia-cuda-crt==13.0.*' --editable '.[test]'
 	touch $@
