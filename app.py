@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextvars import copy_context
+from threading import Thread
 from typing import Any
 
 import gradio as gr
@@ -32,21 +33,11 @@ def reply(messages: list[dict[str, str]], gpu_context: GPUContext) -> Iterator[s
         messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
     ).to(gpu_context.device)
     streamer = TextIteratorStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-
-    def generate() -> None:
-        # A limit or Stop interrupts only the call's own thread, so this one watches `cancelled`.
-        stop = [lambda *_, **__: gpu_context.cancelled]
-        try:
-            model.generate(**prompt, max_new_tokens=128, streamer=streamer, stopping_criteria=stop)
-        finally:
-            streamer.on_finalized_text("", stream_end=True)
-
-    with ThreadPoolExecutor(1) as helper:
-        generating, text = helper.submit(generate), ""
-        for piece in streamer:
-            text += piece
-            yield text
-        generating.result()
+    Thread(target=model.generate, kwargs={**prompt, "max_new_tokens": 128, "streamer": streamer}).start()
+    text = ""
+    for piece in streamer:
+        text += piece
+        yield text
 
 
 def chat(message: str, history: list[dict[str, Any]]) -> Iterator[str]:

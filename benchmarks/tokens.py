@@ -6,6 +6,7 @@ so none is run here.
 
 from __future__ import annotations
 
+import collections
 import inspect
 import itertools
 import os
@@ -40,13 +41,13 @@ def main() -> None:
 
     def rate(decorated: bool) -> float:
         viewer.send_signal(signal.SIGCONT if decorated else signal.SIGSTOP)
-        context = types.SimpleNamespace(device=app.DEVICE, cancelled=False)
+        context = types.SimpleNamespace(device=app.DEVICE)
         reply = app.reply(messages) if decorated else inspect.unwrap(app.reply)(messages, context)
         next(reply)  # The prompt is read.
         began = time.perf_counter()
         tokens = sum(1 for _ in itertools.islice(reply, _TOKENS))
-        took_s, context.cancelled = time.perf_counter() - began, True
-        reply.close()
+        took_s = time.perf_counter() - began
+        collections.deque(reply, maxlen=0)  # Undecorated, nothing would stop the thread that generates.
         time.sleep(1.2)  # The watchdog lingers, and must not slow the other side.
         return tokens / took_s
 

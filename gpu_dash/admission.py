@@ -28,6 +28,8 @@ class Request:
     alone: bool = False
     """It shares its card with no other request or claim."""
     granted: str | None = None
+    holds_slot: bool = True
+    """False once its call is stuck. It then holds only its memory."""
 
     @property
     def turn(self) -> float:
@@ -87,7 +89,7 @@ class Pool:
         return min(free_mb, self.budget_mb) - self.reserved_mb
 
     def fits(self, request: Request) -> bool:
-        if len(self.holders) >= self.slots:
+        if len(self.holders) >= self.slots and sum(h.holds_slot for h in self.holders) >= self.slots:
             return False
         if not request.must_fit:
             # A cap is often far above what a call uses, and a lone call crowds nobody.

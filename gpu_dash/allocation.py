@@ -6,34 +6,18 @@ import contextlib
 import inspect
 import math
 import sys
-from collections.abc import Callable, Generator
-from functools import partial
 from types import FrameType
-from typing import TYPE_CHECKING, Any
 
 from . import failures
 from .calls import Call, Ending
 from .context import CURRENT, GPUContext
 from .engine import Engine
 from .records import Priority
+from .runners import torch_modes
 from .runners.guard import Guard
 from .status import Terms
 
 _SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-
-
-class _SafeExit:
-    """An `__exit__` that no interrupt can skip.
-
-    A pending interrupt is raised on entry to any Python function, before its first `try`. A generator
-    that is resumed inside its `try` has no such gap. `max` is a C function that can feed the arguments
-    of `__exit__` to one: it sends False, then each of the three, and on equal keys returns that False.
-    """
-
-    def __get__(self, allocation: Allocation | None, owner: type) -> Callable[..., Any]:
-        if allocation is None:  # As ExitStack looks it up.
-            return lambda allocation, *raised: allocation.__exit__(*raised)
-        return partial(max, False, key=allocation._steps.send)
 
 
 class Allocation:
@@ -56,44 +40,51 @@ class Allocation:
             memory_advice="Raise it with memory_required=….",
             tuning=engine.settings._tuning(on_zerogpu=False),
         )
-        self._steps = _steps(engine, terms, wait_s, cpu_fallback)
+        self._engine = engine
+        self._terms = terms
+        self._wait_s = wait_s
+        self._cpu_fallback = cpu_fallback
+        self._is_used = False
 
     def __enter__(self) -> GPUContext:
-        if inspect.getgeneratorstate(self._steps) != inspect.GEN_CREATED:
+        if self._is_used:
             raise RuntimeError("Each `with` block needs its own call of acquire_resources().")
-        guard: Guard = next(self._steps)
-        guard.interrupter.armed = _keeps_its_thread(sys._getframe(1))
+        self._is_used = True
+        self._call = call = self._engine.open(self._terms)
+        _admit(self._engine, call, self._wait_s, self._cpu_fallback)
+        self._guard = guard = Guard(call.terms, call.status, call.fail)
+        self._outer, self._modes = CURRENT.get(), torch_modes.capture()
+        frame = _frame_of_block(sys._getframe(1))
+        try:
+            guard.begin(tag=(frame.f_code.co_filename, frame.f_code.co_name))
+        except BaseException as error:
+            self._end(error)
+            raise
+        CURRENT.set(guard.context)
+        # A block in a generator or coroutine can hand its thread to other work, which must not be hit.
+        if not frame.f_code.co_flags & _SUSPENDABLE:
+            guard.interrupter.arm(frame)
         return guard.context
 
-    if TYPE_CHECKING:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self._guard.interrupter.disarm()
+        if self._guard.interrupter.has_struck:
+            torch_modes.restore(self._modes)
+        self._end(error)
+        self._call.receive()
+        self._call.conclude()
 
-        def __exit__(self, *raised: object) -> None: ...
-
-    else:
-        __exit__ = _SafeExit()
-
-
-def _steps(engine: Engine, terms: Terms, wait_s: float, cpu_fallback: bool) -> Generator[Any, Any, None]:
-    call = engine.open(terms)
-    _admit(engine, call, wait_s, cpu_fallback)
-    guard, outer = Guard(call.terms, call.status, call.fail), CURRENT.get()
-    guard.begin()
-    CURRENT.set(guard.context)
-    try:
-        yield from guard.interrupter.disarm_on_resume(guard)
-        yield 0  # Is sent the exception's type,
-        if (error := (yield 0)) is not None:  # and then the exception.
-            guard.note(error)
-    finally:
-        guard.end()
-        CURRENT.set(outer)
-        engine.dispatcher.release(call)
-        call.settle(Ending(call.status.failure()))
-    guard.take_error()  # The `with` statement raises it.
-    call.receive()
-    call.conclude()
-    yield 0
-    yield 0
+    def _end(self, error: BaseException | None) -> None:
+        call, guard = self._call, self._guard
+        try:
+            if error is not None:
+                guard.note(error)
+        finally:
+            guard.end()
+            CURRENT.set(self._outer)
+            self._engine.dispatcher.release(call)
+            own = guard.take_error()  # The `with` statement raises it, unless it was a helper thread's.
+            call.settle(Ending(call.status.failure(), error=None if own is error else own))
 
 
 def _admit(engine: Engine, call: Call, wait_s: float, cpu_fallback: bool) -> None:
@@ -122,8 +113,8 @@ def _admit(engine: Engine, call: Call, wait_s: float, cpu_fallback: bool) -> Non
         raise
 
 
-def _keeps_its_thread(frame: FrameType | None) -> bool:
-    """A block in a generator or coroutine can hand its thread to other work, which must not be hit."""
-    while frame is not None and frame.f_code.co_filename == contextlib.__file__:
+def _frame_of_block(frame: FrameType) -> FrameType:
+    """The frame that holds the block, past any `ExitStack`."""
+    while frame.f_code.co_filename == contextlib.__file__ and frame.f_back is not None:
         frame = frame.f_back
-    return frame is not None and not frame.f_code.co_flags & _SUSPENDABLE
+    return frame

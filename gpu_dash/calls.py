@@ -133,9 +133,12 @@ class Call:
         self.instead = self.place = None
         if ending.failure is not None and not self.status.stopping:
             self.status.cancelled_at = time.monotonic()
-        self._keep(self.record, self.terms, self._more(self.record))
-        if self.on_record is not None:
-            self.on_record(self.record)
+        try:
+            self._keep(self.record, self.terms, self._more(self.record))
+            if self.on_record is not None:
+                self.on_record(self.record)
+        except Exception:
+            log.exception("A call of %s could not be recorded in full.", self.terms.name)
         self._ending = ending
         self._inbox.put(None)
         self.resume.put(None)

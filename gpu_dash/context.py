@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
@@ -114,14 +113,21 @@ def enclosing_context() -> GPUContext | None:
     return context if context is not None and context._status.ended_at is None else None
 
 
-@contextlib.contextmanager
-def entered(context: GPUContext) -> Iterator[None]:
-    outer = CURRENT.get()
-    CURRENT.set(context)
-    try:
-        yield
-    finally:
-        CURRENT.set(outer)
+class entered:
+    """Makes a context the current one, for a `with` block.
+
+    It is a class because `contextmanager` writes to an exception that passes through, and some are frozen.
+    """
+
+    def __init__(self, context: GPUContext) -> None:
+        self._context = context
+
+    def __enter__(self) -> None:
+        self._outer = CURRENT.get()
+        CURRENT.set(self._context)
+
+    def __exit__(self, *_: object) -> None:
+        CURRENT.set(self._outer)
 
 
 def set_worker_context(context: GPUContext) -> None:

@@ -103,6 +103,7 @@ class Dispatcher:
                         if not pool.holders:
                             self._weights_mb[name] = cuda.allocated_mb(cuda.index_of(name))
                         pool.budget_mb = self._budget_mb - self._weights_mb.get(name, 0)
+            self._free_stuck_slots()
             admitted = self._admission.admit()
         self._start(admitted)
 
@@ -175,9 +176,18 @@ class Dispatcher:
                 self.release(call)
                 call.settle(Ending(failures.raised(error), error=error))
 
+    def _free_stuck_slots(self) -> bool:
+        """Take back the slots of stuck calls, and say whether there were any."""
+        holders = (holder for pool in self._admission.pools.values() for holder in pool.holders)
+        stuck = [h for h in holders if h.holds_slot and self._entries[h.id].call.status.stuck_at is not None]
+        for request in stuck:
+            request.holds_slot = False
+        return bool(stuck)
+
     def _check_waiting(self, now: float) -> None:
-        admitted, gone = [], []
+        gone = []
         with self._lock:
+            admitted = self._admission.admit() if self._free_stuck_slots() else []
             for request in list(self._admission.waiting):
                 entry = self._entries[request.id]
                 if request.granted is None and (entry.call.settled or now >= entry.give_up_at):
@@ -198,7 +208,7 @@ class Dispatcher:
     def _refuse(self, call: Call, why: str) -> None:
         if stuck := [other.terms.name for other in self.calls() if other.admitted and other.settled]:
             why += (
-                f" Slots held by stopped calls that have not ended: {len(stuck)}, such as {stuck[0]}. "
+                f" Room is held by stopped calls that have not ended: {len(stuck)}, such as {stuck[0]}. "
                 "Their tracebacks in the Stats tab show what they wait for."
             )
         call.refuse(Ending(failures.busy(f"{call.terms.name} {why}")))

@@ -146,6 +146,10 @@ def frames_at(frames: list[FrameType]) -> str | None:
     )
 
 
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_PACKAGE)
+
+
 def _format(frames: list[traceback.FrameSummary]) -> str:
-    theirs = [frame for frame in frames if not frame.filename.startswith(_PACKAGE)]
+    theirs = [frame for frame in frames if not is_ours(frame.filename)]
     return "".join(traceback.format_list(theirs[-_MAX_FRAMES:])).encode(errors="backslashreplace").decode()

@@ -56,7 +56,7 @@ class CallRecord:
     """The reservation that ZeroGPU's scheduler was asked for, after the client's scaling."""
     peak_memory_mb: float | None = None
     memory_shared: bool = False
-    """The call overlapped another in one process, so its peak is a lower bound."""
+    """The call overlapped another in one process, so its peak is a lower bound: sampled, on a GPU."""
     fallback_reason: Outcome | None = None
     source: Source = "python"
     error_type: str | None = None

@@ -6,8 +6,8 @@ Gradio tells them apart by inspection, so each wrapper is a real function of its
 from __future__ import annotations
 
 import time
-from collections.abc import AsyncIterator, Callable, Generator, Iterator
-from contextlib import aclosing, closing, contextmanager
+from collections.abc import AsyncIterator, Callable, Generator
+from contextlib import aclosing, closing
 from typing import Any
 
 from .context import GPUContext, enclosing_context, entered
@@ -103,13 +103,15 @@ def _async_stream(task: Task) -> Callable[..., Any]:
     return wrapper
 
 
-@contextmanager
-def _noticing_failure(context: GPUContext) -> Iterator[None]:
+class _noticing_failure:
     """Let an inline call's helper threads see it raise or close, unless the context is an outer call's."""
-    is_own = context is not enclosing_context()
-    try:
-        yield
-    except BaseException:
-        if is_own:
-            context._status.cancelled_at = time.monotonic()
-        raise
+
+    def __init__(self, context: GPUContext) -> None:
+        self._status = context._status if context is not enclosing_context() else None
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is not None and self._status is not None:
+            self._status.cancelled_at = time.monotonic()

@@ -68,6 +68,8 @@ class Status:
     started_at: float | None = None
     failed_at: float | None = None
     ended_at: float | None = None
+    stuck_at: float | None = None
+    """When a stopped call that has not ended was given up on. Its slot can then go to another call."""
     pid: float | None = None
     forked_at: float | None = None
     """Set only on a worker's first call."""

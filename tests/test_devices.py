@@ -125,9 +125,9 @@ def test_cards_are_matched_to_cudas_order_by_uuid(driver):
     python(
         """
         import sys
-        from support.allocator import Card
+        from support.machine import torch_that_sees
         from gpu_dash.devices.inventory import read_gpus
-        sys.modules["torch"] = Card(49152, uuid="bbbb-2222").as_torch()
+        sys.modules["torch"] = torch_that_sees("bbbb-2222", 49152)
         assert [(r.device, r.name) for r in read_gpus()] == [("cuda:0", "Large")]
         """,
         CUDA_VISIBLE_DEVICES="0,1",

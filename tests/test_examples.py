@@ -92,7 +92,7 @@ def test_sentiment_classifies_and_a_rejection_costs_neither_quota_nor_the_warm_w
 
 
 def test_chat_answers_and_stop_ends_its_generation():
-    """On the CPU, where only `gpu_context.cancelled` can end the thread. A worker would just be killed."""
+    """On the CPU, where the thread has to be interrupted. A worker could just be killed."""
     with example("chat", [sys.executable]) as (client, process):
         assert "Paris" in client.predict("What is the capital of France?", api_name="/chat")
 

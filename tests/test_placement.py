@@ -10,8 +10,7 @@ from threading import Event
 from types import SimpleNamespace
 
 import pytest
-from support.allocator import Card
-from support.machine import LARGE, SEALED, SLICE, SMALL, Gpu
+from support.machine import LARGE, SEALED, SLICE, SMALL, Gpu, torch_that_sees
 from support.waiting import eventually, everything_comes_back
 
 from gpu_dash import ResourcesUnavailable, SettingsError, zerogpu_decorator
@@ -94,16 +93,6 @@ def test_reservations_count_before_they_are_allocated_and_a_second_user_leaves_a
         assert [first, block(manager, 1000), block(manager, 10_001)] == ["cuda:1", "cuda:0", "cpu"]
         machine.has(SMALL._replace(used_mb=600, pid=1), LARGE)
         assert [block(manager, 9000), block(manager, 9001)] == ["cuda:1", "cpu"]
-
-
-def test_what_a_call_has_allocated_is_not_counted_twice(machine):
-    machine.has(SMALL)
-    card = Card(10_000, uuid="aaaa-1111")
-    manager = machine.manager(card.as_torch())
-    with holding(manager, 4000):
-        card.allocate(4000)
-        machine.has(SMALL._replace(used_mb=4000))
-        assert [block(manager, 4500), block(manager, 4501)] == ["cuda:0", "cpu"]
 
 
 def test_it_waits_for_room_or_falls_back_as_asked(machine):
@@ -227,16 +216,6 @@ def test_the_apps_own_process_does_not_make_a_card_shared(machine):
     assert block(machine.manager(), 7000) == "cuda:0"
 
 
-def test_the_memory_of_a_call_with_no_reservation_is_not_taken_for_anothers(machine):
-    machine.has(SMALL)
-    card = Card(10_000, uuid="aaaa-1111")
-    manager = machine.manager(card.as_torch())
-    with holding(manager, 4000), holding(manager, 0):
-        card.allocate(4000)
-        machine.has(SMALL._replace(used_mb=4000))
-        assert block(manager, 1000) == "cpu"
-
-
 def test_a_card_that_hangs_does_not_keep_the_caller(machine, monkeypatch):
     machine.has(SMALL)
     monkeypatch.setattr("gpu_dash.placement._CARD_WAIT_S", 0.05)
@@ -251,5 +230,5 @@ def test_a_card_that_hangs_does_not_keep_the_caller(machine, monkeypatch):
 
 def test_a_mig_slice_is_not_given_the_figures_of_its_card(machine):
     machine.has(LARGE)
-    (reading, _) = machine.manager(Card(5000, uuid="bbbb-2222").as_torch())._engine.readings()
+    (reading, _) = machine.manager(torch_that_sees("bbbb-2222", 5000))._engine.readings()
     assert (reading.total_mb, reading.free_mb) == (5000, None)

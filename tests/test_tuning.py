@@ -5,12 +5,10 @@ import contextlib
 from types import SimpleNamespace
 
 import pytest
-from support.allocator import Card, OutOfMemoryError
 from support.machine import SMALL
 from support.processes import python
-from support.waiting import eventually
 
-from gpu_dash import GPUResourceManager, MemoryLimitExceeded, Settings, SettingsError, zerogpu_decorator
+from gpu_dash import GPUResourceManager, Settings, zerogpu_decorator
 
 
 def tuned(**settings):
@@ -70,52 +68,6 @@ def test_tensor_cores_are_set_either_way_and_unset_gives_the_app_its_own_back(to
     finally:
         torch.set_float32_matmul_precision("highest")
     assert seen == [("medium", True), ("high", True), ("highest", False), ("medium", True)]
-
-
-@pytest.fixture
-def card(machine):
-    machine.has(SMALL)
-    return Card(10_000, uuid="aaaa-1111")
-
-
-def test_the_budget_covers_weights_and_calls_and_is_named_when_it_stops_one(machine, card):
-    card.allocate(1500)
-    manager = machine.manager(card.as_torch(), max_memory_gb=2)
-
-    def use(megabytes, **options):
-        zerogpu_decorator(
-            lambda: card.allocate(megabytes) or card.free(megabytes), manager=manager, **options
-        )()
-
-    use(500)
-    for options, named in [
-        ({}, "max_memory_gb"),
-        ({"memory_mb": 1000}, "max_memory_gb"),
-        ({"memory_mb": 9}, "9 MB"),
-    ]:
-        with pytest.raises(MemoryLimitExceeded, match=named):
-            use(600, **options)
-    with pytest.raises(OutOfMemoryError):
-        card.allocate(600)
-    with manager.acquire_resources(memory_required=600) as context:
-        assert context.device == "cpu"
-
-    with pytest.raises(SettingsError, match="weights alone"):
-        manager.update_settings(max_memory_gb=1)
-    manager.update_settings(max_memory_gb=None)
-    assert card.fraction == 1
-    use(5000)
-
-
-def test_cached_memory_is_given_back_when_idle_only_if_asked(machine, card):
-    manager = machine.manager(card.as_torch())
-    zerogpu_decorator(lambda: card.allocate(500) or card.free(500), manager=manager)()
-    for _ in range(2):
-        manager._engine.samples()
-    assert card.reserved
-
-    manager.update_settings(memory_optimization=True)
-    eventually(lambda: not card.reserved)
 
 
 def test_graphed_gives_the_function_back_when_off_or_with_no_gpu(machine):

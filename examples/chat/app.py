@@ -1,9 +1,9 @@
 """A streaming chat. Stop and the time limit also end the thread that generates."""
 
-from gpu_dash import GPUContext, get_gpu_manager, stats_tab, zerogpu_decorator  # isort: split
+from gpu_dash import get_gpu_manager, stats_tab, zerogpu_decorator  # isort: split
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from threading import Thread
 from typing import Any
 
 import gradio as gr
@@ -21,30 +21,18 @@ def text_of(content: str | list[dict[str, str]]) -> str:
 
 
 @zerogpu_decorator(duration=45, time_limit=40, memory_mb=2048)
-def chat(message: str, history: list[dict[str, Any]], gpu_context: GPUContext) -> Iterator[str]:
+def chat(message: str, history: list[dict[str, Any]]) -> Iterator[str]:
     turns = [{"role": turn["role"], "content": text_of(turn["content"])} for turn in history]
     turns.append({"role": "user", "content": message})
     inputs = tokenizer.apply_chat_template(
         turns, add_generation_prompt=True, return_dict=True, return_tensors="pt"
     ).to(model.device)
     streamer = TextIteratorStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-
-    def generate() -> None:
-        try:
-            # A helper thread is not interrupted, so it asks after each token whether to go on.
-            stop = [lambda *_, **__: gpu_context.cancelled]
-            model.generate(**inputs, streamer=streamer, max_new_tokens=512, stopping_criteria=stop)
-        except Exception:
-            streamer.end()  # Or the loop below would wait for ever.
-            raise
-
-    with ThreadPoolExecutor(1) as thread:
-        generation = thread.submit(generate)
-        reply = ""
-        for piece in streamer:
-            reply += piece
-            yield reply
-        generation.result()  # Raises what the thread raised, so that the call is recorded as an error.
+    Thread(target=model.generate, kwargs={**inputs, "streamer": streamer, "max_new_tokens": 512}).start()
+    reply = ""
+    for piece in streamer:
+        reply += piece
+        yield reply
 
 
 demo = gr.ChatInterface(chat)

@@ -64,12 +64,12 @@ def _environment(engine: Engine, gpus: list[str]) -> str:
         how = "A call that runs too long is interrupted, then its worker is killed. " + (
             "This CPU stands in for the GPU, so memory is sampled RAM and times are not a GPU's."
             if environment.is_emulated()
-            else "The allocator refuses VRAM over a call's cap."
+            else "VRAM is capped for each call."
         )
     else:
         title, firmness = f"{environment.label()} · {', '.join(gpus) or 'CPU'}", "Best-effort limits"
         how = "The caller is released on time, and the function stops at its next Python step. " + (
-            "The allocator caps VRAM for each call, or for their sum while calls overlap."
+            "VRAM is capped for each call. It is sampled while calls overlap."
             if gpus
             else "RAM is sampled, and is not capped while calls overlap."
         )
@@ -98,17 +98,20 @@ def _row(call: Call, now: float, maintainer: bool) -> str:
         spent, memory = f"waited {seconds(now - call.made_at)}", DASH
     else:
         spent = _against(now - started, terms.time_limit, seconds)
-        memory = _against(status.used_mb, terms.memory_mb or math.inf, megabytes)
-    state = f'<span class="gd-state gd-{call.state}">{_STATES[call.state]}</span>'
+        is_sampled = status.shared and terms.device != "cpu" and status.used_mb is not None
+        note = " <small>sampled</small>" if is_sampled else ""
+        memory = _against(status.used_mb, terms.memory_mb or math.inf, megabytes, note)
+    words = _STATES[call.state] if status.stuck_at is None else "stuck; its slot was given back"
+    state = f'<span class="gd-state gd-{call.state}">{words}</span>'
     may_cancel = maintainer and not call.settled
     cancel = f'<button type="button" data-cancel="{call.id}">Cancel</button>' if may_cancel else ""
     return markup.row(call.id, [markup.name(terms.name), terms.priority, state, spent, memory, cancel])
 
 
-def _against(value: float | None, limit: float, spell: Callable[[float | None], str]) -> str:
+def _against(value: float | None, limit: float, spell: Callable[[float | None], str], note: str = "") -> str:
     if limit == math.inf:
-        return f"{spell(value)}, no limit"
-    return f"{spell(value)} of {spell(limit)}{markup.bar((value or 0) / limit)}"
+        return f"{spell(value)}, no limit{note}"
+    return f"{spell(value)} of {spell(limit)}{note}{markup.bar((value or 0) / limit)}"
 
 
 def _storage(history: History, maintainer: bool) -> str:

@@ -101,7 +101,10 @@ def recent(calls: list[StoredCall], maintainer: bool) -> str:
 
 def _recent_row(call: StoredCall) -> str:
     peak = megabytes(call.peak_memory_mb)
-    if call.memory_shared:
+    if call.memory_shared and call.device != "cpu" and (call.peak_memory_mb or 0) >= 1:
+        why = "It ran beside another call, so a short spike may have been missed"
+        peak = f'{peak} <small><abbr title="{why}">sampled</abbr></small>'
+    elif call.memory_shared:
         peak = "overlapped" if (call.peak_memory_mb or 0) < 1 else f"≥ {peak}"
         peak = (
             f'<abbr title="It ran beside another call, so its own memory cannot be told apart">{peak}</abbr>'

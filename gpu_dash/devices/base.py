@@ -42,7 +42,4 @@ class Meter(Protocol):
 
     def sample(self) -> None: ...
 
-    def refused(self, error: BaseException) -> bool:
-        """Whether this out-of-memory error came from our cap, and not from the device."""
-
     def close(self) -> None: ...

@@ -1,35 +1,38 @@
-"""A call's VRAM, from torch's caching allocator, and the cap that makes it refuse to go over.
+"""Each call's VRAM, from torch's caching allocator.
 
-The allocator's cap and peak counter belong to the whole process. A call that runs alone gets an exact
-peak and a cap of its own. Calls that overlap share one cap, the sum of theirs.
-
-The cap counts all that the allocator has reserved, and it cannot always hand its cache back: not a segment
-that is partly used, nor a CUDA graph's. So the cap stands on top of the cache, where it refuses no call that
-keeps to its limit. A call that goes over by way of cached blocks is caught by its peak.
+The allocator's cap and peak counter belong to the whole process. So a call that runs alone gets an exact
+peak, and a cap at which the allocator refuses. While calls overlap that cap is lifted, since it would refuse
+whichever call asked last. Each call's own blocks are then sampled.
 """
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import os
 import sys
 import threading
-from typing import Any, NamedTuple
+import time
+from collections.abc import Mapping
+from typing import Any
 
+from . import allocator, owners
+from .allocator import Usage
+from .allocator import initialised_torch as initialised_torch
 from .base import MB
+from .cache import Cache
+from .cap import Cap
+from .owners import Block, Tag
 
-_SEGMENT_SLACK = 32 * MB
-"""The cap counts whole segments, of up to 20 MB for a small tensor. The exact peak holds the true limit."""
+ALLOWANCE_MB = 64
+"""What a call may hold over its limit. The allocator rounds up to segments, and cuBLAS takes a workspace on
+a thread's first call, which must not fail a call that passes on a warm worker."""
 
+_REST_FACTOR = 10
+"""A snapshot holds the GIL, so the next one waits this many times as long as the last one took."""
+_URGENT_REST_FACTOR = 1
 
-def initialised_torch() -> Any:
-    """torch, if CUDA is already running in this process. Asking does not start it."""
-    cuda = _cuda()
-    return sys.modules["torch"] if cuda is not None and cuda.is_initialized() else None
-
-
-def _cuda() -> Any:
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    return cuda if hasattr(cuda, "is_initialized") else None  # Another thread may be importing torch.
+log = logging.getLogger("gpu_dash")
 
 
 def free_cache() -> None:
@@ -44,7 +47,7 @@ def index_of(device: str) -> int:
 def first_allocation(device: str) -> str | None:
     """Why torch cannot allocate there, if it cannot. Without torch there is nothing to try."""
     torch: Any = sys.modules.get("torch")
-    if hasattr(torch, "empty") and _cuda() is not None:
+    if hasattr(torch, "empty") and allocator.torch_cuda() is not None:
         try:
             torch.empty(1, device=device)
         except Exception as error:  # No room for a context, a card in exclusive mode, or one that has failed.
@@ -70,9 +73,9 @@ def set_budget(budget_mb: float | None) -> None:
     """On the devices that have had a call. Another gets it with its first."""
     for ledger in _ledgers.copy().values():
         with ledger.lock:
-            ledger.budget = None if budget_mb is None else int(budget_mb * MB)
+            ledger.cap.budget = _bytes(budget_mb)
             if initialised_torch():
-                ledger.apply_cap()
+                ledger.cap.apply()
 
 
 def cached_mb(index: int) -> float:
@@ -86,65 +89,89 @@ def held_mb(index: int) -> float:
     return _usage(index).reserved / MB
 
 
-class _Usage(NamedTuple):
-    allocated: int = 0
-    peak: int = 0
-    reserved: int = 0
+def _bytes(megabytes: float | None) -> int | None:
+    return None if megabytes is None else int(megabytes * MB)
 
 
-def _usage(index: int) -> _Usage:
-    torch = initialised_torch()
-    stats = torch and torch.cuda.memory_stats_as_nested_dict(index)
-    if not stats:
-        return _Usage()
-    allocated = stats["allocated_bytes"]["all"]
-    return _Usage(allocated["current"], allocated["peak"], stats["reserved_bytes"]["all"]["current"])
+def _usage(index: int) -> Usage:
+    """The allocator's counters, without our placeholders."""
+    usage = allocator.usage(index)
+    if (ledger := _ledgers.get(index)) is not None and (filled := ledger.cache.filled):
+        return usage._replace(allocated=usage.allocated - filled, peak=usage.peak - filled)
+    return usage
 
 
 class _Ledger:
-    """The calls on one device, and the cap that they have set."""
+    """The calls on one device. Its methods need its lock, and CUDA running."""
 
     def __init__(self, index: int) -> None:
         self.index = index
         self.lock = threading.Lock()
         self.meters: list[CudaMeter] = []
-        self.base = 0
-        self.allowed: int | None = None
-        """The sum of the calls' caps, on top of `base`."""
-        self.budget: int | None = None
-        """The process's, which stays in force between calls."""
-        self._own_fraction = 1.0
-        self._is_capped = False
+        self.cap = Cap(index)
+        self.cache = Cache(index)
+        self.is_waiting_for_cuda = False
+        self._is_recording = self._has_warned = False
+        self._sampled = Usage()
+        self._sampled_at = self._sample_s = 0.0
 
-    def apply_cap(self) -> None:
-        cuda = _cuda()
-        caps = [meter.cap for meter in self.meters if meter.cap is not None]
-        self.allowed = (
-            self.base + sum(caps) + _SEGMENT_SLACK if caps and len(caps) == len(self.meters) else None
-        )
-        bounds = [bound for bound in (self.allowed, self.budget) if bound is not None]
-        if not bounds:
-            if self._is_capped:
-                self._set_fraction(self._own_fraction)
-                self._is_capped = False
-            return
-        if not self._is_capped and hasattr(cuda, "get_per_process_memory_fraction"):
-            # With no cap, the cudaMallocAsync backend gives far more than 1.
-            self._own_fraction = min(1.0, float(cuda.get_per_process_memory_fraction(self.index)))
-        total = cuda.get_device_properties(self.index).total_memory
-        self._is_capped = True
-        self._set_fraction(min(self._own_fraction, min(bounds) / total))
+    def arrange(self) -> None:
+        """Cap a new call that runs alone, or begin to tell it apart from the others."""
+        new = [meter for meter in self.meters if meter.total_mb is None]
+        for meter in new:
+            meter.total_mb = allocator.torch_cuda().get_device_properties(self.index).total_memory / MB
+        if new and not new[0].shared:
+            new[0]._begin_alone()
+        elif new:
+            self.cap.of_call = None
+            self.cache.give_back()
+            self.cap.apply()
+            if any(meter._older is None for meter in self.meters):
+                self._take_snapshot(_usage(self.index))
 
-    def _set_fraction(self, fraction: float) -> None:
-        with _cuda().device(self.index):  # Or torch leaves this thread on that device.
-            _cuda().set_per_process_memory_fraction(fraction, self.index)
+    def sample_each(self, at_once: bool) -> None:
+        """Update the figures of calls that overlap, unless the last snapshot is too recent."""
+        usage = _usage(self.index)
+        if usage.changes != self._sampled.changes:
+            growth_mb = max(0, usage.allocated - self._sampled.allocated) / MB
+            is_urgent = any(meter._is_over((meter.used_mb or 0) + growth_mb) for meter in self.meters)
+            rest_s = self._sample_s * (_URGENT_REST_FACTOR if is_urgent else _REST_FACTOR)
+            if at_once or time.monotonic() >= self._sampled_at + rest_s:
+                self._take_snapshot(usage)
+        else:
+            for meter in self.meters:
+                meter._count_reading()
 
-    def is_nearest_bound(self, bound: int | None) -> bool:
-        if bound is None:
-            return False
-        free, total = _cuda().mem_get_info(self.index)
-        others = free + _usage(self.index).reserved, self._own_fraction * total, self.budget or bound
-        return bool(bound <= min(others))
+    def clear(self) -> None:
+        """Undo all that the calls needed, as the last one has ended."""
+        self.cap.of_call = None
+        self.cache.give_back()
+        if self._is_recording:
+            self._is_recording = False
+            owners.recording.stop(self.index)
+        self.cap.apply()
+
+    def on_cuda_start(self) -> None:
+        """Cap a call that starts CUDA itself, before its first allocation. An error would stop CUDA."""
+        with self.lock, contextlib.suppress(Exception):
+            self.arrange()
+
+    def _take_snapshot(self, usage: Usage) -> None:
+        began_s = time.thread_time()
+        try:
+            if not self._is_recording:
+                owners.recording.start(self.index)
+                self._is_recording = True
+            blocks = owners.blocks_by_tag(self.index, {meter._tag for meter in self.meters})
+        except Exception as error:  # The cudaMallocAsync backend has no snapshots.
+            if not self._has_warned:
+                self._has_warned = True
+                log.warning("Calls that overlap on cuda:%d have no memory limits: %s", self.index, error)
+            blocks = None
+        for meter in self.meters:
+            meter._read_blocks(blocks)
+        self._sampled, self._sampled_at = usage, time.monotonic()
+        self._sample_s = time.thread_time() - began_s
 
 
 _ledgers: dict[int, _Ledger] = {}
@@ -154,68 +181,149 @@ if hasattr(os, "register_at_fork"):
 
 
 class CudaMeter:
+    """One call's VRAM. `tag` is the frame under which the call allocates."""
+
     def __init__(
-        self, index: int, limit_mb: float | None, budget_mb: float | None = None, isolated: bool = False
+        self,
+        index: int,
+        tag: Tag,
+        limit_mb: float | None,
+        budget_mb: float | None = None,
+        isolated: bool = False,
     ) -> None:
         """Setting a cap starts CUDA. Unless this is an `isolated` worker, that is left to the app."""
-        self.cap = None if limit_mb is None else int(limit_mb * MB)
         self.used_mb: float | None = None
         self.peak_mb: float | None = None
         self.total_mb: float | None = None
-        self._ledger = ledger = _ledgers.setdefault(index, _Ledger(index))
+        self.readings_over = 0
+        """How many readings in a row were over the limit."""
+        self._tag = tag
+        self._limit_mb = limit_mb
+        self._start = Usage()
+        self._was_refused = self._shares_its_tag = False
+        if isolated and (limit_mb or budget_mb) and (cuda := allocator.torch_cuda()) is not None:
+            cuda.init()
+        self._ledger = ledger = _ledgers.get(index) or _ledgers.setdefault(index, _Ledger(index))
         with ledger.lock:
             usage = _usage(index)
             self._before = usage.allocated
             self.before_mb = usage.allocated / MB
             self.loaded_mb: float | None = self.before_mb
             self.shared = bool(ledger.meters)
+            self._began_alone = not self.shared
+            self._older: set[Block] | None = set() if self.shared and owners.is_unique(tag) else None
+            """The blocks that were there before the call's first snapshot, and may pass for the call's."""
+            if self._older is not None:
+                self.used_mb = self.peak_mb = 0.0
             for other in ledger.meters:
-                other._read(usage)
-                other.shared, other.used_mb = True, None
-            ledger.base = min(ledger.base, usage.reserved) if self.shared else usage.reserved
+                other._share_with(self, usage)
             if not self.shared and initialised_torch():
-                _cuda().reset_peak_memory_stats(index)
-            ledger.budget = None if budget_mb is None else int(budget_mb * MB)
+                allocator.torch_cuda().reset_peak_memory_stats(index)
+            ledger.cap.budget = _bytes(budget_mb)
             ledger.meters.append(self)
-            try:
-                if initialised_torch() or (isolated and _cuda() is not None):
-                    ledger.apply_cap()
-            except BaseException:
-                ledger.meters.remove(self)
-                raise
+        try:
+            self._arrange()
+        except BaseException:
+            with contextlib.suppress(Exception):
+                self.close()
+            raise
 
-    def sample(self) -> None:
+    @property
+    def is_capped(self) -> bool:
+        """Whether the allocator itself refuses what would take this call over its limit."""
+        return self._ledger.cap.of_call is not None
+
+    def sample(self, at_once: bool = False) -> None:
         ledger = self._ledger
         if not initialised_torch():
             return
         with ledger.lock:
-            if self.total_mb is None:  # Only now, if the function started CUDA itself.
-                self.total_mb = _cuda().get_device_properties(ledger.index).total_memory / MB
-                ledger.apply_cap()
-            self._read(_usage(ledger.index))
+            ledger.arrange()
+            if not self.shared:
+                self._read_alone(_usage(ledger.index))
+            elif at_once or self is ledger.meters[0]:  # One reading serves them all.
+                ledger.sample_each(at_once)
 
-    def _read(self, usage: _Usage) -> None:
-        if not self.shared and initialised_torch():
-            self.used_mb = max(0, usage.allocated - self._before) / MB
-            self.peak_mb = max(self.peak_mb or 0, (usage.peak - self._before) / MB)
-
-    def refused(self, error: BaseException) -> bool:
+    def refused(self, error: BaseException | None) -> bool:
+        """Whether our cap has refused the call an allocation. `error` is its out-of-memory error, if any."""
         with self._ledger.lock:
-            return self._ledger.is_nearest_bound(self._ledger.allowed)
+            return self._was_refused or self._met(self._ledger.cap.of_call, error)
 
-    def met_budget(self) -> bool:
-        """Whether an out-of-memory error that is not from the call's cap is from the process's."""
+    def met_budget(self, error: BaseException | None) -> bool:
+        """Whether the process's budget has."""
         with self._ledger.lock:
-            return self._ledger.is_nearest_bound(self._ledger.budget)
+            return self._met(self._ledger.cap.budget, error)
 
     def close(self) -> None:
         ledger = self._ledger
         with ledger.lock:
             ledger.meters.remove(self)
-            if not initialised_torch():
-                return
-            if ledger.meters:
-                # The call may have left up to its cap behind, which must not count against the others.
-                held = _usage(ledger.index).reserved
-                ledger.base = held if self.cap is None else min(held, ledger.base + self.cap)
-            ledger.apply_cap()
+            if not ledger.meters and (self.is_capped or initialised_torch()):
+                ledger.clear()
+
+    def _arrange(self) -> None:
+        ledger = self._ledger
+        if initialised_torch():
+            with ledger.lock:
+                ledger.arrange()
+        elif (cuda := allocator.torch_cuda()) is not None and not ledger.is_waiting_for_cuda:
+            ledger.is_waiting_for_cuda = True
+            cuda._lazy_call(ledger.on_cuda_start)
+
+    def _begin_alone(self) -> None:
+        ledger = self._ledger
+        limit = _bytes(self._limit_mb) if self._limit_mb and ledger.cap.refuses_cleanly() else None
+        if limit is not None:
+            ledger.cache.set_aside(limit)
+        self._start = _usage(ledger.index)
+        ledger.cap.of_call = None if limit is None else self._cap_at(self._start)
+        ledger.cap.apply()
+
+    def _cap_at(self, usage: Usage) -> int:
+        """The gaps that the call has left between its tensors are added, as they are not its memory."""
+        start = self._start
+        base = start.reserved - (start.allocated - self._before) + max(0, usage.gaps - start.gaps)
+        return base + int(((self._limit_mb or 0) + ALLOWANCE_MB) * MB)
+
+    def _read_alone(self, usage: Usage) -> None:
+        self.used_mb = max(0, usage.allocated - self._before) / MB
+        self.peak_mb = max(self.peak_mb or 0, (usage.peak - self._before) / MB)
+        self._count_reading()
+        cap = self._ledger.cap
+        if cap.of_call is not None and (wanted := self._cap_at(usage)) > cap.of_call:
+            cap.of_call = wanted
+            cap.apply()
+
+    def _read_blocks(self, blocks: Mapping[Tag | None, set[Block]] | None) -> None:
+        if blocks is None or self._shares_its_tag:
+            self.used_mb = None
+        else:
+            tagged = blocks[self._tag]
+            # What a call took while it ran alone has no tag. It is the growth in the older blocks.
+            older = tagged | blocks[None] if self._began_alone else tagged
+            self._older = older = older if self._older is None else older & self._older
+            grown = max(0, sum(size for _, size in older) - self._before) if self._began_alone else 0
+            self.used_mb = (grown + sum(size for _, size in tagged - older)) / MB
+            self.peak_mb = max(self.peak_mb or 0, self.used_mb)
+        self._count_reading()
+
+    def _share_with(self, newcomer: CudaMeter, usage: Usage) -> None:
+        if not self.shared and self.total_mb is not None:
+            self._read_alone(usage)
+            self._was_refused = self._met(self._ledger.cap.of_call, None)
+        self.shared = True
+        if self._tag == newcomer._tag:  # Two `with` blocks in one function, which cannot be told apart.
+            self._shares_its_tag = newcomer._shares_its_tag = True
+
+    def _count_reading(self) -> None:
+        self.readings_over = self.readings_over + 1 if self._is_over(self.used_mb or 0) else 0
+
+    def _is_over(self, used_mb: float) -> bool:
+        return self._limit_mb is not None and used_mb > self._limit_mb + ALLOWANCE_MB
+
+    def _met(self, bound: int | None, error: BaseException | None) -> bool:
+        if bound is None:
+            return False
+        # Native code can hide the refusal behind an error of its own, but the allocator has counted it.
+        was_counted = not self.shared and _usage(self._ledger.index).refusals > self._start.refusals
+        return (error is not None or was_counted) and self._ledger.cap.is_nearest(bound)

@@ -86,7 +86,8 @@ def _failing(judged: Sequence[CallRecord], overdue: list[Call], slots: float) ->
     """A streak lasts until a success, however long that takes: silence is no recovery."""
     if len(streak := _streak(judged)) >= _FAILING_STREAK:
         yield f"The last {len(streak):,} calls failed, {_mostly(streak)}."
-    if any(count >= slots for count in collections.Counter(call.terms.device for call in overdue).values()):
+    held = collections.Counter(call.terms.device for call in overdue if call.status.stuck_at is None)
+    if any(count >= slots for count in held.values()):
         yield "Every slot is held by a call that will not end."
 
 

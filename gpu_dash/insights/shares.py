@@ -13,7 +13,7 @@ class Shares(NamedTuple):
     """In MB. What cannot be known is `None`."""
 
     loaded: float | None
-    """The app's own, outside any call's share: weights, caches, and calls that overlap."""
+    """The app's own, outside any call's share: weights, caches, and the RAM of calls that overlap."""
     calls: list[tuple[str, float]]
     others: float | None
     free: float | None

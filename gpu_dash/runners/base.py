@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, Protocol
 
+from .. import failures
 from ..calls import Call, Ending
 from ..failures import Failure
 from ..functions import Args, Kwargs
@@ -37,14 +38,14 @@ class Job(NamedTuple):
     """Gives the call's room back, and returns the step that wakes its caller."""
 
     def on_a_thread(self, work: Callable[[], Ending]) -> Start:
-        return Start(partial(pool.submit, lambda: self.finish(self.call, work())))
+        return Start(partial(pool.submit, lambda: self.finish(self.call, _ending_of(work))))
 
     def here_if_possible(self, work: Callable[[], Ending]) -> Start:
         """For work that only waits, and ends soon after its call is stopped. It saves two hand-offs."""
 
         def here() -> None:
             try:
-                ending = work()
+                ending = _ending_of(work, Exception)
             except BaseException:
                 self.call.cancel("its caller was interrupted")
                 self.finish(self.call, Ending())
@@ -52,6 +53,14 @@ class Job(NamedTuple):
             self.finish(self.call, ending)()
 
         return Start(self.on_a_thread(work).elsewhere, here)
+
+
+def _ending_of(work: Callable[[], Ending], caught: type[BaseException] = BaseException) -> Ending:
+    """Do the work. An error in the runner itself ends the call too, or its caller would wait for ever."""
+    try:
+        return work()
+    except caught as error:
+        return Ending(failures.raised(error), error=error)
 
 
 class Runner(Protocol):

@@ -27,7 +27,7 @@ class _HasCalls(Protocol):
 
 
 class _ContainerGuard:
-    """Used by the watchdog's thread alone."""
+    """Used by the thread that reads memory, and no other."""
 
     def __init__(self) -> None:
         self.groups: list[cgroups.Group] | None = None
@@ -35,14 +35,14 @@ class _ContainerGuard:
         self._stopped: tuple[Call, int] | None = None
 
     def check(self, now: float) -> float:
-        watchdog.unwatch(self.check)  # First, so that a call which arrives meanwhile is not missed.
+        watchdog.meters.unwatch(self.check)  # First, so that a call which arrives meanwhile is not missed.
         calls = [call for ref in list(_sources) if (source := ref()) for call in source.calls()]
         if self.groups is None:
             self.groups = cgroups.limited()
         if not calls or not self.groups:
             self._best_free, self._stopped = {}, None
             return math.inf
-        watchdog.watch(self.check)
+        watchdog.meters.watch(self.check)
         if self._stopped is not None and self._stopped[0].released:
             self._stopped = None  # Before the reading, which could otherwise still count that call's RAM.
         spare = math.inf
@@ -80,7 +80,7 @@ def include(source: _HasCalls) -> None:
 def wake() -> None:
     """A call has been admitted."""
     if _guard.groups != []:
-        watchdog.watch(_guard.check)
+        watchdog.meters.watch(_guard.check)
 
 
 def _forget_parent() -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import sys
 import threading
 import time
 import traceback
@@ -12,22 +13,22 @@ from typing import Any
 
 from .. import environment, failures
 from ..context import GPUContext
-from ..devices import leftovers
-from ..devices.base import Meter
-from ..devices.cuda import CudaMeter
-from ..devices.ram import FASTEST_MB_PER_S, RamMeter
+from ..devices import leftovers, owners
 from ..failures import Failure
 from ..status import Status, Terms, Tuning
-from . import precision, watchdog
-from .interrupt import Interrupt, Interrupter
+from . import precision, programs, watchdog
+from .helpers import HelperThreads
+from .interrupt import Interrupt, Interrupter, suspended_frames
+from .memory_limits import MemoryLimit, RamLimit, VramLimit
+from .stuck import StuckTimer
 
-RESEND_S = 0.25
-"""How long `finally` blocks get before a swallowed interrupt is sent again."""
 CLOSE_GRACE_S = 0.25
 """How long a cancelled stream gets to reach a `yield`, where it can be closed without an interrupt."""
 
-_STEADY_AFTER_S = 0.5
-_STEADY_WITHIN_MB = 16
+_PROGRAMS_EVERY_S = 0.5
+"""A stopped call may go on to wait for another program."""
+_HURRY_S = 1.0
+"""A call that has not ended this long after its stop is checked less often."""
 _UNTUNED = Tuning()
 
 log = logging.getLogger("gpu_dash")
@@ -36,7 +37,7 @@ log = logging.getLogger("gpu_dash")
 class Guard:
     """Made on the thread that runs the function. Its verdict is `status.failure()`.
 
-    `on_breach` is told of a broken limit at once, from the watchdog, while the function may still run.
+    `on_breach` is told of a broken limit at once, from a watchdog, while the function may still run.
     An `isolated` call has its process to itself, so the kernel can be told to refuse RAM far over the cap.
     """
 
@@ -50,27 +51,27 @@ class Guard:
     ) -> None:
         self.context = GPUContext(terms, status)
         self.interrupter = interrupter or Interrupter()
+        self.helpers = HelperThreads(self.interrupter)
         self.value: Any = None
         self._error: BaseException | None = None
         self._terms = terms
         self._status = status
         self._on_breach = on_breach
         self._isolated = isolated
-        self._lock = threading.Lock()
-        self._meter: Meter | None = None
-        self._deadline = 0.0
-        self._grace_s = 0.0
-        self._interrupt_at = 0.0
+        self._verdict_lock = threading.Lock()
+        self._memory_lock = threading.Lock()
+        """Is held while the meter is read. The deadline's check never takes it."""
+        self._memory: MemoryLimit | None = None
+        self._deadline = self._grace_s = self._programs_at = 0.0
+        self._stuck_timer: StuckTimer | None = None
         self._ended = False
-        self._level_mb = 0.0
-        self._level_since = 0.0
 
     def run(
         self, function: Callable[[], Any], streams: bool, on_return: Callable[[], None] | None = None
     ) -> Iterator[Any]:
         """Run `function` under the limits, yielding its items if it streams. Never raises."""
-        self.begin(streams)
         try:
+            self.begin(streams)
             if self._status.stopping:
                 return
             with precision.autocast(self._terms):
@@ -83,7 +84,7 @@ class Guard:
         except BaseException as error:
             self.note(error)
         finally:
-            self.end()
+            self.end(wait_for_helpers=True)
 
     def _stream(self, items: Generator[Any, None, Any]) -> Iterator[Any]:
         try:
@@ -94,130 +95,194 @@ class Guard:
         except StopIteration as end:
             self.value = end.value
         finally:
+            self.end_programs_of(items)
             self.interrupter.run(items.close)
 
-    def begin(self, streams: bool = False) -> None:
+    def begin(self, streams: bool = False, tag: owners.Tag | None = None) -> None:
+        """Start the limits. `tag` is the frame of a `with` block, which we do not call ourselves."""
         self._grace_s = CLOSE_GRACE_S if streams else 0.0
-        terms, tuning = self._terms, self._terms.tuning or _UNTUNED
-        precision.set_tensor_cores(tuning.tensor_cores)
+        terms = self._terms
+        precision.set_tensor_cores((terms.tuning or _UNTUNED).tensor_cores)
         try:
-            if self.context.device_id is None or environment.is_emulated():
-                self._meter = RamMeter(terms.memory_mb if self._isolated else None)
-            else:
-                self._meter = CudaMeter(
-                    self.context.device_id, terms.memory_mb, tuning.budget_mb, self._isolated
-                )
+            self._memory = self._limit_memory(tag)
         except Exception:
             log.exception("%s runs without a memory limit, as its memory cannot be measured.", terms.name)
-        self._status.started_at = self._level_since = now = time.monotonic()
+        self.helpers.begin()
+        self._status.started_at = now = time.monotonic()
         self._deadline = now + terms.time_limit
-        watchdog.watch(self._check)
+        watchdog.watch(self._check_time)
+        watchdog.meters.watch(self._check_memory)
 
     def note(self, error: BaseException) -> None:
         """Take in what the function raised."""
-        with self._lock:
-            self._sample()
-            if isinstance(error, Interrupt) or self._status.stopping:
-                traceback.clear_frames(error.__traceback__)
-                return
-            failure = self._explain(error)
-            if failure.outcome != "error":
-                traceback.clear_frames(error.__traceback__)  # Their locals hold the memory that ran out.
-            if failure.toast is None:
-                self._error = error
-            self._status.fail(failure, time.monotonic())
+        if isinstance(error, Exception) and self.helpers.error is not None:
+            error = self.helpers.error  # The function's own follows from a stream that was cut short.
+        failure = None if isinstance(error, Interrupt) or self._status.stopping else self._explain(error)
+        with self._verdict_lock:
+            if failure is None or self._status.stopping:
+                failure = None
+            else:
+                self._error = error if failure.toast is None else None
+                self._status.fail(failure, time.monotonic())
+        self._sample_now()
+        if failure is None or failure.outcome != "error":
+            traceback.clear_frames(error.__traceback__)  # Their locals hold the call's memory.
 
-    def end(self) -> None:
-        watchdog.unwatch(self._check)
-        now = time.monotonic()
-        with self._lock:
-            if self._ended:
-                return
-            self._ended = True
-            self._sample()
-            if not self._status.stopping and (failure := self._breach(now) or self._marked()):
-                self._status.fail(failure, now)
-        self._status.ended_at = now
-        if self._meter is not None:
-            self._status.kept_mb = leftovers.kept_mb(self._terms.name, self._terms.device, self._meter)
-            try:
-                self._meter.close()
-            except Exception:
-                log.exception("The memory cap of %s could not be lifted.", self._terms.name)
+    def end(self, wait_for_helpers: bool = False) -> None:
+        """Give the verdict, and lift the limits. An event loop's thread must not wait for helper threads."""
+        if self._ended:
+            return
+        status, now = self._status, time.monotonic()
+        self.helpers.end()
+        try:
+            if self.helpers.error is not None:
+                self.note(self.helpers.error)
+            self._give_verdict(now)
+            if status.stopping:
+                self.helpers.stop()
+                if wait_for_helpers:
+                    self.helpers.wait()
+        finally:
+            self._ended, self.helpers.error = True, None
+            watchdog.unwatch(self._check_time)
+            status.ended_at = now
+            self._lift_memory_limit()
+
+    def end_programs_of(self, stream: object) -> None:
+        """Kill the programs that a stopped stream was reading from when it last yielded."""
+        if self._status.stopping:
+            programs.kill(programs.waited_for(suspended_frames(stream), None, self._status.started_at or 0))
 
     def take_error(self) -> BaseException | None:
         """The function's own exception. Its traceback leads back here, so keeping it would make a cycle."""
         error, self._error = self._error, None
         return error
 
-    def _check(self, now: float) -> float:
-        status = self._status
-        with self._lock:
-            if self._ended:
-                return 0
-            self._sample()
-            if not status.stopping and (failure := self._breach(now)):
-                failure = failure._replace(traceback=failures.frames_at(self.interrupter.frames()))
-                status.fail(failure, now)
-                self._interrupt(now)
-                if self._on_breach is not None:
-                    self._on_breach(failure)
-            elif status.stopping and now >= (status.cancelled_at or 0) + self._grace_s:
-                self._interrupt(now)
-            return 0 if status.stopping else min(self._deadline - now, self._ram_can_wait_s(now))
+    def _limit_memory(self, tag: owners.Tag | None) -> MemoryLimit:
+        terms, index = self._terms, self.context.device_id
+        if index is None or environment.is_emulated():
+            return RamLimit(terms, self._status, self._isolated)
+        if tag is None:
+            self.interrupter.call, tag = owners.tagged_call()
+        return VramLimit(terms, self._status, index, tag, self._isolated, self._working_threads)
 
-    def _ram_can_wait_s(self, now: float) -> float:
-        """RAM is only sampled, so it is watched closely while it moves or is near its cap."""
-        if not isinstance(self._meter, RamMeter):
+    def _working_threads(self) -> list[Interrupter]:
+        return self.helpers.generating() or [self.interrupter]
+
+    def _give_verdict(self, now: float) -> None:
+        if now < self._deadline:
+            self._deadline = math.inf  # It was in time, however long its last reading takes.
+        self._sample_now()
+        memory, marked = self._memory, self.context._marked_failed
+        if memory is not None and memory.is_over():
+            failure = memory.exceeded()
+        elif now >= self._deadline:
+            failure = self._overdue()
+        elif marked is not None:
+            failure = Failure("error", "mark_failed", failures.clip(marked))
+            failure = self._after_refusal(failure, None, keeps_error=True) or failure
+        else:
+            return
+        with self._verdict_lock:
+            if not self._status.stopping:
+                self._status.fail(failure, now)
+
+    def _check_time(self, now: float) -> float:
+        status = self._status
+        if self._ended:
             return math.inf
-        used_mb = self._status.used_mb or 0
-        if abs(used_mb - self._level_mb) > _STEADY_WITHIN_MB:
-            self._level_mb, self._level_since = used_mb, now
-        if now < self._level_since + _STEADY_AFTER_S:
+        if not status.stopping:
+            if now < self._deadline:
+                return self._deadline - now
+            self._stop(self._overdue(), now)
+        elif now >= (status.cancelled_at or 0) + self._grace_s:
+            self._interrupt(now)
+        stopped_at = status.failed_at or status.cancelled_at or now
+        if now < stopped_at + _HURRY_S:
             return 0
-        return ((self._terms.memory_mb or math.inf) - used_mb) / FASTEST_MB_PER_S
+        self._stuck_timer = self._stuck_timer or StuckTimer(stopped_at)
+        threads = [self.interrupter, *self.helpers.generating()]
+        if status.stuck_at is None and self._stuck_timer.has_run_out(threads, now):
+            status.stuck_at = now
+        return math.inf
+
+    def _check_memory(self, now: float) -> float:
+        if self._status.stuck_at is not None:
+            self._lift_memory_limit()  # Or every later call would count as overlapping this one.
+        with self._memory_lock:
+            if (memory := self._memory) is None:
+                return math.inf
+            memory.sample()
+            must_stop = not self._status.stopping and memory.must_stop(now)
+            can_wait_s = memory.can_wait_s(now)
+        if must_stop:
+            self._stop(memory.exceeded(), now)
+        return can_wait_s
+
+    def _stop(self, failure: Failure, now: float) -> None:
+        failure = failure._replace(traceback=failures.frames_at(self.interrupter.frames()))
+        with self._verdict_lock:
+            if self._status.stopping or self._ended:
+                return
+            self._status.fail(failure, now)
+        try:
+            self._interrupt(now)
+        finally:
+            if self._on_breach is not None:
+                self._on_breach(failure)
 
     def _interrupt(self, now: float) -> None:
-        if now >= self._interrupt_at:
-            self._interrupt_at = now + RESEND_S
-            self.interrupter.send()
-
-    def _sample(self) -> None:
-        meter, status = self._meter, self._status
-        if meter is None:
-            return
+        interrupter, waited_for = self.interrupter, []
         try:
-            meter.sample()
-        except Exception:  # A failed CUDA context, most likely: the function's own error will say so.
-            return
-        status.used_mb, status.peak_mb, status.shared = meter.used_mb, meter.peak_mb, meter.shared
-        status.loaded_mb, status.total_mb = meter.loaded_mb, meter.total_mb
+            if now >= self._programs_at:
+                self._programs_at = now + _PROGRAMS_EVERY_S
+                # Before the interrupt, which would end a program and leave its children with no parent.
+                waited_for = programs.waited_for(
+                    interrupter.own_frames(), interrupter.native_id, self._status.started_at or 0
+                )
+        finally:
+            interrupter.send()
+        programs.kill(waited_for)
+        self.helpers.stop()
 
-    def _breach(self, now: float) -> Failure | None:
-        terms = self._terms
-        if terms.memory_mb is not None and (self._status.peak_mb or 0) > terms.memory_mb:
-            return failures.memory_limit(terms.name, terms.memory_mb, terms.memory_advice)
-        if now >= self._deadline:
-            return failures.time_limit(terms.name, terms.time_limit, terms.time_advice)
-        return None
+    def _overdue(self) -> Failure:
+        return failures.time_limit(self._terms.name, self._terms.time_limit, self._terms.time_advice)
 
-    def _marked(self) -> Failure | None:
-        message = self.context._marked_failed
-        return None if message is None else Failure("error", "mark_failed", failures.clip(message))
+    def _sample_now(self) -> None:
+        with self._memory_lock:
+            if self._memory is not None:
+                self._memory.sample(at_once=True)
+
+    def _lift_memory_limit(self) -> None:
+        watchdog.meters.unwatch(self._check_memory)
+        with self._memory_lock:
+            memory, self._memory = self._memory, None
+        if memory is not None:
+            self._status.kept_mb = leftovers.kept_mb(self._terms.name, self._terms.device, memory.meter)
+            try:
+                memory.meter.close()
+            except Exception:
+                log.exception("The memory cap of %s could not be lifted.", self._terms.name)
 
     def _explain(self, error: BaseException) -> Failure:
-        terms = self._terms
-        if not failures.is_out_of_memory(error):
-            return failures.raised(error)
+        out_of_memory = error if failures.is_out_of_memory(error) else None
+        failure = failures.raised(error, "error" if out_of_memory is None else "out_of_memory")
+        # A `gr.Error` is the app's own word to the visitor.
+        keeps_error = isinstance(error, getattr(sys.modules.get("gradio"), "Error", ()))
+        return self._after_refusal(failure, out_of_memory, keeps_error) or failure
+
+    def _after_refusal(
+        self, failure: Failure, out_of_memory: BaseException | None, keeps_error: bool
+    ) -> Failure | None:
+        """Blame a failure on our memory limit, if that has refused the call an allocation."""
         try:
-            capped = self._meter is not None and self._meter.refused(error)
-            over_budget = not capped and isinstance(self._meter, CudaMeter) and self._meter.met_budget()
-        except Exception:
-            capped = over_budget = False
-        if over_budget and terms.tuning and terms.tuning.budget_mb:
-            return failures.over_budget(terms.name, terms.tuning.budget_mb, failures.frames_of(error))
-        if capped and terms.memory_mb is not None:
-            return failures.memory_limit(
-                terms.name, terms.memory_mb, terms.memory_advice, failures.frames_of(error)
-            )
-        return failures.raised(error, "out_of_memory")
+            refusal = None if self._memory is None else self._memory.refusal(out_of_memory)
+        except Exception:  # The CUDA context has failed.
+            return None
+        if refusal is None:
+            return None
+        message = refusal.message
+        if out_of_memory is None:
+            message += f" After the refusal it failed with {failure.error_type}: {failure.message}"
+        toast = None if keeps_error else refusal.toast
+        return refusal._replace(message=failures.clip(message), traceback=failure.traceback, toast=toast)

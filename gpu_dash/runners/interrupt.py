@@ -1,116 +1,167 @@
-"""Raising an exception in another thread, so that it can land only in the user's code.
+"""Raises an exception in another thread, in the user's code only, and at a point where it does no harm.
 
-The thread is armed just around that code. The sender tests `armed` and sends under a lock. To disarm,
-the thread clears the flag with a plain store, passes through the lock to wait out a sender that saw it
-set, and calls an empty function, where a pending interrupt is raised. An interrupt can cut those steps
-short, so enclosing handlers repeat them. A flag alone loses this race within a few thousand calls.
+The sender only hooks the thread's lines. The thread itself then looks at its stack before each line, and
+raises when that is safe. So no exception is ever on its way to a thread that has left the user's code.
 """
 
 from __future__ import annotations
 
 import _imp
 import contextlib
-import ctypes
 import logging
+import math
 import sys
 import threading
-from collections.abc import Callable, Generator
+import time
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-# A prototype of our own: the one on `ctypes.pythonapi` is shared with other libraries.
-_raise_in_thread = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_ulong, ctypes.py_object)(
-    ("PyThreadState_SetAsyncExc", ctypes.pythonapi)
-)
+from .. import failures
+from ..devices.owners import call
+from . import safe_points
+from .line_hooks import LineHook
+
+RESEND_S = 0.25
+"""How long a thread that has caught an interrupt gets before the next one."""
+_EMPTY_LOOP_STEPS = 10
+"""A loop such as `while True: pass` has no instruction that starts work. It is raised in after this many."""
+_WAITS_FOR = {"gi": "gi_yieldfrom", "cr": "cr_await", "ag": "ag_await"}
+_REENTRANT_LOCK = type(threading.RLock())
 
 
 class Interrupt(BaseException):
     """Not an Exception, so that `except Exception` in the user's code lets it through."""
 
 
-def _absorb() -> None:
-    pass
-
-
 class Interrupter:
-    """Made on the thread that it interrupts."""
+    """Interrupts the thread that makes it, while that thread is armed."""
 
     def __init__(self) -> None:
         self.thread_id = threading.get_ident()
+        self.native_id = threading.get_native_id()
         self.armed = False
         self.sent = False
+        """Whether an `Interrupt` was sent while the thread was armed."""
+        self.raised_at = -math.inf
+        """When the thread last took an exception of ours."""
+        self.call = call
+        """Calls the user's code. The VRAM meter replaces it with a copy that has a name of its own."""
+        self._pending: Callable[[], BaseException] | None = None
+        self._resend_at = 0.0
+        self._outermost: FrameType | None = None
+        self._hold = safe_points.Hold()
+        self._empty_steps = 0
+        self._hook = LineHook()
         self._lock = threading.RLock()
+        has_clock = hasattr(time, "pthread_getcpuclockid")
+        self._cpu_clock = time.pthread_getcpuclockid(self.thread_id) if has_clock else None
+
+    @property
+    def has_struck(self) -> bool:
+        """Whether the thread was interrupted, or took any other exception of ours."""
+        return self.sent or self.raised_at > -math.inf
 
     def send(self) -> None:
-        # The thread takes the lock only after disarming, so a held lock means there is nothing to do.
-        if self._lock.acquire(blocking=False):
+        """Have the thread raise `Interrupt`. Call this at every tick for as long as it should stop."""
+        if time.monotonic() >= self._resend_at:
+            self.throw(Interrupt)
+
+    def throw(self, make_error: Callable[[], BaseException]) -> None:
+        """Have the thread raise `make_error()` at its next safe point, if it is armed."""
+        if self._lock.acquire(blocking=False):  # If it is held, the next tick tries again.
             try:
-                if self.armed:
-                    self.sent = True
-                    _raise_in_thread(self.thread_id, Interrupt)
+                if self.armed and (make_error is Interrupt or not self.sent):
+                    self.sent = self.sent or make_error is Interrupt
+                    self._pending = make_error
+                    self._hook.install(self._before_line, self.frames())
             finally:
                 self._lock.release()
 
+    def withdraw(self, make_error: Callable[[], BaseException]) -> None:
+        """Take that exception back, if the thread has not raised it yet."""
+        with self._lock:
+            if self._pending == make_error:
+                self._pending = None
+
     def frames(self) -> list[FrameType]:
-        """Where the function is now, outermost frame first."""
-        frames, frame = [], sys._current_frames().get(self.thread_id)
-        while frame is not None and frame.f_code is not Interrupter.run.__code__:
-            frames.append(frame)
-            frame = frame.f_back
-        return frames[::-1]
+        """Where the thread is now, outermost frame first."""
+        return self._frames_from(sys._current_frames().get(self.thread_id))[::-1]
+
+    def own_frames(self) -> list[FrameType]:
+        """The same, but nothing while the thread is not armed, as it may then work for someone else."""
+        frames = self.frames()
+        return frames if self.armed else []
+
+    def cpu_s(self) -> float | None:
+        """The CPU time that the thread has used, where the system tells."""
+        with contextlib.suppress(OSError):  # The thread has ended.
+            return None if self._cpu_clock is None else time.clock_gettime(self._cpu_clock)
+        return None
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Call `function` while armed. Once this returns or raises, no interrupt is pending."""
+        """Call `function` while armed."""
+        self.armed = True
         try:
-            try:
-                try:
-                    self.armed = True
-                    return function(*args)
-                finally:
-                    self.armed = False
-                    self._drain()
-            except Interrupt:
-                self.armed = False
-                self._drain()
-                raise
-        except Interrupt:
-            self.armed = False
-            self._drain()
-            raise
+            return self.call(function, *args)
         finally:
-            if self.sent:
-                _release_stranded_locks()
+            self.disarm()
 
-    def disarm_on_resume(self, item: object) -> Generator[object, object, None]:
-        """The same steps for a `with` block: yields `item` before it, and disarms when resumed after it."""
-        try:
-            try:
-                try:
-                    yield item
-                finally:
-                    self.armed = False
-                    self._drain()
-            except Interrupt:
-                self.armed = False
-                self._drain()
-        except Interrupt:
-            self.armed = False
-            self._drain()
-        if self.sent:
+    def arm(self, outermost: FrameType) -> None:
+        """Arm the thread for a `with` block that runs in this frame."""
+        self._outermost, self.armed = outermost, True
+
+    def disarm(self) -> None:
+        self.armed = False
+        with self._lock:
+            self._pending = self._outermost = None
+            self._hook.remove()
+        if self.raised_at > -math.inf:
             _release_stranded_locks()
 
-    def _drain(self) -> None:
+    def _frames_from(self, frame: FrameType | None) -> list[FrameType]:
+        frames = []
+        while frame is not None and frame.f_code is not Interrupter.run.__code__:
+            frames.append(frame)
+            frame = None if frame is self._outermost else frame.f_back
+        return frames
+
+    def _before_line(self, frame: FrameType) -> None:
+        if not self.armed or failures.is_ours(frame.f_code.co_filename):
+            return
+        now = time.monotonic()
+        if self._pending is not None:
+            if self._hold.applies(self._frames_from(frame), now):
+                return
+            if not safe_points.starts_work(frame) and self._empty_steps < _EMPTY_LOOP_STEPS:
+                self._empty_steps += 1
+                return
         with self._lock:
-            pass
-        _absorb()
+            make_error, self._pending = self._pending, None
+            self._hook.remove()
+            if make_error is not None:
+                self.raised_at, self._empty_steps = now, 0
+                self._resend_at = now + RESEND_S if make_error is Interrupt else 0.0
+                raise make_error()
+
+
+def suspended_frames(link: Any) -> list[FrameType]:
+    """The frames of a generator or coroutine that is not running, outermost first."""
+    frames = []
+    while kind := next((kind for kind in _WAITS_FOR if getattr(link, f"{kind}_frame", None)), None):
+        frames.append(getattr(link, f"{kind}_frame"))
+        link = getattr(link, _WAITS_FOR[kind])
+    return frames
 
 
 def _release_stranded_locks() -> None:
-    """An interrupt between an acquire and its `try` leaves the lock held. Free the interpreter's own."""
+    """Release the import lock, logging's and tqdm's, which a hold that ran out can leave with this thread."""
     handlers = [reference() for reference in list(getattr(logging, "_handlerList", ()))]
     locks = [getattr(logging, "_lock", None), *(getattr(handler, "lock", None) for handler in handlers)]
-    reentrant = type(threading.RLock())
-    for release in (_imp.release_lock, *(lock.release for lock in locks if isinstance(lock, reentrant))):
-        with contextlib.suppress(RuntimeError):  # Raised as soon as this thread is not the owner.
+    releases = [lock.release for lock in locks if isinstance(lock, _REENTRANT_LOCK)]
+    of_tqdm = getattr(sys.modules.get("tqdm.std"), "TqdmDefaultWriteLock", None)
+    releases += [lock.release for name in ("th_lock", "mp_lock") if (lock := getattr(of_tqdm, name, None))]
+    for release in (_imp.release_lock, *releases):
+        with contextlib.suppress(RuntimeError, AssertionError):  # This thread is not the owner any more.
             while True:
                 release()

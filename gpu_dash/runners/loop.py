@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import time
 import types
 from collections.abc import Generator
 from types import FrameType
@@ -19,10 +20,10 @@ from ..context import CURRENT
 from ..functions import Function
 from ..mailboxes import Mailbox
 from ..status import Terms
-from . import precision, watchdog
+from . import precision, torch_modes, watchdog
 from .base import Job, Start
 from .guard import Guard
-from .interrupt import Interrupt, Interrupter
+from .interrupt import RESEND_S, Interrupt, Interrupter, suspended_frames
 
 
 class LoopRunner:
@@ -70,12 +71,13 @@ class _AwaitedCall:
         interrupter = _TaskInterrupter(self._task, job.call.terms)
         self._guard = guard = Guard(job.call.terms, job.call.status, job.call.fail, interrupter)
         CURRENT.set(guard.context)
-        guard.begin(function.streams)
+        modes = torch_modes.capture()
         try:
+            guard.begin(function.streams)
             if not job.call.settled:
                 running = interrupter.running = function.bind(job.args, job.kwargs, guard.context)()
                 if function.streams:
-                    await self._stream(running, interrupter)
+                    await self._stream(running, guard, interrupter)
                 else:
                     guard.value = await interrupter.await_armed(running)
         except GeneratorExit:
@@ -87,9 +89,11 @@ class _AwaitedCall:
             if isinstance(error, asyncio.CancelledError) and not job.call.status.stopping:
                 job.call.cancel("its task was cancelled")
             guard.note(error)
+        if interrupter.has_struck:
+            torch_modes.restore(modes)
         guard.end()
 
-    async def _stream(self, items: Any, interrupter: _TaskInterrupter) -> None:
+    async def _stream(self, items: Any, guard: Guard, interrupter: _TaskInterrupter) -> None:
         call = self._job.call
         try:
             while not call.status.stopping:
@@ -99,6 +103,7 @@ class _AwaitedCall:
         except StopAsyncIteration:
             pass
         finally:
+            guard.end_programs_of(items)
             await interrupter.await_armed(items.aclose())
 
     def _end(self, task: asyncio.Task[None]) -> None:
@@ -108,6 +113,10 @@ class _AwaitedCall:
             return
         if task.cancelled() or not task.done():
             call.cancel("its event loop was stopped")
+        elif (error := task.exception()) is not None:  # One of ours, as `_run` catches the function's.
+            call.settle(Ending(failures.raised(error), error=error))
+            if guard is not None:
+                guard.end()
         if self._admitted:
             ending = (
                 Ending() if guard is None else Ending(call.status.failure(), guard.value, guard.take_error())
@@ -125,18 +134,18 @@ class _TaskInterrupter(Interrupter):
     def send(self) -> None:
         if self.armed:
             super().send()
-        else:
+        elif (now := time.monotonic()) >= self._resend_at and not self._hold.applies(self.frames(), now):
+            self._resend_at = now + RESEND_S
             with contextlib.suppress(RuntimeError):  # Its loop has been closed.
                 self._task.get_loop().call_soon_threadsafe(self._task.cancel)
 
+    def cpu_s(self) -> float | None:
+        return super().cpu_s() if self.armed else 0.0  # Other tasks use the thread meanwhile.
+
     def frames(self) -> list[FrameType]:
-        if self.armed:
-            return super().frames()
-        frames, link = [], self.running
-        while (frame := getattr(link, "cr_frame", None) or getattr(link, "ag_frame", None)) is not None:
-            frames.append(frame)
-            link = getattr(link, "cr_await", None) or getattr(link, "ag_await", None)
-        return frames
+        return super().frames() if self.armed else suspended_frames(self.running)
+
+    own_frames = frames
 
     @types.coroutine
     def await_armed(self, steps: Any) -> Generator[Any, Any, Any]:

@@ -6,6 +6,7 @@ never lets an idle one go.
 
 from __future__ import annotations
 
+import logging
 import os
 import threading
 from collections.abc import Callable
@@ -19,7 +20,10 @@ Work = Callable[[], Callable[[], object]]
 The thread is back in the pool before that step, so a caller's next call finds it there.
 """
 
+log = logging.getLogger("gpu_dash")
+
 _idle: list[SimpleQueue[Work]] = []
+_this_thread = threading.local()
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.clear)
@@ -34,6 +38,11 @@ def submit(job: Work) -> None:
     jobs.put(job)
 
 
+def retire_this_thread() -> None:
+    """Have the calling thread end with its present job."""
+    _this_thread.is_retired = True
+
+
 def _serve(jobs: SimpleQueue[Work]) -> None:
     while True:
         try:
@@ -45,6 +54,13 @@ def _serve(jobs: SimpleQueue[Work]) -> None:
                 continue  # Just taken: its job is on the way.
             return
         wake_caller = job()
-        _idle.append(jobs)
-        wake_caller()
+        is_retired = getattr(_this_thread, "is_retired", False)
+        if not is_retired:
+            _idle.append(jobs)
+        try:
+            wake_caller()
+        except Exception:  # The thread is in the pool again, where a job may be waiting for it.
+            log.exception("A call could not be finished.")
+        if is_retired:
+            return
         del job, wake_caller  # They hold the call's arguments and result.

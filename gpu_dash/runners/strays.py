@@ -32,8 +32,7 @@ def look_for(function: str, earlier: list[threading.Thread]) -> None:
                 _warned.add(function)
                 log.warning(
                     "%s was stopped, but a thread that it started runs on. Have it poll "
-                    "gpu_context.cancelled. For generate(), pass "
-                    "stopping_criteria=[lambda *_, **__: gpu_context.cancelled].",
+                    "gpu_context.cancelled.",
                     function,
                 )
         return look_at - now

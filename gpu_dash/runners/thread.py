@@ -11,7 +11,7 @@ from typing import Any
 from ..calls import Ending
 from ..context import CURRENT, GPUContext
 from ..functions import Function
-from . import strays, torch_modes
+from . import pool, strays, torch_modes
 from .base import Job, Start
 from .guard import Guard
 
@@ -32,11 +32,15 @@ class ThreadRunner:
         guard = Guard(call.terms, call.status, call.fail)
         CURRENT.set(guard.context)
         earlier = threading.enumerate() if self._streams else None
-        with torch_modes.enter(modes):
-            for item in guard.run(self._bind(job, guard.context), self._streams, call.rouse):
-                call.emit(item)
-                # In step with the caller, as a bare generator is: many yield a list, then change it.
-                call.resume.get()
+        try:
+            with torch_modes.enter(modes):
+                for item in guard.run(self._bind(job, guard.context), self._streams, call.rouse):
+                    call.emit(item)
+                    # In step with the caller, as a bare generator is: many yield a list, then change it.
+                    call.resume.get()
+        finally:
+            if guard.interrupter.has_struck:
+                pool.retire_this_thread()  # Its thread-local state, such as torch's modes, may be half set.
         if earlier is not None and call.status.stopping and not call.status.shared:
             strays.look_for(call.terms.name, earlier)
         return Ending(call.status.failure(), guard.value, guard.take_error())

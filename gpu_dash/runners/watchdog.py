@@ -1,4 +1,7 @@
-"""The one thread that checks every running call. It sleeps while there are none."""
+"""The two threads that check every running call. They sleep while there are none.
+
+One keeps deadlines and stops calls. The other reads memory, which can be slow and must not delay the first.
+"""
 
 from __future__ import annotations
 
@@ -21,10 +24,25 @@ Check = Callable[[float], float | None]
 
 
 class _Watchdog:
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self.forget_parent()
+
+    def forget_parent(self) -> None:
         self.checks: set[Check] = set()
         self.awake = threading.Event()
         self.unstarted = threading.Lock()
+
+    def watch(self, check: Check) -> None:
+        """Call `check` with the time at every tick, until `unwatch`. It may run once more after that."""
+        self.checks.add(check)
+        if not self.awake.is_set():
+            self.awake.set()
+            if self.unstarted.acquire(blocking=False):
+                threading.Thread(target=self.run, name=self._name, daemon=True).start()
+
+    def unwatch(self, check: Check) -> None:
+        self.checks.discard(check)
 
     def run(self) -> None:
         while True:
@@ -54,26 +72,9 @@ def _run(check: Check) -> float:
         return 0
 
 
-_watchdog = _Watchdog()
-
-
-def watch(check: Check) -> None:
-    """Call `check` with the time at every tick, until `unwatch`. It may run once more after that."""
-    _watchdog.checks.add(check)
-    if not _watchdog.awake.is_set():
-        _watchdog.awake.set()
-        if _watchdog.unstarted.acquire(blocking=False):
-            threading.Thread(target=_watchdog.run, name="gpu-dash-watchdog", daemon=True).start()
-
-
-def unwatch(check: Check) -> None:
-    _watchdog.checks.discard(check)
-
-
-def _forget_parent() -> None:
-    global _watchdog
-    _watchdog = _Watchdog()
-
+_deadlines, meters = _Watchdog("gpu-dash-watchdog"), _Watchdog("gpu-dash-meters")
+watch, unwatch = _deadlines.watch, _deadlines.unwatch
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parent)
+    os.register_at_fork(after_in_child=_deadlines.forget_parent)
+    os.register_at_fork(after_in_child=meters.forget_parent)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 from .processes import environment
@@ -31,6 +32,18 @@ class Gpu(NamedTuple):
 
 SMALL, LARGE = Gpu("GPU-aaaa-1111", "Small", 10_000), Gpu("GPU-bbbb-2222", "Large", 40_000)
 SEALED, SLICE = Gpu("GPU-cccc-3333", "Sealed", 0, major=0), Gpu("MIG-dddd-4444", "Slice", 5000)
+
+
+def torch_that_sees(uuid, total_mb):
+    """Stand in for a torch that has started CUDA on one card, and has allocated nothing."""
+    card = SimpleNamespace(name="Stand-in", total_memory=total_mb * 2**20, uuid=uuid)
+    cuda = SimpleNamespace(
+        is_initialized=lambda: True,
+        device_count=lambda: 1,
+        get_device_properties=lambda index: card,
+        memory_stats_as_nested_dict=lambda index: {},
+    )
+    return SimpleNamespace(cuda=cuda, version=SimpleNamespace(cuda="12.8"))
 
 
 def build_driver(folder):

@@ -1,0 +1,122 @@
+"""Decides whether a thread can take an exception where it is, without leaving a lock or a mode behind."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import sys
+from collections.abc import Hashable, Iterable, Iterator
+from types import CodeType, FrameType
+
+HOLD_S = 0.4
+"""How long one piece of clean-up code can hold an interrupt back. A worker is killed soon after this."""
+IMPORT_HOLD_S = 60.0
+"""A package that is half imported can fail every later import of it, so an import gets longer."""
+_LONGEST_STEP_S = 0.1
+"""A wait in C code counts as no more than this, so that the clean-up after a slow step still runs."""
+
+_CLEANUP_NAMES = {"__enter__", "__exit__", "__aenter__", "__aexit__", "__del__", "acquire", "release"}
+_DELICATE_MODULES = {"threading", "queue", "logging", "weakref", "_weakrefset"}
+"""They hold locks that all threads share, or run as callbacks that would swallow the exception."""
+_IMPORTING = "<frozen importlib._bootstrap>"
+_STARTS_WORK = ("LOAD_", "CALL", "BUILD_", "PUSH_NULL", "FOR_ITER", "EXTENDED_ARG")
+_ENDS_HANDLER = ("RERAISE", "RAISE_VARARGS", "RETURN_", "POP_EXCEPT")
+_ALWAYS_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE")
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
+
+
+class Hold:
+    """Counts how long each piece of clean-up code on one thread's stack has held an interrupt back."""
+
+    def __init__(self) -> None:
+        self._held_s: dict[Hashable, float] = {}
+        self._asked_at = 0.0
+
+    def applies(self, frames: Iterable[FrameType], now: float) -> bool:
+        """Whether any of these frames is in clean-up code that still has time left."""
+        step_s, self._asked_at = min(now - self._asked_at, _LONGEST_STEP_S), now
+        earlier = self._held_s
+        self._held_s = {
+            part: earlier[part] + step_s if part in earlier else 0.0
+            for frame in frames
+            for part in _cleanup_at(frame)
+        }
+        return any(
+            held_s < (IMPORT_HOLD_S if part is _IMPORTING else HOLD_S)
+            for part, held_s in self._held_s.items()
+        )
+
+
+def starts_work(frame: FrameType) -> bool:
+    """Whether the frame's next instruction is ordinary work.
+
+    An exception at another instruction, such as the one for `try:`, can skip the handlers around it.
+    """
+    return frame.f_lasti >= 0 and dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith(_STARTS_WORK)
+
+
+def _cleanup_at(frame: FrameType) -> Iterator[Hashable]:
+    code = frame.f_code
+    if code.co_filename == _IMPORTING:
+        yield _IMPORTING
+    elif code.co_name in _CLEANUP_NAMES:
+        yield code
+    elif frame.f_globals.get("__name__") in _DELICATE_MODULES:
+        if code.co_name != "run":  # `Thread.run` is at the bottom of a helper thread's stack.
+            yield code
+    else:
+        blocks = _cleanup_lines(code)
+        yield from ((code, lines) for lines in blocks if frame.f_lineno in lines)
+        if not blocks and "acquire" in code.co_names and "release" in code.co_names:
+            yield code  # Nothing would release its lock. tqdm draws its bars in this way.
+
+
+@functools.lru_cache(maxsize=1024)
+def _cleanup_lines(code: CodeType) -> set[range]:
+    """The lines of each `finally` body and `with` header, read from bytecode as there may be no source."""
+    if not getattr(code, "co_exceptiontable", True):
+        return set()
+    steps = list(dis.get_instructions(code))
+    index_at = {step.offset: index for index, step in enumerate(steps)}
+    if sys.version_info >= (3, 11):
+        handlers = [index + 1 for index, step in enumerate(steps) if step.opname == "PUSH_EXC_INFO"]
+    else:
+        handlers = [
+            index_at[step.argval]
+            for step in steps
+            if step.opname.startswith("SETUP_") and step.opcode in _JUMPS
+        ]
+    line_at = {offset: line for start, end, line in code.co_lines() for offset in range(start, end, 2)}
+    blocks = set()
+    for start in handlers:
+        if not _is_except_clause(steps[start:]):
+            lines = {line for step in _reachable(steps, index_at, start) if (line := line_at[step.offset])}
+            if lines:
+                blocks.add(range(min(lines), max(lines) + 1))
+    return blocks
+
+
+def _is_except_clause(steps: list[dis.Instruction]) -> bool:
+    """An `except` clause begins by dropping the exception, or by comparing it with a class."""
+    if steps[0].opname in ("POP_TOP", "DUP_TOP"):
+        return True
+    for step in steps:
+        if step.opcode in _JUMPS or step.opname.startswith((*_ENDS_HANDLER, "CHECK_")):
+            return step.opname.startswith("CHECK_")
+    return False
+
+
+def _reachable(steps: list[dis.Instruction], index_at: dict[int, int], start: int) -> list[dis.Instruction]:
+    """The instructions of the handler that begins at `start`."""
+    seen, pending = set(), [start]
+    while pending:
+        index = pending.pop()
+        if index in seen or index >= len(steps):
+            continue
+        seen.add(index)
+        step = steps[index]
+        if step.opcode in _JUMPS:
+            pending.append(index_at[step.argval])
+        if not step.opname.startswith((*_ENDS_HANDLER, *_ALWAYS_JUMPS)):
+            pending.append(index + 1)
+    return [steps[index] for index in seen]

@@ -1,0 +1,27 @@
+"""Decides when to give up on a call that was stopped, and whose threads have still not ended."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from .interrupt import Interrupter
+
+WAITING_S = 3.0
+"""How long a stopped call must use no CPU before its slot is given back."""
+COMPUTING_S = 120.0
+"""How long one keeps it that still computes, or waits for the GPU, which keeps a core busy too."""
+_WAITING_SHARE = 0.05
+"""A call counts as waiting while it uses less than this share of one core."""
+
+
+class StuckTimer:
+    def __init__(self, stopped_at: float) -> None:
+        self._stopped_at = self._quiet_since = stopped_at
+        self._cpu_s: float | None = None
+
+    def has_run_out(self, threads: Iterable[Interrupter], now: float) -> bool:
+        times = [thread.cpu_s() for thread in threads]
+        cpu_s = None if None in times else sum(filter(None, times))
+        if cpu_s is None or self._cpu_s is None or abs(cpu_s - self._cpu_s) > _WAITING_SHARE * WAITING_S:
+            self._cpu_s, self._quiet_since = cpu_s, now
+        return now >= min(self._quiet_since + WAITING_S, self._stopped_at + COMPUTING_S)
