@@ -6,6 +6,7 @@ import os
 from typing import Literal
 
 EMULATOR_VARIABLE = "_GPU_DASH_EMULATOR"
+REAL_CARD_VARIABLE = "_GPU_DASH_EMULATOR_CARD"
 
 Platform = Literal["zerogpu", "space", "local"]
 
@@ -17,6 +18,11 @@ def is_zerogpu() -> bool:
 
 def is_emulated() -> bool:
     return is_zerogpu() and EMULATOR_VARIABLE in os.environ
+
+
+def has_pretend_gpu() -> bool:
+    """Whether the emulator's CPU stands in for the GPU. With `--device cuda`, the card is real."""
+    return is_emulated() and REAL_CARD_VARIABLE not in os.environ
 
 
 def is_space() -> bool:

@@ -6,6 +6,7 @@ import shutil
 from functools import partial
 
 import pytest
+from support.cuda import stand_in
 from support.machine import Machine, build_driver
 from support.processes import free_port
 
@@ -15,6 +16,11 @@ from gpu_dash import GPUResourceManager, environment, zerogpu_decorator
 from gpu_dash import manager as manager_module
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+
+def pytest_addoption(parser):
+    about = "the --device of the emulator that test_on_emulator.py starts"
+    parser.addoption("--emulate-on", choices=["cpu", "cuda"], default="cpu", help=about)
 
 
 def pytest_configure():
@@ -34,9 +40,11 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_collection_modifyitems(config, items):
     def runs_here(item):
         marks = {mark.name for mark in item.iter_markers()}
-        return (
-            bool(marks & {"zerogpu", "everywhere"}) if environment.is_emulated() else "zerogpu" not in marks
-        )
+        if not environment.is_emulated():
+            return "zerogpu" not in marks
+        if "pretend_gpu" in marks and not environment.has_pretend_gpu():
+            return False
+        return bool(marks & {"zerogpu", "everywhere"})
 
     config.hook.pytest_deselected(items=[item for item in items if not runs_here(item)])
     # The longest test goes first, so that others can run beside it.
@@ -47,10 +55,16 @@ def pytest_collection_finish():
     gc.freeze()  # Or each full collection walks all of Gradio and torch.
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("kernels") and stand_in.is_active():
+        pytest.skip("the stand-in CUDA runtime runs no kernels")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+    may_skip = item.get_closest_marker("gpu") or (item.get_closest_marker("kernels") and stand_in.is_active())
+    if report.skipped and os.environ.get("CI") and not may_skip:
         report.outcome, report.longrepr = "failed", f"Only GPU tests may skip under CI: {report.longrepr}"
     return report
 

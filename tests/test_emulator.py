@@ -4,12 +4,15 @@ import os
 import signal
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
+from support.machine import LARGE, SMALL
 from support.processes import EMULATE, alive, environment, python, run, script
 from support.waiting import eventually
 
+from gpu_dash.emulator import offload
 from gpu_dash.emulator.scheduler import Refusal, Rules, Scheduler
 from gpu_dash.quota import DAY_S, Quota
 
@@ -91,6 +94,7 @@ def test_arguments_and_the_exit_status_pass_through():
     [
         (["missing.py"], "there is no file missing.py"),
         (["--gpus", "1.5", "app.py"], "--gpus: must be a whole number"),
+        (["--device", "mps", "app.py"], "--device: invalid choice"),
         (["--quota", "soon", "app.py"], "--quota: must be a number of seconds"),
     ],
 )
@@ -98,6 +102,51 @@ def test_a_bad_command_line_names_its_fault(arguments, message):
     status, output = run([*EMULATE, *arguments])
 
     assert status == 2 and message in output
+
+
+def test_gpus_share_the_real_cards_in_turn():
+    rules = Rules(gpus=3, cards=(SMALL.uuid, LARGE.uuid))
+
+    assert [rules.uuid_of(gpu) for gpu in range(3)] == [SMALL.uuid, LARGE.uuid, SMALL.uuid]
+
+
+@pytest.mark.parametrize(
+    ("cards", "visible", "torch", "message"),
+    [
+        (None, "0", None, "NVIDIA's driver cannot be reached"),
+        ([SMALL], "", None, "CUDA_VISIBLE_DEVICES hides all 1"),
+        ([SMALL], "0", "__version__ = '2.9.1+cpu'\nclass version: cuda = None", "2.9.1+cpu is a CPU build"),
+        ([SMALL], "0", "raise OSError('libcudnn.so.9 is missing')", "libcudnn.so.9 is missing"),
+    ],
+)
+def test_device_cuda_is_refused_with_the_cause(machine, cards, visible, torch, message):
+    if cards:
+        machine.has(*cards)
+    if torch:
+        Path("torch.py").write_text(torch)  # It comes before the installed build, whichever that is.
+
+    done = machine.run("emulate", "--device=cuda", script("print('ran')"), CUDA_VISIBLE_DEVICES=visible)
+
+    assert (done.returncode, done.stdout) == (2, "") and message in done.stderr
+
+
+def test_a_folder_that_cannot_hold_packed_weights_is_named(monkeypatch):
+    Path("file").touch()
+    monkeypatch.setenv("ZEROGPU_OFFLOAD_DIR", "file/weights")
+
+    with (
+        pytest.raises(offload.NoFolder, match=r"file/weights \(Not a directory\). Set ZEROGPU_OFFLOAD_DIR"),
+        offload.safe_variables(),
+    ):
+        pass
+
+
+def test_a_client_that_would_still_prune_the_hub_cache_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("ZEROGPU_OFFLOAD_DIR", str(tmp_path))
+    monkeypatch.setattr("spaces.config.Config", SimpleNamespace(renamed_prune_pattern="/hub/*"))
+
+    with pytest.raises(SystemExit, match=r"could delete files in /hub/\*, its renamed_prune_pattern"):
+        offload.check_client()
 
 
 @pytest.mark.parametrize("end", ["interrupt", "terminate", "kill", "kill the app", "crash"])

@@ -13,6 +13,7 @@ RULES = ["--cold-start=0.2", "--gpus=2", "--queue-timeout=2", "--quota=5000", "-
 def test_the_suite_passes_on_the_real_spaces_client(pytestconfig):
     chosen = ["-m", pytestconfig.option.markexpr, "-k", pytestconfig.option.keyword]
     selection = ["-q", "-p", "no:cacheprovider", *chosen, str(ROOT / "tests")]
-    status, output = run([*EMULATE, *RULES, "-m", "pytest", "--", *selection], timeout=1180)
+    device = f"--device={pytestconfig.option.emulate_on}"
+    status, output = run([*EMULATE, device, *RULES, "-m", "pytest", "--", *selection], timeout=1180)
 
     assert status == 0, output

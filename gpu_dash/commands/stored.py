@@ -68,7 +68,7 @@ def _advise(arguments: argparse.Namespace) -> int:
     with shared.history(arguments) as (settings, taken):
         items, notes = advice.report(taken.store, advice.App(settings, places.is_durable(settings)))
     if arguments.emulated:
-        notes.append("These calls ran on the emulator, so their times and memory are not a GPU's.")
+        notes.append("These calls ran on the emulator, so their times and memory are not a Space's.")
     text = "\n\n".join([*(item.as_text() for item in items), *map(printable, notes)])
     data = {"advice": [item.as_json() for item in items], "notes": notes}
     shared.report(arguments, data, text or "The calls so far suggest no change.")

@@ -63,7 +63,7 @@ def _environment(engine: Engine, gpus: list[str]) -> str:
         title, firmness = environment.label(), "Hard limits"
         how = "A call that runs too long is interrupted, then its worker is killed. " + (
             "This CPU stands in for the GPU, so memory is sampled RAM and times are not a GPU's."
-            if environment.is_emulated()
+            if environment.has_pretend_gpu()
             else "The allocator refuses VRAM over a call's cap."
         )
     else:

@@ -1,1 +1,1 @@
-"""A local ZeroGPU: the real `spaces` client, with stand-ins for the GPU and for the scheduler."""
+"""A local ZeroGPU: the real `spaces` client, with a stand-in scheduler and a real or pretend GPU."""

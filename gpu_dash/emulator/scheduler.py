@@ -16,6 +16,7 @@ import psutil
 from ..quota import TIERS, Quota, price
 
 IDLE_WORKER_S = 60.0
+_EXIT_WAIT_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,12 @@ class Rules:
     gpus: int = 2
     queue_timeout_s: float = 60
     max_duration_s: float = 2400
+    cards: tuple[str, ...] = ()
+    """The UUIDs of the real cards. With none, the CPU stands in for them."""
+
+    def uuid_of(self, gpu: int) -> str:
+        """Return the card behind one of the `gpus`. When there are fewer cards, GPUs share them."""
+        return self.cards[gpu % len(self.cards)] if self.cards else f"GPU-emulated-{gpu}"
 
     @property
     def daily_s(self) -> float:
@@ -101,6 +108,9 @@ class Scheduler:
                 return False
             _kill(lease.worker)
             lease.worker = worker
+        if self.rules.cards:
+            self._evict_idle_workers(lease.gpu)
+            time.sleep(self.rules.cold_start_s)  # The unchanged client has no other place to wait.
         return True
 
     def release(self, token: str, failed: bool) -> bool:
@@ -126,6 +136,14 @@ class Scheduler:
         with self._lock:
             return {"held": len(self._held), "waiting": len(self._line), "requests": self._requests}
 
+    def _evict_idle_workers(self, gpu: int | None) -> None:
+        """End the idle workers on a real GPU, since each holds a copy of the weights in its VRAM."""
+        with self._lock:
+            workers = [self._idle.pop(key)[0] for key in list(self._idle) if key[1] == gpu]
+        for worker in workers:
+            _kill(worker)
+        psutil.wait_procs(workers, _EXIT_WAIT_S)
+
     def _end(self, lease: Lease, keep_worker: bool) -> None:
         now = time.monotonic()
         del self._held[lease.token]
@@ -141,6 +159,8 @@ class Scheduler:
             lease = self._line.pop(0)
             taken = {other.gpu for other in self._held.values()}
             free = [gpu for gpu in range(self.rules.gpus) if gpu not in taken]
+            if self.rules.cards:  # An empty GPU comes first, so that no idle worker is evicted needlessly.
+                free.sort(key=[gpu for _, gpu in self._idle].count)
             lease.gpu = next((gpu for gpu in free if (lease.task, gpu) in self._idle), free[0])
             lease.worker, _ = self._idle.pop((lease.task, lease.gpu), (None, 0))
             lease.warm, lease.granted_at = lease.worker is not None, now

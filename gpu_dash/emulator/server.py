@@ -68,7 +68,7 @@ class _Handler(BaseHTTPRequestHandler):
             body = {"left": int(answer.left_s), "wait": int(answer.wait_s) or 1}
             self._reply(HTTPStatus.TOO_MANY_REQUESTS, body, headers | {"X-Approve-Result": answer.reason})
         elif answer.granted.is_set():
-            self._reply(HTTPStatus.OK, _grant(answer), headers)
+            self._reply(HTTPStatus.OK, self._grant(answer), headers)
         else:
             self._queue(answer, headers)
 
@@ -85,7 +85,7 @@ class _Handler(BaseHTTPRequestHandler):
                     break
                 self._event("event: ping")
             else:
-                self._event(f"event: succeeded\ndata: {json.dumps(_grant(lease))}")
+                self._event(f"event: succeeded\ndata: {json.dumps(self._grant(lease))}")
         except ConnectionError:
             scheduler.withdraw(lease)
         else:
@@ -112,11 +112,11 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
 
-
-def _grant(lease: Lease) -> dict[str, object]:
-    return {
-        "idle": lease.warm,
-        "nvidiaIndex": lease.gpu,
-        "nvidiaUUID": f"GPU-emulated-{lease.gpu}",
-        "allowToken": lease.token,
-    }
+    def _grant(self, lease: Lease) -> dict[str, object]:
+        assert lease.gpu is not None
+        return {
+            "idle": lease.warm,
+            "nvidiaIndex": lease.gpu,
+            "nvidiaUUID": self.server.scheduler.rules.uuid_of(lease.gpu),
+            "allowToken": lease.token,
+        }

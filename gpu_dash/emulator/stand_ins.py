@@ -18,7 +18,8 @@ from typing import Any
 _VISITOR_TOKEN = b"emulated." + base64.urlsafe_b64encode(b'{"visitor": "local"}').rstrip(b"=") + b".unsigned"
 
 
-def install(cold_start_s: float) -> None:
+def pretend_gpu(cold_start_s: float) -> None:
+    """Import the client, and replace the parts of it that need a card."""
     config = _load_card_config()
     has_torch = importlib.util.find_spec("torch") is not None
     if has_torch:
@@ -32,7 +33,6 @@ def install(cold_start_s: float) -> None:
     client_torch.init = lambda nvidia_uuid: time.sleep(cold_start_s)
     if has_torch:
         client_torch.move = _move_weights
-    _add_visitor_token()
 
 
 def _import_client_on_cpu_torch() -> None:
@@ -78,7 +78,7 @@ def _load_card_config() -> Any:
     return config
 
 
-def _add_visitor_token() -> None:
+def add_visitor_token() -> None:
     """The proxy names the visitor in a header. A request that brings its own is another visitor."""
     app_class: Any = importlib.import_module("gradio.routes").App
     serve = app_class.__call__

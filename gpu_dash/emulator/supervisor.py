@@ -12,7 +12,8 @@ import time
 
 import psutil
 
-from ..environment import EMULATOR_VARIABLE
+from ..environment import EMULATOR_VARIABLE, REAL_CARD_VARIABLE
+from . import offload
 from .scheduler import Rules, Scheduler
 from .server import Server
 
@@ -32,10 +33,20 @@ if group.strip().isdigit():
 
 def run(rules: Rules, app: list[str]) -> int:
     """Run `app`, the arguments that one would give to Python, and return its exit status."""
+    if not rules.cards:
+        return _supervise(rules, app, {"CUDA_VISIBLE_DEVICES": ""})
+    with offload.safe_variables() as variables:
+        return _supervise(rules, app, variables | {REAL_CARD_VARIABLE: "1"})
+
+
+def _supervise(rules: Rules, app: list[str], device_variables: dict[str, str]) -> int:
     server = Server(Scheduler(rules))
     threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+    device = ", ".join(rules.cards[: rules.gpus or 1]) or "the CPU"
+    cold_start = f"{'extra ' if rules.cards else ''}cold start {rules.cold_start_s:g} s"
+    variables = _environment(rules, server.url) | device_variables
     print(
-        f"* Emulating ZeroGPU on the CPU: GPUs {rules.gpus}, cold start {rules.cold_start_s:g} s, "
+        f"* Emulating ZeroGPU on {device}: GPUs {rules.gpus}, {cold_start}, "
         f"{rules.tier} visitor with {rules.daily_s:,.10g} s of quota",
         file=sys.stderr,
     )
@@ -43,7 +54,7 @@ def run(rules: Rules, app: list[str]) -> int:
     with subprocess.Popen(reaper, stdin=subprocess.PIPE, bufsize=0, start_new_session=True) as lifeline:
         assert lifeline.stdin is not None
         command = [sys.executable, "-m", f"{__package__}.bootstrap", *app]
-        process = subprocess.Popen(command, env=_environment(rules, server.url), start_new_session=True)
+        process = subprocess.Popen(command, env=variables, start_new_session=True)
         lifeline.stdin.write(b"%d" % process.pid)
         status = _wait(process)
     return status if status >= 0 else 128 - status
@@ -51,11 +62,11 @@ def run(rules: Rules, app: list[str]) -> int:
 
 def _environment(rules: Rules, url: str) -> dict[str, str]:
     direct = ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy") or os.environ.get("NO_PROXY")]))
-    inherited = {name: value for name, value in os.environ.items() if name != "SPACES_ZERO_GPU"}
+    dropped = ("SPACES_ZERO_GPU", REAL_CARD_VARIABLE)
+    inherited = {name: value for name, value in os.environ.items() if name not in dropped}
     return inherited | {
         EMULATOR_VARIABLE: str(rules.cold_start_s),
         "SPACES_ZERO_DEVICE_API_URL": url,
-        "CUDA_VISIBLE_DEVICES": "",
         "PYTHONUNBUFFERED": "1",
         "NO_PROXY": direct,
         "no_proxy": direct,

@@ -101,7 +101,7 @@ class Guard:
         terms, tuning = self._terms, self._terms.tuning or _UNTUNED
         precision.set_tensor_cores(tuning.tensor_cores)
         try:
-            if self.context.device_id is None or environment.is_emulated():
+            if self.context.device_id is None or environment.has_pretend_gpu():
                 self._meter = RamMeter(terms.memory_mb if self._isolated else None)
             else:
                 self._meter = CudaMeter(

@@ -29,7 +29,7 @@ def autocast(terms: Terms) -> AbstractContextManager[object]:
     torch: Any = sys.modules.get("torch")
     if not (terms.tuning and terms.tuning.mixed_precision and hasattr(torch, "autocast")):
         return _NOTHING
-    if terms.device == "cpu" or environment.is_emulated():
+    if terms.device == "cpu" or environment.has_pretend_gpu():
         kind, dtype = "cpu", "bfloat16"  # A CPU has few kernels for float16.
     elif terms.tuning.mixed_precision is True:
         is_recent = torch.cuda.get_device_capability(cuda.index_of(terms.device))[0] >= 8
