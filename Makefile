@@ -22,12 +22,17 @@ test: $(VENV)/.dev
 # The GPU tests, with a CUDA build of torch on a stand-in for the CUDA runtime. They need no card.
 STAND_IN := $(CUDA_VENV)/bin/python tests/support/cuda/launch.py
 CUDA_PYTEST := -m pytest -q -p no:cacheprovider
-CUDA_RUNS := test-cuda-one-card test-cuda-two-cards test-cuda-mig
+CUDA_RUNS := test-cuda-zerogpu test-cuda-one-card test-cuda-two-cards test-cuda-mig
 
 .PHONY: $(CUDA_RUNS)
 
 test-cuda: $(CUDA_VENV)/.dev
 	$(MAKE) --jobs 2 --keep-going --output-sync --no-print-directory $(CUDA_RUNS)
+
+# With QUICK=yes, it leaves out the tests that start the most workers and never touch the card.
+test-cuda-zerogpu: $(CUDA_VENV)/.dev
+	$(STAND_IN) -- $(CUDA_PYTEST) tests/test_on_emulator.py --emulate-on cuda -rfP \
+		-m 'not (browser or install)' $(if $(QUICK),-k 'not (test_shapes or test_stress)')
 
 test-cuda-one-card: $(CUDA_VENV)/.dev
 	$(STAND_IN) -- $(CUDA_PYTEST) -m gpu $(ARGS)

@@ -69,6 +69,15 @@ def pytest_runtest_makereport(item):
     return report
 
 
+@pytest.fixture(scope="session", autouse=True)
+def platforms_duration_factor():
+    """The tests expect the factor of ZeroGPU's newest card. On a local card, the client would use 1."""
+    if environment.is_emulated() and not environment.has_pretend_gpu():
+        from spaces.zero.config import get_config
+
+        get_config()["duration_factor"] = 1.5
+
+
 @pytest.fixture(autouse=True)
 def own_settings(tmp_path, monkeypatch):
     """No test sees the demo's settings file, the developer's variables or another test's history."""

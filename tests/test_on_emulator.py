@@ -17,3 +17,4 @@ def test_the_suite_passes_on_the_real_spaces_client(pytestconfig):
     status, output = run([*EMULATE, device, *RULES, "-m", "pytest", "--", *selection], timeout=1180)
 
     assert status == 0, output
+    print(output.splitlines()[-1])  # `pytest -rP` shows how many ran.

@@ -31,6 +31,7 @@ class Scorer:
         return self.scale * self.model(torch.ones(2, device=self.model.weight.device)).item()
 
 
+@pytest.mark.kernels
 def test_a_method_gets_the_weights_on_self_and_its_other_state_as_it_is_now(manager):
     score = zerogpu_decorator(Scorer.score)
     first, second = Scorer(2), Scorer(5)

@@ -20,6 +20,7 @@ def torch():
 
 
 @pytest.mark.parametrize("ours", [True, False])
+@pytest.mark.pretend_gpu
 def test_a_model_on_cuda_computes_what_it_does_on_the_cpu(manager, torch, ours):
     import spaces
 
@@ -40,6 +41,7 @@ def test_a_model_on_cuda_computes_what_it_does_on_the_cpu(manager, torch, ours):
     assert (device, result) == ("cuda:0", expected) and pid != os.getpid()
 
 
+@pytest.mark.kernels
 def test_the_common_ways_of_reaching_the_gpu_work(manager, torch):
     @zerogpu_decorator
     def devices():

@@ -88,7 +88,9 @@ def _usable_cards(parser: argparse.ArgumentParser) -> tuple[str, ...]:
     if not (cards := nvml.visible_cards()):
         parser.error(f"--device cuda needs a card. {inventory.why_none()}")
     if unnamed := [card.device for card in cards if card.uuid is None]:
-        parser.error(f"--device cuda needs each card's UUID, and NVIDIA's driver gives none for {unnamed[0]}.")
+        parser.error(
+            f"--device cuda needs each card's UUID, and NVIDIA's driver gives none for {unnamed[0]}."
+        )
     if (torch := machine.ask_torch()) is None:
         parser.error("--device cuda needs a CUDA build of torch, and torch is not installed.")
     for finding in machine.of_torch(torch, nvml.driver(), cards):
