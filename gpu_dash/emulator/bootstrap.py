@@ -16,7 +16,7 @@ def main(arguments: list[str]) -> None:
     if has_pretend_gpu():
         stand_ins.pretend_gpu(cold_start_s=float(os.environ[EMULATOR_VARIABLE]))
     else:
-        offload.check_client()
+        offload.check_client()  # It imports `spaces`, which cannot hook `launch` if Gradio imports it first.
     stand_ins.add_visitor_token()
     if arguments[0] == "-m":
         sys.argv = arguments[1:]
