@@ -160,7 +160,7 @@ class Guard:
 
     def _limit_memory(self, tag: owners.Tag | None) -> MemoryLimit:
         terms, index = self._terms, self.context.device_id
-        if index is None or environment.is_emulated():
+        if index is None or environment.has_pretend_gpu():
             return RamLimit(terms, self._status, self._isolated)
         if tag is None:
             self.interrupter.call, tag = owners.tagged_call()
