@@ -36,7 +36,7 @@ class Engine:
         self.roster = Roster()
         self.queue_size: int | None = None
         self.reset()
-        lifetime.include(self, has_archive=settings.archive_dir is not None and not settings.disable)
+        lifetime.include(self, keeps_history=not settings.disable)
 
     def reset(self) -> None:
         self._setting_up = threading.Lock()

@@ -28,20 +28,26 @@ _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 _inherited: list[History] = []
 
 
-def include(engine: Engine, has_archive: bool) -> None:
+def include(engine: Engine, keeps_history: bool) -> None:
+    """Have the engine's calls stopped and its history saved at exit and on SIGTERM."""
     _engines.add(engine)
-    if has_archive:
+    if keeps_history:
         sigterm.precede(_on_sigterm)
 
 
-def _stop_calls() -> None:
-    """A daemon thread that is inside torch when the interpreter ends aborts the process."""
+def _cancel_calls() -> list[Call]:
     calls = [call for engine in list(_engines) for call in engine.calls()]
     for call in calls:
         call.cancel("the program is exiting")
+    return calls
+
+
+def _stop_calls() -> None:
+    """Cancel every call and wait for it, as a thread that is inside torch at exit aborts the process."""
     deadline = time.monotonic() + _EXIT_WAIT_S
-    for call in calls:
+    for call in _cancel_calls():
         call.wait_for_release(deadline)
+    _cancel_calls()  # Calls that began during the wait need a record too.
 
 
 @atexit.register

@@ -19,12 +19,16 @@ class _Handler:
         self._first = first
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        is_fatal = self.earlier == signal.SIG_DFL and os.getpid() != 1  # Process 1 ignores it by default.
+        # A handler that the app set later may call this one. The app then decides whether to exit.
+        is_in_charge = signal.getsignal(number) is self
+        # Process 1 ignores the signal by default.
+        is_fatal = is_in_charge and self.earlier == signal.SIG_DFL and os.getpid() != 1
         try:
             # On a thread, as the code that the signal interrupted may hold a lock that it needs.
             first = threading.Thread(target=self._first, args=(is_fatal,), name="gpu-dash-exit", daemon=True)
-            first.start()
-            first.join(_WAIT_S)
+            with contextlib.suppress(RuntimeError):  # No thread can start while the interpreter exits.
+                first.start()
+                first.join(_WAIT_S)
         finally:
             if callable(self.earlier):
                 self.earlier(number, frame)
