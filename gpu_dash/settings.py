@@ -7,7 +7,6 @@ import copy
 import hashlib
 import math
 import os
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import partial
@@ -179,8 +178,8 @@ class Settings:
         ceiling: float | None = getattr(self, f"{priority}_memory_mb")
         return ceiling
 
-    def _oldest_kept(self) -> float:
-        return time.time() - 86_400 * self.retention_days
+    def _retention_s(self) -> float:
+        return 86_400 * self.retention_days
 
     def _most_bytes(self) -> float:
         return self.max_history_mb * 2**20

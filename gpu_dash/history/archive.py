@@ -126,7 +126,7 @@ class Archive:
             elif self._read(segment) is not None:  # One that is newer or damaged is spared.
                 segment.path.unlink(missing_ok=True)
                 yield
-        for crowd in _crowds(kept[::-1], now):
+        for crowd in _crowds(kept[::-1], time.time()):
             yield from self._merge(crowd, store, now)
 
     def _merge(self, crowd: list[Segment], store: Store, now: float) -> Iterator[None]:
@@ -172,7 +172,8 @@ def _joined(batches: list[Batch], now: float) -> Batch:
     calls: dict[str, StoredCall] = {call.id: call for batch in batches for call in batch.calls}
     levels: dict[tuple[object, ...], Level] = {}
     for level in (level for batch in batches for level in batch.levels):
-        if level.is_kept(now):
+        # `now` lags after a jump of the clock. Rows from after the jump age by the system clock.
+        if level.is_kept(now if level.at <= now else time.time()):
             other = levels.get(level[:3], level)
             used = [value for value in (level.used_mb, other.used_mb) if value is not None]
             reserved_mb = max(level.reserved_mb, other.reserved_mb)

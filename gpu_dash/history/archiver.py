@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import random
 import sqlite3
 import threading
@@ -48,6 +49,8 @@ class Archiver:
         self._unstored = unstored
         self._spilled: set[str] = set()
         self._folder_seen = False
+        self._clock_checked = False
+        self._horizon_checked = False
         self._send_at = 0.0
         self._sending = threading.Lock()
         self._closing = threading.Event()
@@ -100,6 +103,7 @@ class Archiver:
             ):  # Later, a missing folder is a lost mount, which must not be papered over.
                 self.folder.mkdir(parents=True, exist_ok=True)
                 self._folder_seen = True
+            self._check_clock()
             self.is_mounted = places.outlasts_restarts(self.folder)
             unstored = self._unstored()
             if fresh := [call for call in unstored if call.id not in self._spilled]:
@@ -108,16 +112,32 @@ class Archiver:
             self._archive.send(self._local.store())
             self.synced_at = began
 
+    def _check_clock(self) -> None:
+        """Tell the clock when the archive was last written. This must come before our first segment."""
+        if not self._clock_checked:
+            clock = self._local.clock
+            times = (segment.until for segment in segments.listed(self.folder))
+            clock.note_earlier(max((at for at in times if at <= math.ceil(clock.started_at)), default=None))
+            self._clock_checked = True
+
+    def _trusted_now(self) -> float:
+        self._check_clock()
+        return self._local.trusted_now(self._settings._retention_s())
+
     def _take_in(self) -> None:
-        steps = self._archive.take_in(self._local.store(), self._settings._oldest_kept())
-        for left in self._gently(steps):
+        store, since = self._local.store(), self._trusted_now() - self._settings._retention_s()
+        if not self._horizon_checked:
+            # A store that is half empty has room for what a wrong clock or stricter settings made it drop.
+            if store.size_bytes() < self._settings._most_bytes() / 2:
+                store.lower_horizon(since)
+            self._horizon_checked = True
+        for left in self._gently(self._archive.take_in(store, since)):
             self.left_to_restore = left
 
     def _tidy(self) -> None:
-        settings = self._settings
-        steps = self._archive.tidy(
-            self._local.store(), settings._oldest_kept(), settings._most_bytes(), time.time()
-        )
+        settings, now = self._settings, self._trusted_now()
+        before = now - settings._retention_s()
+        steps = self._archive.tidy(self._local.store(), before, settings._most_bytes(), now)
         for _ in self._gently(steps):
             pass
 

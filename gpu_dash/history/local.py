@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 from . import schema
+from .clock import clock_for
 from .store import Store
 
 RETRY_S = 10.0
@@ -21,6 +22,7 @@ log = logging.getLogger("gpu_dash")
 class Local:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.clock = clock_for(path)
         self.on_disk = False
         self.problem: str | None = None
         """Why history is not reaching the disk right now."""
@@ -40,6 +42,11 @@ class Local:
                 self._retry_at = time.monotonic() + RETRY_S
                 self._store = self._open(self._store)
             return self._store
+
+    def trusted_now(self, retention_s: float) -> float:
+        """Return the time from which the age of history is counted."""
+        self.clock.note_earlier(self.store().newest_before(self.clock.started_at))
+        return self.clock.now(retention_s)
 
     def close(self) -> None:
         with self._lock:

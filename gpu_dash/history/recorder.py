@@ -124,7 +124,11 @@ class History:
 
     def save(self) -> None:
         """Write the store and the archive now. This waits for both disks."""
-        if self._thread is not None and not self._closing.is_set():
+        if self._thread is None:
+            return
+        if self._closing.is_set():
+            self._thread.join()  # It saves as it ends.
+        else:
             self._save()
 
     def close(self, wait_s: float = 5) -> None:
@@ -225,7 +229,9 @@ class History:
         most_bytes = self._settings._most_bytes()
         if not self.local.on_disk:
             most_bytes = min(most_bytes, _MOST_BYTES_IN_MEMORY)
-        store.prune(self._settings._oldest_kept(), most_bytes, time.time())
+        retention_s = self._settings._retention_s()
+        now = self.local.trusted_now(retention_s)
+        store.prune(now - retention_s, most_bytes, now)
 
     def _attempt(self, action: Callable[[Store], None]) -> bool:
         try:

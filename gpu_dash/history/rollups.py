@@ -7,7 +7,7 @@ import math
 import re
 import struct
 from collections.abc import Iterable, Sequence
-from typing import get_args
+from typing import Any, get_args
 
 from ..records import OUTCOMES, Source
 from .rows import KEPT_S, StoredCall, slots
@@ -114,6 +114,16 @@ def tallies(calls: Iterable[StoredCall], now: float) -> dict[tuple[int, int, str
         for width, at in slots(group[0].started_at, now):
             totals[width, at, function].merge(tally)
     return totals
+
+
+def failures(calls: Iterable[StoredCall], now: float) -> list[tuple[Any, ...]]:
+    """Return the rows of the `failures` table for these calls."""
+    groups: dict[tuple[Any, ...], tuple[int, float, str]] = {}
+    for call in sorted((call for call in calls if call.outcome != "ok"), key=lambda call: call.started_at):
+        cause = call.function, call.outcome, call.error_type or "", place_of(call)
+        for slot in slots(call.started_at, now):
+            groups[slot + cause] = groups.get(slot + cause, (0,))[0] + 1, call.started_at, call.id
+    return [key + last for key, last in groups.items()]
 
 
 def place_of(call: StoredCall) -> str:

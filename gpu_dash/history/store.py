@@ -19,7 +19,7 @@ from typing import Any
 from . import rollups, schema
 from .gates import Gate
 from .rollups import Tally
-from .rows import DAY_S, KEPT_S, Batch, Level, StoredCall, slots
+from .rows import DAY_S, KEPT_S, Batch, Level, StoredCall
 
 _MOST_VALUES = 32_766 if sqlite3.sqlite_version_info >= (3, 32) else 999
 _ROWS_AT_ONCE = 200
@@ -149,6 +149,17 @@ class Store:
         """Calls up to this time have been dropped. Their slots may still count them."""
         return float(self.query("SELECT max(at) FROM horizon")[0][0] or 0)
 
+    def newest_before(self, at: float) -> float | None:
+        """Return the time of the last call, start or device sample before `at`, if there is one."""
+        (times,) = self.query(
+            "SELECT (SELECT max(started_at) FROM calls WHERE started_at < :at),"
+            " (SELECT max(at) FROM starts WHERE at < :at),"
+            " (SELECT max(at) FROM levels WHERE width = :width AND at < :at - :width)",
+            at=at,
+            width=min(KEPT_S),
+        )
+        return max((found for found in times if found is not None), default=None)
+
     # Writing
 
     def add(self, batch: Batch, archived: bool = False, is_new: bool = True) -> None:
@@ -163,7 +174,7 @@ class Store:
                 self._insert("INSERT INTO calls", [*calls.values()], last=int(archived))
                 self.taken_in += len(calls) * archived
                 self._add_tallies(rollups.tallies(calls.values(), now))
-                self._add_failures([call for call in calls.values() if call.outcome != "ok"], now)
+                self._add_failures(rollups.failures(calls.values(), now))
             levels = [
                 level for level in batch.levels if level.at + level.width > horizon and level.is_kept(now)
             ]
@@ -194,13 +205,26 @@ class Store:
             tallies[width, at, function].merge(Tally.unpack(*map(bytes.fromhex, packed)))
         self._insert("REPLACE INTO tallies", [(*key, *tally.pack()) for key, tally in tallies.items()])
 
-    def _add_failures(self, calls: list[StoredCall], now: float) -> None:
-        groups: dict[tuple[Any, ...], tuple[int, float, str]] = {}
-        for call in sorted(calls, key=lambda call: call.started_at):
-            cause = call.function, call.outcome, call.error_type or "", rollups.place_of(call)
-            for slot in slots(call.started_at, now):
-                groups[slot + cause] = groups.get(slot + cause, (0,))[0] + 1, call.started_at, call.id
-        self._insert("INSERT INTO failures", [key + last for key, last in groups.items()], _MORE_FAILURES)
+    def _add_failures(self, rows: Sequence[Sequence[Any]]) -> None:
+        self._insert("INSERT INTO failures", rows, _MORE_FAILURES)
+
+    def lower_horizon(self, to: float) -> None:
+        """Let dropped calls that are later than `to` be taken in again, and have every segment read anew."""
+        now = time.time()
+        with self._using(writes=True) as database:
+            if (horizon := self.horizon()) <= max(0, to):
+                return
+            # Slots that still count dropped calls would count them twice, so they are summed up again.
+            for table in ("tallies", "failures"):
+                database.execute(f"DELETE FROM {table} WHERE at <= ?", (horizon,))
+            page = self.calls_after(0, "", _MOVED_AT_ONCE)
+            while page and page[0].started_at < horizon + max(KEPT_S):
+                tallies = rollups.tallies(page, now)
+                self._add_tallies({key: tally for key, tally in tallies.items() if key[1] <= horizon})
+                self._add_failures([row for row in rollups.failures(page, now) if row[1] <= horizon])
+                page = self.calls_after(page[-1].started_at, page[-1].id, _MOVED_AT_ONCE)
+            database.execute("UPDATE horizon SET at = ?", (max(0, to),))
+            database.execute("DELETE FROM segments")
 
     def move_into(self, target: Store) -> None:
         """This store is of no more use afterwards."""
@@ -210,25 +234,32 @@ class Store:
             self.mark_archived(batch)
 
     def prune(self, before: float, most_bytes: float, now: float) -> None:
-        """Drop what is older than `before`, and then the oldest calls until the store fits."""
+        """Drop what is older than `before`, and then the oldest calls until the store fits.
+
+        `now` lags after a jump of the clock. Rows from after the jump age by the system clock.
+        """
         while self._drop_oldest(before, _DROPPED_AT_ONCE):
             pass
         self._drop_slots(before, now)
         while self.size_bytes() > most_bytes:
             ((calls,),) = self.query("SELECT count(*) FROM calls")
-            if not self._drop_oldest(now, min(_DROPPED_AT_ONCE, 1 + calls // 10)):
+            if not self._drop_oldest(time.time(), min(_DROPPED_AT_ONCE, 1 + calls // 10)):
                 break
             self._drop_slots(before, now)
 
     def _drop_slots(self, before: float, now: float) -> None:
-        before = max(before, min(now, self.horizon()))
+        system_now = time.time()
+        if (horizon := self.horizon()) <= system_now:  # A later one was set under a wrong clock.
+            before = max(before, horizon)
         with self._using(writes=True) as database:
             database.execute("DELETE FROM starts WHERE at < ?", (before,))
             for table, (width, kept_s) in itertools.product(
                 ("tallies", "failures", "levels"), KEPT_S.items()
             ):
-                until = max(before, now - kept_s) - width
-                database.execute(f"DELETE FROM {table} WHERE width = ? AND at < ?", (width, until))
+                delete = f"DELETE FROM {table} WHERE width = ? AND at < ?"
+                database.execute(delete, (width, max(before, now - kept_s) - width))
+                if (until := system_now - kept_s - width) > now:
+                    database.execute(f"{delete} AND at > ?", (width, until, now))
 
     def _drop_oldest(self, before: float, most: int) -> bool:
         oldest = "SELECT started_at FROM calls WHERE started_at < :before ORDER BY 1 LIMIT :most"
