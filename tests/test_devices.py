@@ -1,8 +1,9 @@
 import json
+import subprocess
 
 import pytest
 from support.machine import Gpu
-from support.processes import python
+from support.processes import ROOT, python
 
 from gpu_dash import environment
 from gpu_dash.devices import cgroups
@@ -175,3 +176,31 @@ def test_the_containers_limit_is_read_and_page_cache_counts_as_free(tmp_path, me
         path.write_text(f"{text}\n")
 
     assert [(group.limit, group.free()) for group in cgroups.limited(tmp_path)] == [(4 * GB, 3 * GB)]
+
+
+@pytest.mark.parametrize(
+    ("function", "lost"),
+    [
+        ("nvmlDeviceGetComputeRunningProcesses_v3", {"processes": []}),
+        ("nvmlDeviceGetTemperature", {"celsius": None}),
+        ("nvmlDeviceGetPowerUsage", {"watts": None}),
+        ("nvmlDeviceGetUtilizationRates", {"busy_percent": None}),
+        ("nvmlDeviceGetCudaComputeCapability", {"capability": None}),
+        ("nvmlDeviceGetName", {"name": "GPU"}),
+    ],
+)
+def test_a_function_that_the_driver_lacks_costs_one_field(machine, tmp_path, function, lost):
+    machine.has(Gpu("GPU-aaaa-1111", "Small", 8192, 1024, sensors=2, pid=4_000_000, process_mb=500))
+    (older := tmp_path / "older").mkdir()
+    build = ["cc", "-shared", "-fPIC", f"-D{function}=absent", "-o", older / "libnvidia-ml.so.1"]
+    subprocess.run([*build, ROOT / "tests/support/nvml.c"], check=True)
+    read = """
+        import json
+        from gpu_dash.devices import nvml
+        print(json.dumps(vars(nvml.visible_cards()[0])))
+    """
+    whole = json.loads(python(read))
+
+    assert json.loads(python(read, LD_LIBRARY_PATH=str(older))) == whole | lost != whole
+    done = machine.run("run", "--memory-mb", 100, "--", "echo", "ran", LD_LIBRARY_PATH=str(older))
+    assert (done.returncode, done.stdout) == (0, "ran\n")

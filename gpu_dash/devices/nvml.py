@@ -37,10 +37,11 @@ def _load() -> tuple[Any, str | None]:
 
 
 def _ask(query: str, *args: object) -> Any:
+    """Return the binding's answer, or `None` if it gives none."""
     nvml = _load()[0]
     try:
         answer = getattr(nvml, query)(*args)
-    except (nvml.NVMLError, UnicodeError, AttributeError):
+    except Exception:  # Not only NVMLError: a missing function can raise NVMLLibraryMismatchError.
         return None
     return answer.decode(errors="replace") if isinstance(answer, bytes) else answer
 
