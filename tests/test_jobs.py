@@ -204,6 +204,70 @@ def test_an_idle_card_is_held_for_the_next_job(machine):
     eventually(lambda: machine.run(*ask).returncode == 0)
 
 
+def drop_executable(name, content):
+    (FOLDER / name).write_bytes(content)
+    (FOLDER / name).chmod(0o755)
+
+
+def test_scripts_with_windows_line_ends_run_and_are_kept_as_they_were(machine):
+    machine.has(SMALL)
+    shell = b"# gpu-dash: memory_mb=9\r\nif true; then\r\n  echo ran\r\nfi\r\n"
+    files = {
+        "plain.sh": shell,
+        "strict": b"#!/usr/bin/env bash\r\nset -e\r\n" + shell,
+        "train.py": b"#!/usr/bin/env python3\r\n# gpu-dash: memory_mb=9\r\nprint('ran')\r\n",
+    }
+    for name, content in files.items():
+        drop_executable(name, content)
+
+    assert machine.run("jobs", FOLDER, "--once").returncode == 0
+    assert {name: (FOLDER / "done" / name).read_bytes() for name in shelf("done")} == files
+    assert all(b"\nran\n" in (FOLDER / f"done/{name}.log").read_bytes() for name in files)
+
+
+def test_scripts_with_the_longest_names_run_under_shorter_ones(machine):
+    machine.has(SMALL)
+    long_names = ["a" * 252 + ".sh", "a" * 251 + "b.sh", "é" * 126 + ".sh", "a." + "x" * 253]
+    for number, name in enumerate(long_names):
+        body = f"#!/bin/sh\n# gpu-dash: memory_mb=9\necho {number} card >> ran\ntouch $0.out\n"
+        drop_executable(name, body.encode())
+
+    assert machine.run("jobs", FOLDER, "--once").returncode == 0
+    assert sorted(names()) == list("0123") and not os.listdir(FOLDER / "running")
+    assert len(list(FOLDER.glob("done/*.log"))) == len(list(FOLDER.glob("done/*.files/*.out"))) == 4
+    records = map(json.loads, machine.run("export", "--format=jsonl").stdout.splitlines())
+    assert {record["function"] for record in records} == {f"job: {name}" for name in long_names}
+
+
+def test_a_file_with_the_name_of_a_folder_of_ours_is_renamed_and_misfiles_no_job(machine):
+    machine.has(SMALL)
+    drop("good.sh")
+    for name in ("done", "running"):
+        drop_executable(name, f"#!/bin/sh\n# gpu-dash: priority=low\necho {name} card >> ran\n".encode())
+    (FOLDER / "failed").write_text("notes")
+    done = machine.run("jobs", FOLDER, "--once")
+
+    assert done.returncode == 0 and "done is renamed to done.2" in done.stderr
+    assert shelf("done") == ["done.2", "good.sh", "running.2"]
+    assert sorted(names()) == ["done", "good", "running"] and (FOLDER / "failed.2").read_text() == "notes"
+
+
+def test_a_script_that_cannot_be_moved_or_started_is_refused_alone(machine):
+    machine.has(SMALL)
+    deep = FOLDER.absolute()
+    while len(str(deep)) < 3700:
+        deep /= "d" * 100
+    deep.mkdir(parents=True)
+    (unmovable := deep / ("a" * 200 + ".sh")).write_text("true")  # Its path in running/ is too long.
+    (deep / "binary").write_bytes(b"#!/bin/\0sh\n")
+    (deep / "good.sh").write_text("true")
+    done = machine.run("jobs", deep, "--once")
+
+    assert done.returncode == 1 and done.stderr.count("cannot be moved to running/: File name too long") == 1
+    assert unmovable.exists() and (deep / "done/good.sh").exists() and not os.listdir(deep / "running")
+    assert "could not be started: embedded null byte" in (deep / "failed/binary.log").read_text()
+
+
 def test_it_says_what_keeps_it_from_starting(machine):
     drop("job.sh")
     assert "There is no GPU here" in machine.run("jobs", FOLDER).stderr

@@ -22,7 +22,7 @@ _STOP_GRACE_S = 5.0
 _REAPER = """
 import os, signal, sys
 group = sys.stdin.read()
-if group.strip().isdigit():
+if group.strip().isdigit() and int(group) > 1:
     try:
         os.killpg(int(group), signal.SIGKILL)
     except ProcessLookupError:
@@ -39,13 +39,17 @@ def run(rules: Rules, app: list[str]) -> int:
         f"{rules.tier} visitor with {rules.daily_s:,.10g} s of quota",
         file=sys.stderr,
     )
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it were ignored, the kernel would reap the app.
     reaper = [sys.executable, "-I", "-S", "-c", _REAPER]
     with subprocess.Popen(reaper, stdin=subprocess.PIPE, bufsize=0, start_new_session=True) as lifeline:
         assert lifeline.stdin is not None
         command = [sys.executable, "-m", f"{__package__}.bootstrap", *app]
         process = subprocess.Popen(command, env=_environment(rules, server.url), start_new_session=True)
         lifeline.stdin.write(b"%d" % process.pid)
-        status = _wait(process)
+        _wait(process)
+        with contextlib.suppress(BrokenPipeError):
+            lifeline.stdin.write(b" ended")  # The reaper must not signal the id once it is free.
+        status = process.wait()
     return status if status >= 0 else 128 - status
 
 
@@ -62,29 +66,40 @@ def _environment(rules: Rules, url: str) -> dict[str, str]:
     }
 
 
-def _wait(process: subprocess.Popen[bytes]) -> int:
-    """Pass signals on, give the app a moment to act on them, and then kill all that it started."""
+def _wait(process: subprocess.Popen[bytes]) -> None:
+    """Pass signals on, give the app a moment to act on them, and then kill all that it started.
+
+    The app is left unreaped, so that its id cannot pass to another process before the last signal.
+    """
+    app = psutil.Process(process.pid)
     signalled_at: list[float] = []
 
     def pass_on(number: int, _frame: object) -> None:
         signalled_at.append(time.monotonic())
-        process.send_signal(number)
+        if process.returncode is None:
+            with contextlib.suppress(psutil.Error):
+                app.send_signal(number)
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, pass_on)
-    app = psutil.Process(process.pid)
     family: set[psutil.Process] = set()
-    while process.poll() is None and not (
-        signalled_at and time.monotonic() > signalled_at[0] + _STOP_GRACE_S
-    ):
+    while not (signalled_at and time.monotonic() > signalled_at[0] + _STOP_GRACE_S):
         # Noted as it goes, as some may leave the group, and orphans cannot be traced.
         with contextlib.suppress(psutil.Error):
             family = {member for member in family if member.is_running()} | set(app.children(recursive=True))
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(0.5)
+        if _exits_soon(process.pid):
+            break
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     for member in family:
         with contextlib.suppress(psutil.Error):
             member.kill()
-    return process.wait()
+
+
+def _exits_soon(pid: int) -> bool:
+    """Tell whether this child exits within half a second, without reaping it."""
+    for _ in range(10):
+        if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT | os.WNOHANG) is not None:
+            return True
+        time.sleep(0.05)
+    return False

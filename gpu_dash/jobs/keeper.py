@@ -20,6 +20,7 @@ from ..devices import nvml
 from ..history import Store, StoredCall
 from ..history.rows import Batch
 from ..records import JOB_PREFIX, CallRecord, Outcome, Priority
+from ..runners.signalling import signal_group, wait_for_exit
 from ..sharing.claims import Process
 from . import scripts
 from .shelves import DONE, FAILED, Shelved
@@ -50,6 +51,7 @@ def main() -> None:
     stops: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda number, _: stops.append(number))
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it were ignored, the kernel would reap the script.
     if not (text := sys.stdin.read()):
         return  # The runner died before it had noted us, and its successor will fail the job.
     orders = Orders(*json.loads(text))
@@ -57,7 +59,7 @@ def main() -> None:
     job.say(f"Started on {orders.device}, {os.environ['CUDA_VISIBLE_DEVICES']}.")
     try:
         end = _run(job, orders.time_limit or math.inf, stops)
-    except OSError as error:
+    except (OSError, ValueError) as error:
         end = _End("error", type(error).__name__, f"It could not be started: {error}.")
     run_s = time.monotonic() - began
     try:
@@ -72,7 +74,7 @@ def _run(job: Shelved, limit_s: float, stops: list[int]) -> _End:
         return _End("cancelled", "CallCancelled", "It was stopped by a signal.")
     with job.log.open("ab") as log:
         process = subprocess.Popen(
-            scripts.command_for(job.script) or [str(job.script)],
+            _command(job),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -80,26 +82,39 @@ def _run(job: Shelved, limit_s: float, stops: list[int]) -> _End:
             start_new_session=True,
         )
     deadline, script, peak_mb = time.monotonic() + limit_s, Process.of(process.pid), 0.0
+    has_ended = False
     try:
         with contextlib.suppress(OSError):
             if (note := job.note()) is not None:
                 job.write_note(note._replace(script=script))
         while not stops and (left_s := deadline - time.monotonic()) > 0:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                return _ended(process.wait(min(_LOOK_EVERY_S, left_s)))._replace(peak_mb=peak_mb or None)
+            if has_ended := wait_for_exit(process.pid, min(_LOOK_EVERY_S, left_s)):
+                break
             peak_mb = max([peak_mb, *map(script.used_mb, nvml.visible_cards())])
-        signal_group(process.pid, signal.SIGTERM)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(GRACE_S)
+        if not has_ended:
+            signal_group(process.pid, signal.SIGTERM)
+            wait_for_exit(process.pid, GRACE_S)
     finally:
         signal_group(process.pid, signal.SIGKILL)  # What it leaves running would keep the card.
-        process.wait()
+        status = process.wait()
+    if has_ended:
+        return _ended(status)._replace(peak_mb=peak_mb or None)
     if stops:
         return _End("cancelled", "CallCancelled", "It was stopped by a signal.", peak_mb or None)
     why = (
         f"It ran past its {limit_s:g} s time limit and was stopped. Raise it with time_limit=… in its header."
     )
     return _End("time_limit", "TimeLimitExceeded", why, peak_mb or None)
+
+
+def _command(job: Shelved) -> list[str]:
+    """Return the job's command. A shell cannot read Windows line ends, so it gets a copy without them."""
+    *interpreter, script = scripts.command_for(job.script) or [str(job.script)]
+    if scripts.is_shell(interpreter) and scripts.has_crlf(job.script):
+        job.unix_copy.write_bytes(job.script.read_bytes().replace(b"\r\n", b"\n"))
+        job.say("It has Windows line ends (CRLF), so a copy with Unix line ends is run.")
+        script = str(job.unix_copy)
+    return [*interpreter, script]
 
 
 def _ended(status: int) -> _End:
@@ -110,11 +125,6 @@ def _ended(status: int) -> _End:
         if status
         else _End("ok", None, "Done.")
     )
-
-
-def signal_group(group: int, number: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(group, number)
 
 
 def _record(orders: Orders, end: _End, run_s: float) -> None:

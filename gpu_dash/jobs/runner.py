@@ -20,15 +20,18 @@ from ..admission import Request
 from ..devices.base import Reading
 from ..history import places
 from ..records import PRIORITIES
+from ..runners.signalling import signal_group
 from ..settings import Settings
 from ..sharing.cards import Cards, environment_for
 from ..sharing.claims import Claim, Process
 from . import keeper, scripts
 from .scripts import Header, Inbox
-from .shelves import DONE, FAILED, RUNNING, Note, Shelved
+from .shelves import DONE, FAILED, RUNNING, Note, Shelved, make_shelves
 
 _LEAST_MB = 1024
 """Must be free for a job that does not say what it needs."""
+_RETRY_S = 60
+"""How long a script that could not be moved is left alone."""
 _KEEPER = f"""import sys
 sys.path[:] = [*filter(None, sys.path), {str(Path(__file__).parents[2])!r}]
 from {keeper.__name__} import main
@@ -57,8 +60,9 @@ class Runner:
         self.inbox = Inbox(folder)
         self.running: list[_Running] = []
         self.waiting: dict[Path, float] = {}
-        """Since when each has."""
+        """When each script began to wait."""
         self.failed = 0
+        self._retry_at: dict[Path, float] = {}
         self._folder, self._cards, self._settings, self._hold_s, self._say = (
             folder,
             cards,
@@ -70,6 +74,7 @@ class Runner:
 
     def take_over(self) -> None:
         """Go on with what an earlier runner left."""
+        self._make_shelves()
         for job in Shelved.running(self._folder):
             if (note := job.note()) is None or not note.keeper.alive():
                 self._bury(job)
@@ -98,8 +103,11 @@ class Runner:
                     self._cards.claims.add(self._hold(device))
 
     def start_what_fits(self) -> None:
-        headers = {path: header for path in self.inbox.ready() if (header := self._read(path)) is not None}
         known, now = self.waiting, time.monotonic()
+        self._make_shelves()
+        self._retry_at = {path: at for path, at in self._retry_at.items() if at > now}
+        ready = [path for path in self.inbox.ready() if path not in self._retry_at]
+        headers = {path: header for path in ready if (header := self._read(path)) is not None}
         self.waiting = {path: known.get(path, now) for path in headers}
         if not headers:
             return
@@ -125,6 +133,22 @@ class Runner:
             if (process := run.note.keeper.alive()) is not None:
                 with contextlib.suppress(psutil.Error):
                     process.terminate()
+
+    def _make_shelves(self) -> None:
+        for name, new_name in make_shelves(self._folder).items():
+            self._say(f"{name} is renamed to {new_name}, as the folder {name}/ needs its name.")
+
+    def _take(self, path: Path) -> Shelved | None:
+        """Move a script to `running/`. One that cannot be moved stays, and holds up no other."""
+        try:
+            return Shelved.take(path)
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            self._retry_at[path] = time.monotonic() + _RETRY_S
+            self.failed += 1
+            self._say(f"{path.name} is left, as it cannot be moved to {RUNNING}/: {error.strerror}.")
+            return None
 
     def _request(self, name: str, memory_mb: float | None) -> Request:
         devices = tuple(self._cards.readings)
@@ -152,17 +176,13 @@ class Runner:
         except (ValueError, OSError) as error:
             problem = f"It was not run: {str(error).removesuffix('.')}"
             problem += "" if problem.endswith("?") else "."
-        with contextlib.suppress(FileNotFoundError):
-            self._fail(Shelved.take(path), problem)
+        if (job := self._take(path)) is not None:
+            self._fail(job, problem)
         return None
 
     def _start(self, path: Path, header: Header, request: Request, waited_s: float) -> bool:
         card = self._cards.readings[request.granted or ""]
-        try:
-            if not self.inbox.is_unchanged(path):
-                return False
-            job = Shelved.take(path)
-        except FileNotFoundError:
+        if not self.inbox.is_unchanged(path) or (job := self._take(path)) is None:
             return False
         settings = self._settings
         store = None if settings.disable else str(places.of(settings, emulated=False)[0])
@@ -216,7 +236,7 @@ class Runner:
         """Its keeper has ended."""
         if (shelf := job.shelf()) == RUNNING:
             if (note := job.note()) is not None and note.script is not None and note.script.alive():
-                keeper.signal_group(note.script.pid, signal.SIGKILL)
+                signal_group(note.script.pid, signal.SIGKILL)
             self._fail(job, _INTERRUPTED)
         else:
             self.failed += shelf != DONE

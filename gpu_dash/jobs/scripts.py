@@ -25,6 +25,7 @@ _HEAD_BYTES = 8192
 _HEADER = re.compile(r"\s*#+\s*gpu[-_ ]?dash(?:\s*:|\s(?=[\w\s-]*?\w\s*=))([^#]*)", re.IGNORECASE)
 _PAIR = re.compile(r"""([\w-]+)\s*=\s*(.*?)[\s,;]*(?=\s[\w-]+\s*=|[,;]\s*[\w-]+\s*=|$)[\s,;]*""")
 _UNFINISHED = ("~", ".tmp", ".part", ".partial", ".swp", ".crdownload")
+_SHELLS = ("sh", "ash", "bash", "dash", "ksh", "zsh")
 _READERS: dict[str, Callable[[Any], Any]] = {
     "memory_mb": quantities.megabytes,
     "priority": lambda value: options.priority(value.lower()),
@@ -64,10 +65,22 @@ def command_for(path: Path) -> list[str] | None:
     with contextlib.suppress(OSError), path.open("rb") as file:
         first = file.readline(256)
     if first.startswith(b"#!") and os.access(path, os.X_OK):
-        return [str(path)]
+        # The kernel would take the CR of a Windows line end for a part of the interpreter's name.
+        return [*os.fsdecode(first[2:]).split(), str(path)] if first.endswith(b"\r\n") else [str(path)]
     if runner := {".py": sys.executable, ".sh": shutil.which("bash") or "sh"}.get(path.suffix.lower()):
         return [runner, str(path)]
     return [*os.fsdecode(first[2:]).split(), str(path)] if first.startswith(b"#!") else None
+
+
+def is_shell(interpreter: list[str]) -> bool:
+    """Tell whether these words of a command, such as `env bash -e`, start a shell."""
+    return any(os.path.basename(word) in _SHELLS for word in interpreter)
+
+
+def has_crlf(path: Path) -> bool:
+    """Tell whether the file's first line has a Windows line end."""
+    with path.open("rb") as file:
+        return file.readline().endswith(b"\r\n")
 
 
 class _Seen(NamedTuple):

@@ -14,6 +14,7 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
+from . import signalling
 from .channel import Channel
 
 IDLE_S = 60.0
@@ -31,6 +32,8 @@ class Fork:
         self.idle_since = time.monotonic()
         self._parent = os.getpid()
         self._status: int | None = None
+        self._may_signal = True
+        self._signalling = threading.RLock()  # A finalizer can call `kill` on a thread that holds it.
         with _forking:  # Or a sibling would inherit this child's ends, and keep them open.
             ours, theirs = socket.socketpair()
             lifeline, their_lifeline = socket.socketpair()
@@ -55,12 +58,18 @@ class Fork:
 
     def is_usable(self) -> bool:
         fresh = time.monotonic() - self.idle_since < IDLE_S
-        return fresh and self._status is None and self._parent == os.getpid()
+        return fresh and self._may_signal and self._parent == os.getpid()
 
     def kill(self) -> None:
-        if self._status is None and self._parent == os.getpid():
-            with contextlib.suppress(OSError):
-                os.kill(self.pid, signal.SIGKILL)
+        """Kill the worker and the programs that it started, unless it has been reaped."""
+        if self._parent != os.getpid():
+            return
+        with self._signalling, contextlib.suppress(ChildProcessError):
+            if self._may_signal:
+                signalling.has_exited(self.pid)  # It raises if the app has reaped the worker itself.
+                signalling.signal_group(self.pid, signal.SIGKILL)
+                if not signalling.has_exited(self.pid):  # A new worker does not lead a group yet.
+                    signalling.signal_process(self.pid, signal.SIGKILL)
 
     def kill_and_wait(self) -> str:
         """Return how it ended, in words."""
@@ -72,12 +81,15 @@ class Fork:
         return f"was ended by signal {-code} ({signal.strsignal(-code)})"
 
     def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            signalling.wait_for_exit(self.pid)
+        with self._signalling:
+            self.kill()
+            self._may_signal = False
         try:
             self._status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
         except ChildProcessError:  # The app reaps all its children itself.
             self._status = 0
-        with contextlib.suppress(OSError):
-            os.killpg(self.pid, signal.SIGKILL)  # The programs that it started.
         with self._channel.closing():
             _close(self._channel.socket, self._lifeline)
 
@@ -100,7 +112,7 @@ def _live(serve: Callable[[Channel], object], channel: Channel, lifeline: socket
         poller.register(lifeline, select.POLLIN)
         while not poller.poll(1000 * _SAFE_MARGIN_S) and channel.waited_s() < IDLE_S + _SAFE_MARGIN_S:
             pass
-        os.killpg(0, signal.SIGKILL)
+        signalling.signal_group(os.getpid(), signal.SIGKILL)
     except BaseException:
         traceback.print_exc()
     finally:
