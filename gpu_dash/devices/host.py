@@ -37,6 +37,10 @@ class _Process:
                 self._latest = now, psutil.Process().memory_info().rss / MB, None
         return self._latest
 
+    def expire(self) -> None:
+        """Have the next `read` take a new reading."""
+        self._latest = (0, *self._latest[1:])
+
 
 _process = _Process()
 
@@ -67,6 +71,7 @@ def trim() -> None:
     """
     if (malloc_trim := _malloc_trim()) is not None:
         malloc_trim(0)
+        _process.expire()
 
 
 @functools.cache

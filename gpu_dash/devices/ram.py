@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import time
 
 from . import host
 from .base import MB
@@ -19,6 +20,8 @@ if sys.platform != "win32":
 FASTEST_MB_PER_S = 4000
 """About as fast as a process can touch new pages."""
 _TRIM_ABOVE_MB = 8
+_TRIM_SHARE = 0.02
+"""The share of the time that may go on trimming when there is no sign of freed pages."""
 _UNTOUCHED_MB = 256 + 48 * (os.cpu_count() or 1)
 """The kernel counts address space, which thread stacks and BLAS buffers take and barely touch."""
 
@@ -28,6 +31,22 @@ class _Ledger:
         self.lock = threading.Lock()
         self.meters: list[RamMeter] = []
         self.last_mb = 0.0
+        self.trim_at = 0.0
+        """When the next trim before a call is due, on the monotonic clock."""
+        self._trimmed_mb = 0.0
+        self._last_trim_s = 0.0
+
+    def trim_if_due(self) -> None:
+        """Give back the pages that were freed between calls, which the next call would reuse unseen."""
+        if self.meters:
+            return
+        if time.monotonic() >= self.trim_at or host.process_mb() > self._trimmed_mb + _TRIM_ABOVE_MB:
+            began = time.thread_time()
+            host.trim()
+            took_s = time.thread_time() - began
+            # A trim that frees much is slow only once, so the quicker of the last two sets the pace.
+            self.trim_at = time.monotonic() + min(took_s, self._last_trim_s) / _TRIM_SHARE
+            self._trimmed_mb, self._last_trim_s = host.process_mb(), took_s
 
     def update(self) -> None:
         now_mb = host.process_mb()
@@ -56,6 +75,7 @@ class RamMeter:
     total_mb: float | None = None
 
     def __init__(self, hard_limit_mb: float | None = None) -> None:
+        _ledger.trim_if_due()
         self._outer_bound = None if hard_limit_mb is None else _bound_data(hard_limit_mb)
         self.used_mb: float | None = None
         self.peak_mb: float | None = None
@@ -81,6 +101,7 @@ class RamMeter:
             resource.setrlimit(resource.RLIMIT_DATA, self._outer_bound)
         if (self.used_mb or 0) > _TRIM_ABOVE_MB:
             host.trim()
+            self._ledger.trim_at = 0  # Its result may be freed before the next call.
         with self._ledger.lock:
             self._ledger.meters.remove(self)
 

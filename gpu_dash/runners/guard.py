@@ -145,6 +145,11 @@ class Guard:
             except Exception:
                 log.exception("The memory cap of %s could not be lifted.", self._terms.name)
 
+    def take_value(self) -> Any:
+        """Hand over the result. The watchdog keeps this guard a little longer, and must not keep that too."""
+        value, self.value = self.value, None
+        return value
+
     def take_error(self) -> BaseException | None:
         """The function's own exception. Its traceback leads back here, so keeping it would make a cycle."""
         error, self._error = self._error, None

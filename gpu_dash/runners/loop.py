@@ -110,7 +110,9 @@ class _AwaitedCall:
             call.cancel("its event loop was stopped")
         if self._admitted:
             ending = (
-                Ending() if guard is None else Ending(call.status.failure(), guard.value, guard.take_error())
+                Ending()
+                if guard is None
+                else Ending(call.status.failure(), guard.take_value(), guard.take_error())
             )
             self._job.finish(call, ending)()
 

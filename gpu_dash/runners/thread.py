@@ -39,4 +39,4 @@ class ThreadRunner:
                 call.resume.get()
         if earlier is not None and call.status.stopping and not call.status.shared:
             strays.look_for(call.terms.name, earlier)
-        return Ending(call.status.failure(), guard.value, guard.take_error())
+        return Ending(call.status.failure(), guard.take_value(), guard.take_error())
