@@ -1,6 +1,5 @@
 """Time and memory limits, on every runner."""
 
-import asyncio
 import contextlib
 import ctypes
 import gc
@@ -8,7 +7,6 @@ import math
 import os
 import threading
 import time
-import weakref
 from pathlib import Path
 
 import gradio as gr
@@ -18,8 +16,7 @@ from gradio_client.exceptions import AppError
 from support.waiting import eventually, everything_comes_back, outcomes, states
 from support.work import fill, grow, spin
 
-from gpu_dash import MemoryLimitExceeded, TimeLimitExceeded, zerogpu_decorator
-from gpu_dash.runners import watchdog
+from gpu_dash import MemoryLimitExceeded, TimeLimitExceeded
 
 pytestmark = pytest.mark.everywhere
 
@@ -182,22 +179,6 @@ def test_a_call_is_charged_for_pages_that_the_result_of_the_last_one_freed(manag
 
     assert len(kept) == 3
     assert [record.peak_memory_mb for record in manager.recent_calls()] == [pytest.approx(52, abs=10)] * 3
-
-
-@pytest.mark.parametrize("is_async", [False, True])
-def test_the_watchdog_does_not_keep_a_result_into_the_next_call(manager, monkeypatch, is_async):
-    checks = []
-    monkeypatch.setattr(watchdog, "watch", checks.append)  # As when it is in the middle of a tick.
-
-    async def make():
-        return set()
-
-    result = weakref.ref(
-        asyncio.run(zerogpu_decorator(make)()) if is_async else zerogpu_decorator(lambda: set())()
-    )
-
-    assert checks
-    eventually(lambda: result() is None, timeout=5)
 
 
 def test_helper_threads_see_that_the_call_was_stopped(manager, decorate):

@@ -1,6 +1,9 @@
+import asyncio
 import time
+import weakref
 
 import pytest
+from support.waiting import eventually
 
 from gpu_dash import TimeLimitExceeded, zerogpu_decorator
 from gpu_dash.runners import container, guard, watchdog
@@ -32,3 +35,19 @@ def test_a_steady_call_is_checked_less_often_but_a_new_call_or_a_near_cap_ends_t
         monkeypatch.undo()
         watchdog.watch(tick)  # It wakes the watchdog from its long doze.
         watchdog.unwatch(tick)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_the_watchdog_does_not_keep_a_result_into_the_next_call(manager, monkeypatch, is_async):
+    checks = []
+    monkeypatch.setattr(watchdog, "watch", checks.append)  # As when it is in the middle of a tick.
+
+    async def make():
+        return set()
+
+    result = weakref.ref(
+        asyncio.run(zerogpu_decorator(make)()) if is_async else zerogpu_decorator(lambda: set())()
+    )
+
+    assert checks
+    eventually(lambda: result() is None, timeout=5)
