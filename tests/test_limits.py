@@ -172,6 +172,20 @@ def test_equal_calls_measure_alike_though_malloc_keeps_freed_pages(manager, deco
     assert [record.peak_memory_mb for record in manager.recent_calls()] == [pytest.approx(143, abs=40)] * 3
 
 
+def test_a_call_is_charged_for_pages_that_the_result_of_the_last_one_freed(manager, decorate):
+    @decorate()
+    def small_pieces():
+        held = [b"x" * 50_000 for _ in range(1100)]
+        time.sleep(0.1)
+        return held
+
+    gc.collect()
+    kept = [small_pieces()[-1] for _ in range(3)]  # The last piece pins the top of the heap.
+
+    assert len(kept) == 3
+    assert [record.peak_memory_mb for record in manager.recent_calls()] == [pytest.approx(52, abs=10)] * 3
+
+
 def test_helper_threads_see_that_the_call_was_stopped(manager, decorate):
     @decorate(time_limit=0.2)
     def with_helper(gpu_context):

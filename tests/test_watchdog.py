@@ -1,5 +1,7 @@
+import asyncio
 import threading
 import time
+import weakref
 
 import pytest
 from support.waiting import eventually, outcomes
@@ -61,3 +63,19 @@ def test_a_meter_that_hangs_delays_no_deadline(manager, monkeypatch):
         go_on.set()
     eventually(lambda: not manager._engine.calls())
     assert outcomes(manager) == ["time_limit"]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_the_watchdog_does_not_keep_a_result_into_the_next_call(manager, monkeypatch, is_async):
+    checks = []
+    monkeypatch.setattr(watchdog, "watch", checks.append)  # As when it is in the middle of a tick.
+
+    async def make():
+        return set()
+
+    result = weakref.ref(
+        asyncio.run(zerogpu_decorator(make)()) if is_async else zerogpu_decorator(lambda: set())()
+    )
+
+    assert checks
+    eventually(lambda: result() is None, timeout=5)

@@ -153,6 +153,11 @@ class Guard:
         if self._status.stopping:
             programs.kill(programs.waited_for(suspended_frames(stream), None, self._status.started_at or 0))
 
+    def take_value(self) -> Any:
+        """Hand over the result. The watchdog keeps this guard a little longer, and must not keep that too."""
+        value, self.value = self.value, None
+        return value
+
     def take_error(self) -> BaseException | None:
         """The function's own exception. Its traceback leads back here, so keeping it would make a cycle."""
         error, self._error = self._error, None

@@ -119,7 +119,9 @@ class _AwaitedCall:
                 guard.end()
         if self._admitted:
             ending = (
-                Ending() if guard is None else Ending(call.status.failure(), guard.value, guard.take_error())
+                Ending()
+                if guard is None
+                else Ending(call.status.failure(), guard.take_value(), guard.take_error())
             )
             self._job.finish(call, ending)()
 

@@ -43,4 +43,4 @@ class ThreadRunner:
                 pool.retire_this_thread()  # Its thread-local state, such as torch's modes, may be half set.
         if earlier is not None and call.status.stopping and not call.status.shared:
             strays.look_for(call.terms.name, earlier)
-        return Ending(call.status.failure(), guard.value, guard.take_error())
+        return Ending(call.status.failure(), guard.take_value(), guard.take_error())
