@@ -49,7 +49,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 # With QUICK=yes, only the tests that depend most on the version of Python, or of Gradio.
-BY_PYTHON := on_emulator or test_async or test_limits or test_workers or deadline
+BY_PYTHON := on_emulator or test_async or test_limits or test_workers or deadline or test_interrupts or test_programs
 BY_GRADIO := test_stop or test_tab or test_access or private_names or (test_shapes and not process)
 
 matrix: oldest newest
@@ -73,6 +73,7 @@ bench: $(VENV)/.dev
 
 stress: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.stress
+	$(BIN)/python -m benchmarks.interrupts
 	$(EMULATED) -m benchmarks.stress
 
 soak: $(VENV)/.dev

@@ -32,11 +32,11 @@ MB = 2**20
 
 
 @contextlib.contextmanager
-def scratch_manager(**settings: object) -> Iterator[GPUResourceManager]:
+def scratch_manager(enable_gpu: bool = False, **settings: object) -> Iterator[GPUResourceManager]:
     """With history on, in a folder of its own. Everything must have come back by the end."""
     with tempfile.TemporaryDirectory() as home, open(os.devnull, "w") as nowhere:
         own = Settings(home=home, normal_memory_mb=None, **settings)  # Not the demo's ceiling.
-        manager = GPUResourceManager(environment.is_emulated(), settings=own)
+        manager = GPUResourceManager(enable_gpu or environment.is_emulated(), settings=own)
         log, handler = logging.getLogger("gpu_dash"), logging.StreamHandler(nowhere)
         try:
             with mock.patch.multiple(log, handlers=[handler], propagate=False):
@@ -58,7 +58,7 @@ def wait_until(condition: Callable[[], object], complaint: object, timeout_s: fl
     deadline = time.monotonic() + timeout_s
     while not condition():
         assert time.monotonic() < deadline, complaint() if callable(complaint) else complaint
-        time.sleep(0.02)
+        time.sleep(0.002)
 
 
 def stored_outcomes(manager: GPUResourceManager) -> dict[str, int]:

@@ -1,13 +1,19 @@
-"""Short forms of the runs in benchmarks/stress.py, which make their own assertions as they go."""
+"""Short forms of the runs in benchmarks/, which make their own assertions as they go."""
 
 import pytest
 from support.processes import EMULATE, python
 
-from benchmarks import stress
+from benchmarks import interrupts, stress
 
 
 def test_calls_that_end_at_their_deadline_lose_no_record_slot_or_lock():
     assert stress.deadlines(1600)["interrupted"] > 0
+
+
+@pytest.mark.torch
+def test_time_limits_in_generate_and_in_a_tqdm_loop_change_no_later_result():
+    pytest.importorskip("transformers")
+    assert sum(interrupts.run(40)["time limits"].values()) == 40
 
 
 @pytest.mark.everywhere

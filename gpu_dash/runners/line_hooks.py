@@ -8,10 +8,11 @@ interpreter's next check, and that is often the first step of an `__exit__`.
 from __future__ import annotations
 
 import ctypes
+import dis
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import CodeType, FrameType
 
 Callback = Callable[[FrameType], None]
@@ -33,7 +34,7 @@ if sys.version_info >= (3, 12):
             self._thread_id = threading.get_ident()
             self._codes: set[CodeType] = set()
 
-        def install(self, callback: Callback, frames: Iterable[FrameType]) -> None:
+        def install(self, callback: Callback, frames: list[FrameType]) -> None:
             """Hook the functions that are running in `frames`. Other code keeps its full speed."""
             with _lock:
                 self.callback, _hooks[self._thread_id] = callback, self
@@ -94,9 +95,12 @@ else:
             self._state = _thread_state()
             self._earlier_trace = sys.gettrace()
 
-        def install(self, callback: Callback, frames: Iterable[FrameType]) -> None:
+        def install(self, callback: Callback, frames: list[FrameType]) -> None:
             """Hook all of the thread's code. The thread must be alive."""
             self.callback = callback
+            for frame in frames[-1:]:
+                if "JUMP" in dis.opname[frame.f_code.co_code[frame.f_lasti]]:
+                    frame.f_trace_opcodes = True  # `while True: pass` on one line never begins a new line.
             _set_trace(self._state, _IS_TRUE, self)
 
         def remove(self) -> None:

@@ -252,3 +252,34 @@ def test_placing_counts_a_calls_tensors_once_unless_they_may_be_anothers(torch, 
         tensor = vram(torch, 4000, device)
         eventually(lambda: room_mb(device) == pytest.approx(before_mb - counted_twice_mb, abs=100), timeout=5)
         del tensor
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("benchmark", [False, True])
+def test_a_convolution_whose_tensors_fit_passes_whatever_workspace_cudnn_would_like(torch, benchmark):
+    layer, images = torch.nn.Conv2d(256, 256, 5).cuda(), torch.randn(16, 256, 128, 128, device="cuda")
+
+    @zerogpu_decorator(memory_mb=300)  # The output takes 240 MB.
+    def convolve():
+        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, benchmark=benchmark):
+            return layer(images).shape
+
+    assert convolve() == convolve() == (16, 256, 124, 124)
+
+
+@pytest.mark.kernels
+def test_cublas_workspace_does_not_fail_a_first_call_that_is_close_to_its_limit():
+    python("""
+        import torch
+        from support.work import vram
+        from gpu_dash import zerogpu_decorator
+
+        layer = torch.nn.Linear(512, 512).cuda()
+
+        @zerogpu_decorator(memory_mb=100)
+        def infer():
+            held = vram(torch, 96)
+            return layer(torch.ones(8, 512, device="cuda") @ layer.weight).sum().item()
+
+        assert infer() == infer()
+    """)

@@ -1,0 +1,133 @@
+"""The programs that a call starts: which of them end with it, and whose RAM they use."""
+
+import asyncio
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from support.processes import alive
+from support.waiting import eventually, everything_comes_back, outcomes
+from support.work import fill, spin
+
+from gpu_dash import MemoryLimitExceeded, TimeLimitExceeded, zerogpu_decorator
+
+FAMILY = "sleep 60 & echo $$ $! > pids.new; mv pids.new pids; echo started; wait"
+"""A shell that waits for a child of its own."""
+
+servers = []
+
+
+def family_has_ended():
+    pids = [int(pid) for pid in Path("pids").read_text().split()]
+    return len(pids) == 2 and eventually(lambda: not any(map(alive, pids)), timeout=10)
+
+
+def run():
+    subprocess.run(FAMILY, shell=True)
+
+
+def capture():
+    subprocess.check_output(FAMILY, shell=True)
+
+
+def poll():
+    program = subprocess.Popen(FAMILY, shell=True, start_new_session=True)
+    while program.poll() is None:
+        time.sleep(0.01)
+
+
+def system():
+    os.system(FAMILY)
+
+
+def read_a_pipe():
+    os.popen(FAMILY).read()
+
+
+async def await_it():
+    await (await asyncio.create_subprocess_shell(FAMILY)).wait()
+
+
+@pytest.mark.everywhere
+@pytest.mark.parametrize("wait", [run, capture, poll, system, read_a_pipe])
+def test_a_program_that_the_call_waits_for_ends_with_its_children(manager, decorate, wait):
+    with pytest.raises(TimeLimitExceeded):
+        decorate(wait, time_limit=0.5)()
+
+    assert family_has_ended()
+    everything_comes_back(manager)
+
+
+def test_a_program_that_a_coroutine_awaits_ends_too(manager):
+    async def main():
+        with pytest.raises(TimeLimitExceeded):
+            await zerogpu_decorator(await_it, time_limit=0.5)()
+        assert await asyncio.to_thread(family_has_ended)
+
+    asyncio.run(main())
+
+
+@pytest.mark.everywhere
+def test_a_program_that_a_closed_stream_was_reading_ends_too(manager, decorate):
+    def lines():
+        program = subprocess.Popen(FAMILY, shell=True, stdout=subprocess.PIPE)
+        yield from program.stdout
+
+    with contextlib.closing(decorate(lines)()) as stream:
+        assert next(stream) == b"started\n"
+
+    assert family_has_ended()
+    everything_comes_back(manager)
+
+
+def test_a_program_that_the_app_keeps_or_that_another_call_waits_for_stays(manager):
+    def start_a_server(older):
+        server = subprocess.Popen(["sleep", "60"])
+        servers.append(server)
+        spin()
+
+    with subprocess.Popen(["sleep", "60"]) as older:
+        time.sleep(0.1)
+        try:
+            with pytest.raises(TimeLimitExceeded):
+                zerogpu_decorator(start_a_server, time_limit=0.3)(older)
+            everything_comes_back(manager)
+            assert older.poll() is None and servers[0].poll() is None
+        finally:
+            for program in (older, *servers):
+                program.kill()
+                program.wait()
+            servers.clear()
+
+
+def convert(megabytes, seconds):
+    """Run a shell whose own child holds the memory."""
+    code = f"import time; held = [b'x' * 2**20 for _ in range({megabytes})]; time.sleep({seconds})"
+    return subprocess.call(["sh", "-c", '"$@"; true', "sh", sys.executable, "-c", code])
+
+
+def test_in_a_worker_childrens_ram_counts(manager):
+    limited = zerogpu_decorator(convert, memory_mb=150, isolate=True)
+
+    assert limited(80, 1) == 0
+    assert manager.recent_calls()[0].peak_memory_mb == pytest.approx(85, abs=15)
+    with pytest.raises(MemoryLimitExceeded):
+        limited(250, 30)
+    assert outcomes(manager) == ["ok", "memory_limit"]
+
+
+def test_the_weights_that_a_forked_child_shares_do_not_count(manager):
+    weights = fill(300)
+
+    @zerogpu_decorator(memory_mb=50, isolate=True)
+    def fork():
+        if (pid := os.fork()) == 0:
+            time.sleep(0.5)
+            os._exit(weights.count(b"y"))
+        return os.waitpid(pid, 0)[1]
+
+    assert fork() == 0
