@@ -6,6 +6,7 @@ name of its own, so a snapshot of the allocator shows whose each block is.
 
 from __future__ import annotations
 
+import gc
 import inspect
 import itertools
 import os
@@ -46,11 +47,18 @@ def is_unique(tag: Tag) -> bool:
 def blocks_by_tag(index: int, tags: Collection[Tag]) -> defaultdict[Tag | None, set[Block]]:
     """Sort a device's live blocks by the innermost tag on their stacks. The rest are under `None`."""
     blocks: defaultdict[Tag | None, set[Block]] = defaultdict(set)
-    for segment in allocator.segments(index):
-        for block in segment["blocks"]:
+    # A snapshot makes thousands of short-lived objects. They would set off full collections, which stall
+    # every thread for a tenth of a second or more.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        for block in (block for segment in allocator.segments(index) for block in segment["blocks"]):
             if block["state"] == "active_allocated":
                 stack = ((frame["filename"], frame["name"]) for frame in block["frames"])
                 blocks[next(filter(tags.__contains__, stack), None)].add((block["address"], block["size"]))
+    finally:
+        if was_collecting:
+            gc.enable()
     return blocks
 
 

@@ -24,8 +24,10 @@ _READINGS_TO_REFUSE = 2
 """A workspace that a library takes for one operation is gone by the second reading."""
 _READINGS_TO_RECOVER = 3
 """How long a function that has been refused gets to free the memory."""
-_REFUSE_WITHIN_S = 0.04
+_REFUSE_WITHIN_S = 0.025
 """A function that is waiting cannot be refused, and is stopped after this long."""
+_REFUSE_ALONE_WITHIN_S = 1.0
+"""A call that runs alone is in no other's way, so it can be waited for."""
 _SMALLER_TRY = 0.9
 
 
@@ -156,7 +158,9 @@ class VramLimit(MemoryLimit):
         self._refusing = threads
         for thread in threads:
             thread.throw(self._out_of_memory)
-        return now >= self._refusing_since + _REFUSE_WITHIN_S
+        return now >= self._refusing_since + (
+            _REFUSE_WITHIN_S if self.meter.shared else _REFUSE_ALONE_WITHIN_S
+        )
 
     def can_wait_s(self, now: float) -> float:
         is_sampled = self.meter.shared or (self._terms.memory_mb is not None and not self.meter.is_capped)
