@@ -1,7 +1,7 @@
 """Everything that the library knows about the insides of `spaces`.
 
-tests/test_private_names.py fails when one of these names moves. At run time a missing name costs the one
-feature that needs it, with a warning.
+tests/test_private_names.py fails when one of these names moves. At run time a name that is missing, has
+changed or raises costs the one feature that needs it, with a warning.
 """
 
 from __future__ import annotations
@@ -15,13 +15,13 @@ import os
 import pickle
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
 from . import environment
-from ._optional import private_name
+from ._optional import optional, private_name
 from .records import Outcome
 
 
@@ -36,16 +36,17 @@ def gpu(function: Callable[..., Any], duration: Callable[..., int | None], size:
     decorated = spaces.GPU(function, duration=duration, **({} if size is None else {"size": size}))
     cache = private_name("spaces.zero.decorator", "decorated_cache", "freeing per-request functions")
     if cache is not None:
-        # It would keep every function for ever. At launch, the client checks only that it is not empty.
-        cache[load] = load
-        cache.pop(function, None)
-        cache.pop(decorated, None)
+        with optional("freeing per-request functions"):
+            # It would keep every function for ever. At launch, the client checks only that it is not empty.
+            cache[load] = load
+            cache.pop(function, None)
+            cache.pop(decorated, None)
     return decorated
 
 
 def in_worker() -> bool:
     """Whether this is a worker of the client's, as under a bare `spaces.GPU`: a GPU is already held."""
-    return bool(private_name("spaces.zero.wrappers", "forked", "calls nested in spaces.GPU"))
+    return private_name("spaces.zero.wrappers", "forked", "calls nested in spaces.GPU") is True
 
 
 def hollow_tensors() -> Any:
@@ -53,7 +54,7 @@ def hollow_tensors() -> Any:
     if "torch" not in sys.modules:
         return {}
     hollow = private_name("spaces.zero.torch.patching", "cuda_aliases", "its care of packed weights")
-    return {} if hollow is None else hollow
+    return hollow if isinstance(hollow, Mapping) else {}
 
 
 class Request:
@@ -88,7 +89,8 @@ _request: ContextVar[Request | None] = ContextVar("gpu_dash_request", default=No
 def follow_request(is_wanted: Callable[[], bool]) -> Request:
     """Follow the request that this context is about to make. It leaves the queue once it is not wanted."""
     with _hooking:
-        _hook_client()
+        _hook_scheduling()
+        _hook_api()
         _hook_worker()
     request = Request(is_wanted)
     _request.set(request)
@@ -103,28 +105,30 @@ class _Connection:
 
     @property
     def alive(self) -> bool:
-        return self._request.is_wanted() and (self._event is None or self._event.alive)
+        return self._request.is_wanted() and getattr(self._event, "alive", True)
+
+    def __getattr__(self, name: str) -> Any:
+        return None if self._event is None else getattr(self._event, name)
 
 
 _hooking = threading.Lock()
+_idle_apis: list[Any] = []
+
+
+def _replace_in_client(**hooks: Callable[..., Any]) -> None:
+    """Install hooks. Each passes on any arguments, and does nothing more for a request that is not ours."""
+    vars(sys.modules["spaces.zero.client"]).update(hooks)
 
 
 @functools.cache
-def _hook_client() -> None:
-    """Each hook passes straight through for a request that is not ours."""
-    client: Any = importlib.import_module("spaces.zero.client")
+def _hook_scheduling() -> None:
     get_event = private_name("spaces.zero.client", "get_event", "leaving ZeroGPU's queue on Stop")
-    schedule = private_name("spaces.zero.client", "schedule", "releasing a GPU that the client forgot")
+    schedule = private_name("spaces.zero.client", "schedule", "knowing when a reservation begins")
     release = private_name("spaces.zero.client", "release", "releasing a GPU that the client forgot")
-    make_api = private_name("spaces.zero.client", "api_client", "its quicker requests")
-    idle_apis: list[Any] = []
-    web_process = os.getpid()
-    # A worker that made its own could wait for ever on an OpenSSL lock that was held as it was forked.
-    workers_api = None if make_api is None else make_api()
 
-    def get_connection() -> Any:
-        request = _request.get()
-        return get_event() if request is None else _Connection(request, get_event())
+    def get_connection(*args: Any, **kwargs: Any) -> Any:
+        request, event = _request.get(), get_event(*args, **kwargs)
+        return event if request is None else _Connection(request, event)
 
     def schedule_and_note(*args: Any, **kwargs: Any) -> Any:
         grant = schedule(*args, **kwargs)
@@ -139,33 +143,46 @@ def _hook_client() -> None:
         request.released = True
         result = release(*args, **kwargs)
         if request.api is not None:
-            idle_apis.append(request.api)
+            _idle_apis.append(request.api)
             request.api = None
         return result
 
-    def reuse_api() -> Any:
-        """Making an HTTP client costs more than the whole decorator. Each request still connects anew."""
-        request = _request.get()
-        if request is None:
-            return make_api()
-        if os.getpid() != web_process:
-            request.api = workers_api
-        elif request.api is None:
-            try:
-                request.api = idle_apis.pop()
-            except IndexError:
-                request.api = make_api()
-        if (http := getattr(request.api, "client", None)) is not None:
-            http.headers["Connection"] = "close"
-            http.cookies.clear()
-        return request.api
-
-    if make_api is not None:
-        client.api_client = reuse_api
     if get_event is not None:
-        client.get_event = get_connection
-    if schedule is not None and release is not None:
-        client.schedule, client.release = schedule_and_note, release_and_note
+        _replace_in_client(get_event=get_connection)
+    if schedule is not None:
+        _replace_in_client(schedule=schedule_and_note)
+    if release is not None:
+        _replace_in_client(release=release_and_note)
+
+
+@functools.cache
+def _hook_api() -> None:
+    """Reuse HTTP clients, as making one costs more than the whole decorator. Each request connects anew."""
+    make_api = private_name("spaces.zero.client", "api_client", "its quicker requests")
+    if make_api is None:
+        return
+    web_process = os.getpid()
+
+    def reuse_api(*args: Any, **kwargs: Any) -> Any:
+        if (request := _request.get()) is not None and not args and not kwargs:
+            with optional("its quicker requests"):
+                if os.getpid() != web_process:
+                    request.api = workers_api
+                elif request.api is None:
+                    try:
+                        request.api = _idle_apis.pop()
+                    except IndexError:
+                        request.api = make_api()
+                request.api.client.headers["Connection"] = "close"
+                request.api.client.cookies.clear()
+                return request.api
+            request.api = None
+        return make_api(*args, **kwargs)
+
+    with optional("its quicker requests"):
+        # A worker that made its own could wait for ever on an OpenSSL lock that was held as it was forked.
+        workers_api = make_api()
+        _replace_in_client(api_client=reuse_api)
 
 
 def exempt_from_auto_wrap(function: Callable[..., Any]) -> None:
@@ -174,7 +191,8 @@ def exempt_from_auto_wrap(function: Callable[..., Any]) -> None:
         _warn_of_auto_wrap()
         cache = private_name("spaces.zero.decorator", "decorated_cache", "keeping clear of auto-wrap")
         if cache is not None:
-            cache[function] = function
+            with optional("keeping clear of auto-wrap"):
+                cache[function] = function
 
 
 @functools.cache
@@ -187,26 +205,45 @@ def _warn_of_auto_wrap() -> None:
 
 def default_size() -> str | None:
     default = private_name("spaces.zero", "default_gpu_size", "the default size in records")
-    return None if default is None else default() or "large"
+    if default is not None:
+        with optional("the default size in records"):
+            size = default() or "large"
+            return size if isinstance(size, str) else None
+    return None
 
 
 def requested_seconds(duration_s: int | None, size: str | None) -> int | None:
-    """What the scheduler is asked for: the client has a default, and scales it by the card."""
-    scale = private_name("spaces.zero.client", "get_duration_seconds", "requested_s in records")
-    if scale is None:
-        return None
-    seconds: int = round(scale(None if duration_s is None else timedelta(seconds=duration_s), size))
-    return seconds
+    """Return what the scheduler is asked for: the client has a default, and scales it by the card."""
+    with contextlib.suppress(Exception):  # The function is new in 0.51.
+        scale = sys.modules["spaces.zero.client"].get_duration_seconds
+        return round(float(scale(None if duration_s is None else timedelta(seconds=duration_s), size)))
+    return _requested_by_config(duration_s, size)
+
+
+def _requested_by_config(duration_s: int | None, size: str | None) -> int | None:
+    """Apply the rule that 0.50 has inside its `schedule`, to the client's own figures."""
+    feature = "the length of reservations"
+    config = private_name("spaces.zero.config", "get_config", feature)
+    if duration_s is None:
+        duration_s = private_name("spaces.zero.client", "DEFAULT_SCHEDULE_DURATION", feature)
+    if config is not None and duration_s is not None:
+        with optional(feature):
+            factor = 1 if (size or default_size()) == "xlarge" else config()["duration_factor"]
+            return round(timedelta(seconds=duration_s).seconds * float(factor))
+    return None
 
 
 def duration_scale(size: str | None) -> float | None:
     seconds = requested_seconds(10_000, size)
-    return None if seconds is None else seconds / 10_000
+    return seconds / 10_000 if seconds else None
 
 
 def card() -> str:
     config = private_name("spaces.zero.config", "get_config", "relearning durations on a new card")
-    return "" if config is None else str(config().get("model"))
+    if config is not None:
+        with optional("relearning durations on a new card"):
+            return str(config().get("model"))
+    return ""
 
 
 _REFUSALS: tuple[tuple[str, Outcome], ...] = (
@@ -257,14 +294,18 @@ def _hook_worker() -> None:
 
     From Python 3.12, `filelock` fails a fork that overlaps another, as those of two cold starts can.
     """
-    worker = private_name("spaces.zero.wrappers", "Worker", "keeping forks apart, and the limit on starting")
-    if worker is not None:
-        start, forking = worker.__init__, threading.RLock()
+    feature = "keeping forks apart, and the limit on starting"
+    worker = private_name("spaces.zero.wrappers", "Worker", feature)
+    if worker is None:
+        return
+    start, forking = worker.__init__, threading.RLock()
 
-        def start_alone(self: Any, *args: Any, **kwargs: Any) -> None:
-            with forking:
-                start(self, *args, **kwargs)
-            if (request := _request.get()) is not None and hasattr(self, "process"):
-                request.on_fork(self.process.pid)
+    def start_alone(self: Any, *args: Any, **kwargs: Any) -> None:
+        with forking:
+            start(self, *args, **kwargs)
+        if (request := _request.get()) is not None:
+            with optional("the limit on starting"):
+                request.on_fork(int(self.process.pid))
 
+    with optional(feature):
         worker.__init__ = start_alone

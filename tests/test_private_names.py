@@ -47,7 +47,7 @@ def test_blocks_have_startup_events():
 @pytest.mark.parametrize(("module", "path"), sorted(set(names_in("_spaces.py"))))
 def test_the_names_of_spaces(module, path):
     if ".torch." in module and not importlib.util.find_spec("torch"):
-        module, path = "spaces.zero.torch", "enter_mode"  # Without torch the rest cannot be imported.
+        module, path = "spaces.zero.torch", "patch"  # Without torch the rest cannot be imported.
     assert private_name(module, path, "a test") is not None
 
 
@@ -56,9 +56,12 @@ def test_the_names_of_spaces(module, path):
 def test_the_client_still_words_its_refusals_as_we_match_them(mark):
     import inspect
 
-    from spaces.zero import client, wrappers
+    from spaces.zero import api, client, wrappers
 
-    assert mark in inspect.getsource(client) + inspect.getsource(wrappers)
+    is_expected = mark != "ZeroGPU pending credits exceeded" or hasattr(
+        api, "ApproveResult"
+    )  # Not in 0.50.0.
+    assert (mark in inspect.getsource(client) + inspect.getsource(wrappers)) == is_expected
 
 
 def test_a_missing_name_costs_one_warning(caplog):
