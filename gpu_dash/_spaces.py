@@ -15,6 +15,7 @@ import os
 import pickle
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from datetime import timedelta
@@ -257,35 +258,57 @@ _REFUSALS: tuple[tuple[str, Outcome], ...] = (
 )
 
 
+_TOAST_OPTIONS = ("duration", "visible", "title")
+
+
 def outcome_of(error: Exception) -> Outcome:
     """Name an error of the client's, which tells its refusals apart only by title and text."""
     text = f"{getattr(error, 'title', '')} {getattr(error, 'message', error)}"
     return next((outcome for mark, outcome in _REFUSALS if mark in text), "error")
 
 
-def quiet_error() -> Exception:
-    """What a worker raises to be retired without a traceback in the log."""
+def quiet_error(output: list[Any] | None = None) -> Exception:
+    """Return what a worker raises to be retired without a traceback in the log.
+
+    With `output`, the call itself has ended well. The client delivers a `gr.Error` with its attributes.
+    """
     import gradio
 
     error: Exception = gradio.Error("The worker was retired.", print_exception=False)
+    vars(error)["gpu_dash_output"] = output
     return error
+
+
+def output_of(error: Exception) -> list[Any] | None:
+    """Return the output that `quiet_error` was given, if this is such an error."""
+    return vars(error).get("gpu_dash_output")
 
 
 def sendable(error: BaseException) -> Exception:
-    """The form in which a worker can raise `error` and have `spaces` deliver it."""
+    """Return the form in which a worker can raise `error` and have `spaces` deliver it.
+
+    The client would hang with the GPU held, or end a stream as a success, on an error that it cannot format,
+    change or unpickle, and on one that is no `Exception`.
+    """
     import gradio
 
-    if not isinstance(error, Exception):
-        # A BaseException would end a stream as a success. Only the class name crosses anyway.
-        stand_in: Exception = type(type(error).__name__, (Exception,), {})()
-        return stand_in.with_traceback(error.__traceback__)
+    with contextlib.suppress(BaseException):  # The error's own methods can raise anything.
+        traceback.format_exception(error)
+        if isinstance(error, gradio.Error):
+            copy = pickle.loads(pickle.dumps(error))
+            error.print_exception = copy.print_exception = error.print_exception
+            if not isinstance(copy, gradio.Error):
+                raise TypeError
+        if isinstance(error, Exception):
+            return error
+    stand_in: Exception = type(type(error).__name__, (Exception,), {})()  # Only the class name crosses.
     if isinstance(error, gradio.Error):
-        try:
-            pickle.loads(pickle.dumps(error))
-        except Exception:  # The client would hang on it, with the GPU held.
-            plain: Exception = gradio.Error(str(error.message), error.duration, error.visible, error.title)
-            return plain.with_traceback(error.__traceback__)
-    return error
+        with contextlib.suppress(BaseException):
+            shown = {name: getattr(error, name) for name in _TOAST_OPTIONS if hasattr(error, name)}
+            stand_in = pickle.loads(
+                pickle.dumps(gradio.Error(str(getattr(error, "message", error)), **shown))
+            )
+    return stand_in.with_traceback(error.__traceback__)
 
 
 @functools.cache

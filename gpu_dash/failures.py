@@ -91,7 +91,7 @@ def cancelled(name: str, why: str) -> Failure:
     return ours("cancelled", f"{name} was cancelled: {why}.", "This request was cancelled.")
 
 
-def unpicklable(name: str, what: str, error: Exception) -> Failure:
+def unpicklable(name: str, what: str, error: BaseException) -> Failure:
     fact = f"{what} of {name} cannot be pickled, so it cannot cross to or from the worker process"
     return ours("unpicklable", f"{fact}. {type(error).__name__}: {message_of(error)}", f"{fact}.")
 

@@ -7,15 +7,17 @@ import sys
 from contextvars import Context
 from typing import Any
 
+import psutil
+
 from .. import _gradio
 from ..functions import Function
 from ..status import Terms
-from . import parcels, seeds, torch_modes, worker
+from . import descendants, parcels, torch_modes, worker
 from .channel import Channel
 from .worker import Order
 
-ITEM, RESULT, EVENT, END, ERROR, LAST_ERROR, RETIRE = range(7)
-"""The kinds of message. A call ends with RESULT or one of the last four, and its worker with the last two."""
+ITEM, EVENT, RESULT, END, ERROR, LAST_END, LAST_ERROR, RETIRE = range(8)
+"""The kinds of message. A call ends with any from RESULT on, and its worker with any from LAST_END on."""
 
 
 def write_order(order: Order, modes: torch_modes.Modes | None) -> bytes:
@@ -30,8 +32,7 @@ def _read_order(message: bytes) -> tuple[Order, torch_modes.Modes | None]:
     return Order(call_id, slot, Terms(*terms), arguments, None), modes and torch_modes.Modes(*modes)
 
 
-def serve(function: Function, drawn: dict[str, int], channel: Channel) -> None:
-    seeds.sow(drawn)
+def serve(function: Function, channel: Channel) -> None:
     while True:
         Context().run(_serve_one, function, channel, *_read_order(channel.receive()[1]))
 
@@ -52,13 +53,19 @@ def _serve_one(function: Function, channel: Channel, order: Order, modes: torch_
                     channel.send(ITEM, data)
                 else:
                     kind, body = RESULT, data
+    except worker.Broken:
+        if kind == RESULT:
+            channel.send(ITEM, body)
+        kind, body = LAST_END, b""
     except worker.Retire:
         kind = RETIRE
     except worker.Raised as raised:
-        kind = LAST_ERROR if worker.helpers_run_on(raised.earlier_threads) else ERROR
+        kind = LAST_ERROR if raised.broke_cuda or worker.helpers_run_on(raised.earlier_threads) else ERROR
         body = parcels.dumps_error(raised.error)
     over = True
     _flush()
+    if kind >= LAST_END:
+        descendants.kill_below(psutil.Process())
     channel.send(kind, body)
 
 

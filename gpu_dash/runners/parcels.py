@@ -51,11 +51,25 @@ def dumps_error(error: BaseException) -> bytes:
     """
     kinds = [kind for kind in type(error).__mro__ if issubclass(kind, Exception) and kind is not Exception]
     for form in (error, *(_Rebuilt(kind, error) for kind in kinds)):
-        with contextlib.suppress(Exception):
-            data = dumps(form)
-            if str(pickle.loads(data)) == str(error):
+        with contextlib.suppress(BaseException):  # A `__reduce__` can raise anything.
+            copy = pickle.loads(data := dumps(form))
+            if isinstance(copy, BaseException) and _text_of(copy) == _text_of(error):
                 return data
     return dumps(RuntimeError(f"{type(error).__name__}: {failures.message_of(error)}"))
+
+
+def loads_error(data: bytes, text: str) -> BaseException:
+    """Return the pickled exception, or a RuntimeError of this text if it does not unpickle here."""
+    with contextlib.suppress(Exception, SystemExit):  # Its module may be one that only the worker can import.
+        if isinstance(error := pickle.loads(data), BaseException):
+            return error
+    return RuntimeError(text)
+
+
+def _text_of(error: BaseException) -> str | None:
+    with contextlib.suppress(Exception):
+        return str(error)
+    return None
 
 
 class _Rebuilt(NamedTuple):

@@ -20,11 +20,11 @@ from ..devices import cuda
 from ..errors import GPUDashError, SettingsError
 from ..failures import Failure
 from ..functions import Function
-from . import child, seeds, torch_modes, watchdog
+from . import child, parcels, seeds, torch_modes, watchdog
 from .base import Job, Start
 from .forks import Fork
 from .remote import KILL_AFTER_S, RemoteCall
-from .worker import Order, Retire
+from .worker import Broken, Order, Retire
 
 _AHEAD = 8
 """Items that a stream may be ahead of its caller, besides what the pipe holds."""
@@ -75,6 +75,9 @@ class ProcessRunner:
             try:
                 worker.send(message)
                 raised = yield from self._listen(call, worker)
+            except Broken:
+                worker.kill_and_wait()
+                return
             except (EOFError, OSError):
                 how = worker.kill_and_wait()
                 if warm and call.status.started_at is None and not (call.settled or call.status.stopping):
@@ -107,6 +110,8 @@ class ProcessRunner:
                 return None
             elif kind == child.EVENT:
                 _gradio.replay(*pickle.loads(body))
+            elif kind == child.LAST_END:
+                raise Broken
             elif kind == child.RETIRE:
                 raise Retire
             elif kind == child.LAST_ERROR:
@@ -124,7 +129,8 @@ class ProcessRunner:
     def _fork(self) -> Fork:
         if (obstacle := _obstacle()) is not None:
             raise GPUDashError(obstacle)
-        return Fork(partial(child.serve, self._function, seeds.draw()))
+        seeds.draw_at_fork()
+        return Fork(partial(child.serve, self._function))
 
 
 def _obstacle() -> str | None:
@@ -158,13 +164,11 @@ def _kill_all(workers: list[Fork]) -> None:
 
 def _explain(call: Call, error: Exception, report: Failure | None) -> Ending:
     if isinstance(error, _Raised) and report is not None:
-        try:
-            own: BaseException = pickle.loads(error.args[0])
-        except Exception:  # Its class is in a module that only the worker could import.
-            own = RuntimeError(f"{report.error_type}: {report.message}")
+        own = parcels.loads_error(error.args[0], f"{report.error_type}: {report.message}")
         if "CUDA in forked subprocess" in report.message:
             log.warning(_POISONED, call.terms.name)
-        own.__cause__ = WorkerTraceback(f"\n{report.traceback}")
+        # Not by assignment, which a frozen dataclass refuses.
+        object.__setattr__(own, "__cause__", WorkerTraceback(f"\n{report.traceback}"))
         return Ending(report, error=own)
     if isinstance(error, _Died):
         return Ending(failures.worker_died(call.terms.name, str(error)))

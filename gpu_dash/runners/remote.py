@@ -15,7 +15,7 @@ from .. import _gradio, failures
 from ..calls import Ending
 from ..failures import Failure
 from ..functions import Function
-from . import board, parcels, watchdog
+from . import board, descendants, parcels, watchdog
 from .base import Job, Refused
 from .guard import CLOSE_GRACE_S
 from .parcels import Parcel, Reducer
@@ -60,8 +60,7 @@ class RemoteCall:
             order = Order(call.id, status.slot, call.terms, self._pickled, self._job.duration_s)
             return self._receive(send(order))
         except Exception as error:
-            report = self._report()
-            return Ending(report) if report and report.toast else explain(error, report)
+            return self._ending_of(error, explain)
         finally:
             watchdog.unwatch(self._check)
             own_board.give_back(status)
@@ -69,6 +68,14 @@ class RemoteCall:
     def await_start(self, pid: int) -> None:
         """The time limit runs only once the function does, so the wait for that has a limit of its own."""
         self._starting = pid, time.monotonic() + START_LIMIT_S
+
+    def _ending_of(self, error: Exception, explain: Callable[[Exception, Failure | None], Ending]) -> Ending:
+        report = None
+        try:
+            report = self._report()
+            return Ending(report) if report and report.toast else explain(error, report)
+        except Exception as fault:  # Explaining runs methods of the app's own exception.
+            return Ending(report or failures.raised(fault), error=fault)
 
     def _receive(self, sent: Iterator[Parcel]) -> Ending:
         call, value = self._call, None
@@ -78,7 +85,7 @@ class RemoteCall:
                 continue
             try:
                 value = parcels.unpack(parcel)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 call.fail(self._unpicklable("The result", error))
                 continue
             if self._function.streams:
@@ -130,11 +137,11 @@ class RemoteCall:
         for name, value in self._function.name_arguments(self._job.args, self._job.kwargs).items():
             try:
                 pickle.loads(parcels.dumps(value, self._reducer))
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 return self._unpicklable(f"Argument {name} ({type(value).__name__})", error)
         return None
 
-    def _unpicklable(self, what: str, error: Exception) -> Failure:
+    def _unpicklable(self, what: str, error: BaseException) -> Failure:
         return failures.unpicklable(self._call.terms.name, what, error)
 
 
@@ -147,6 +154,7 @@ def worker_of(pid: float | None) -> psutil.Process | None:
 
 
 def kill(worker: psutil.Process | None) -> None:
+    """Kill a worker of this process, and every program that it has started."""
     with contextlib.suppress(psutil.Error):  # psutil also notices an id that has been reused.
         if worker is not None and worker.ppid() == os.getpid():
-            worker.kill()
+            descendants.kill_with_theirs([worker])

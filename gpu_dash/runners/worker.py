@@ -14,7 +14,7 @@ from ..context import set_worker_context
 from ..devices import cuda
 from ..functions import Function
 from ..status import Terms
-from . import board, inheritance, own_loop, parcels
+from . import board, cuda_health, inheritance, own_loop, parcels, seeds
 from .guard import Guard
 from .parcels import Parcel
 from .watchdog import TICK_S
@@ -46,12 +46,19 @@ class Retire(Exception):
     """The worker must not serve another call. Why is on the board."""
 
 
+class Broken(Retire):
+    """The call has run to its end and sent its output, but it has broken the worker's CUDA context."""
+
+
 class Raised(Exception):
     """Carries the function's own error, which a generator could not raise if it were a StopIteration."""
 
-    def __init__(self, error: BaseException, earlier_threads: list[threading.Thread]) -> None:
+    def __init__(
+        self, error: BaseException, earlier_threads: list[threading.Thread], broke_cuda: bool
+    ) -> None:
         self.error = error
         self.earlier_threads = earlier_threads
+        self.broke_cuda = broke_cuda
 
 
 def serve(function: Function, order: Order, isolated: bool = False) -> Iterator[bytes]:
@@ -60,6 +67,7 @@ def serve(function: Function, order: Order, isolated: bool = False) -> Iterator[
     if _forked_at:
         status.forked_at = _forked_at.pop()
         inheritance.disown()
+        seeds.apply()
     status.pid = os.getpid()
     try:
         try:
@@ -81,15 +89,18 @@ def serve(function: Function, order: Order, isolated: bool = False) -> Iterator[
         # An interrupt does not reach helper threads, and may have left any state half changed.
         if guard.interrupter.sent:
             raise Retire
-        if (own_error := guard.take_error()) is not None:
-            raise Raised(own_error, threads)
         failure = status.failure()
+        broke_cuda = cuda_health.is_broken(terms.device, failure)
+        if (own_error := guard.take_error()) is not None:
+            raise Raised(own_error, threads, broke_cuda)
         was_stopped = status.cancelled_at is not None or (failure is not None and failure.toast is not None)
         if was_stopped and helpers_run_on(threads):
             raise Retire
         if not function.streams and (failure is None or failure.toast is None):
             yield from _pickled(guard.value, order, status)
         guard.value = None
+        if broke_cuda:
+            raise Broken
     finally:
         # What an idle worker has cached would stand in the way of placing its own next call.
         if order.terms.is_placed or (order.terms.tuning and order.terms.tuning.frees_cache):
@@ -111,7 +122,7 @@ def helpers_run_on(earlier: list[threading.Thread]) -> bool:
 def _pickled(value: object, order: Order, status: board.SharedStatus) -> Iterator[bytes]:
     try:
         data = parcels.dumps(value)
-    except Exception as error:
+    except BaseException as error:  # A `__reduce__` can raise anything, and no signal reaches this thread.
         what = f"The result ({type(value).__name__})"
         status.fail(failures.unpicklable(order.terms.name, what, error), time.monotonic())
     else:

@@ -16,7 +16,7 @@ from .. import _spaces, failures
 from ..calls import Call, Ending
 from ..failures import Failure
 from ..functions import Function
-from . import packed, parcels, remote, watchdog, worker
+from . import descendants, packed, parcels, remote, seeds, watchdog, worker
 from .base import Job, Start
 from .parcels import Parcel
 from .worker import Order
@@ -63,6 +63,7 @@ class ZeroGPURunner:
         call.requested_s = _spaces.requested_seconds(order.duration_s, self._size)
         request = _spaces.follow_request(lambda: not call.settled)
         request.on_grant, request.on_fork = call.note_grant, remote_call.await_start
+        seeds.draw_at_fork()
         watch = _DeathWatch(job, request)
         watchdog.watch(watch.check)
         try:
@@ -74,6 +75,9 @@ class ZeroGPURunner:
             request.release()
             # A worker that raised is never used again, but its helper threads may run on.
             remote.kill(remote.worker_of(call.status.pid))
+            if (output := _spaces.output_of(error)) is not None:
+                yield from output
+                return
             parcels.sweep(call.id)
             if request.met_a_dead_worker(error):
                 raise _DeadOnArrival from None
@@ -127,16 +131,29 @@ def _kill_all(workers: dict[float, psutil.Process | None]) -> None:
 
 
 def _serve(function: Function, order: Order) -> Iterator[Parcel]:
+    result: list[Parcel] = []
     try:
         for data in worker.serve(function, order):
-            yield parcels.pack(data, order.call_id)
-    except worker.Retire:
-        raise _spaces.quiet_error() from None
-    except worker.Raised as raised:
-        error = raised.error
+            if function.streams:
+                yield parcels.pack(data, order.call_id)
+            else:
+                result.append(parcels.pack(data, order.call_id))
+    except GeneratorExit:
+        raise
+    except BaseException as reason:
+        error = _retire(reason, result)
     else:
+        yield from result
         return
-    raise _spaces.sendable(error)
+    raise error
+
+
+def _retire(reason: BaseException, output: list[Parcel]) -> Exception:
+    """End this worker's programs, and return the error to raise. The client drops a worker that raises."""
+    descendants.kill_below(psutil.Process())
+    if isinstance(reason, worker.Retire):
+        return _spaces.quiet_error(output if isinstance(reason, worker.Broken) else None)
+    return _spaces.sendable(reason.error if isinstance(reason, worker.Raised) else reason)
 
 
 def _explain(call: Call, asked_at: float, error: Exception, report: Failure | None) -> Ending:
