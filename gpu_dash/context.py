@@ -68,8 +68,8 @@ class GPUContext:
 
     @property
     def remaining_time(self) -> float:
-        """Seconds until the time limit; `math.inf` if there is none."""
-        return max(0.0, self._terms.time_limit - self.elapsed_time)
+        """Seconds until the time limit or, if sooner, the end of ZeroGPU's reservation; else `math.inf`."""
+        return max(0.0, self._status.allowed_s(self._terms.time_limit) - self.elapsed_time)
 
     @property
     def cancelled(self) -> bool:

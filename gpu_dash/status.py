@@ -61,10 +61,12 @@ class Plan(NamedTuple):
 class Status:
     """Times are from `time.monotonic`, which a process shares with those that it forks.
 
-    Each figure has one writer, so none needs a lock. The caller's side writes `cancelled_at` alone.
+    Each figure has one writer, so none needs a lock. The caller's side writes only the first two.
     """
 
     cancelled_at: float | None = None
+    reserved_until: float | None = None
+    """When ZeroGPU's reservation ends."""
     started_at: float | None = None
     failed_at: float | None = None
     ended_at: float | None = None
@@ -88,6 +90,11 @@ class Status:
     def fail(self, failure: Failure, now: float) -> None:
         self._failure = failure
         self.failed_at = now
+
+    def allowed_s(self, time_limit: float) -> float:
+        """Return how long the function may run: to its time limit or its reservation's end, if sooner."""
+        until, started = self.reserved_until, self.started_at
+        return time_limit if until is None or started is None else min(time_limit, max(0.0, until - started))
 
     @property
     def stopping(self) -> bool:

@@ -97,7 +97,7 @@ def _row(call: Call, now: float, maintainer: bool) -> str:
     if (started := status.started_at) is None:
         spent, memory = f"waited {seconds(now - call.made_at)}", DASH
     else:
-        spent = _against(now - started, terms.time_limit, seconds)
+        spent = _against(now - started, status.allowed_s(terms.time_limit), seconds)
         memory = _against(status.used_mb, terms.memory_mb or math.inf, megabytes)
     state = f'<span class="gd-state gd-{call.state}">{_STATES[call.state]}</span>'
     may_cancel = maintainer and not call.settled
@@ -108,7 +108,7 @@ def _row(call: Call, now: float, maintainer: bool) -> str:
 def _against(value: float | None, limit: float, spell: Callable[[float | None], str]) -> str:
     if limit == math.inf:
         return f"{spell(value)}, no limit"
-    return f"{spell(value)} of {spell(limit)}{markup.bar((value or 0) / limit)}"
+    return f"{spell(value)} of {spell(limit)}{markup.bar((value or 0) / limit if limit else 1)}"
 
 
 def _storage(history: History, maintainer: bool) -> str:
