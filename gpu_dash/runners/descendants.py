@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterable
 
 import psutil
 
 _MOST_ROUNDS = 10
+
+
+def child(pid: float | None) -> psutil.Process | None:
+    """Return the living child of this process that has this id, if there is one."""
+    with contextlib.suppress(psutil.Error):
+        if pid is not None and (process := psutil.Process(int(pid))).ppid() == os.getpid():
+            return process
+    return None
 
 
 def find(process: psutil.Process) -> list[psutil.Process]:
@@ -28,13 +37,13 @@ def kill_below(process: psutil.Process) -> None:
             if not (new := set(find(process)) - stopped):
                 break
             stopped |= new
-            for child in new:
+            for program in new:
                 with contextlib.suppress(psutil.Error):
-                    child.suspend()
+                    program.suspend()
     finally:
-        for child in stopped:
+        for program in stopped:
             with contextlib.suppress(psutil.Error):
-                child.kill()
+                program.kill()
 
 
 def kill_with_theirs(processes: Iterable[psutil.Process]) -> None:

@@ -89,15 +89,27 @@ def _rebuild(kind: type[Exception], args: tuple[Any, ...], members: dict[str, An
 def pack(data: bytes, call_id: str) -> Parcel:
     if len(data) <= _ATOMIC_BYTES:
         return data
-    path = None
     try:
-        descriptor, path = tempfile.mkstemp(prefix=_prefix(call_id))
+        return write(data, call_id)
+    except OSError:  # A full disk must not fail the call.
+        return data
+
+
+def write(data: bytes, call_id: str) -> str:
+    """Write a new file that belongs to this call, and return its path."""
+    descriptor, path = tempfile.mkstemp(prefix=_prefix(call_id))
+    try:
         with open(descriptor, "wb") as file:
             file.write(data)
-        return path
-    except OSError:  # A full disk must not fail the call.
+    except OSError:
         discard(path)
-        return data
+        raise
+    return path
+
+
+def path_of(call_id: str, name: str) -> str:
+    """Return a path for a file of this call, which `sweep` removes with the rest."""
+    return os.path.join(tempfile.gettempdir(), _prefix(call_id) + name)
 
 
 def unpack(parcel: Parcel) -> Any:

@@ -126,7 +126,7 @@ class RemoteCall:
 
     def _end(self, pid: float | None, failure: Failure) -> None:
         self._killed = True
-        worker = worker_of(pid)
+        worker = descendants.child(pid)
         status = self._call.status
         # When a worker turns a call down, `run` has yet to name the argument, or to try another card.
         if status.started_at is not None or status.failed_at is None:
@@ -143,14 +143,6 @@ class RemoteCall:
 
     def _unpicklable(self, what: str, error: BaseException) -> Failure:
         return failures.unpicklable(self._call.terms.name, what, error)
-
-
-def worker_of(pid: float | None) -> psutil.Process | None:
-    """The living child of this process that has this id, if there is one."""
-    with contextlib.suppress(psutil.Error):
-        if pid is not None and (process := psutil.Process(int(pid))).ppid() == os.getpid():
-            return process
-    return None
 
 
 def kill(worker: psutil.Process | None) -> None:

@@ -14,7 +14,7 @@ from ..context import set_worker_context
 from ..devices import cuda
 from ..functions import Function
 from ..status import Terms
-from . import board, cuda_health, inheritance, own_loop, parcels, seeds
+from . import board, cuda_health, inheritance, overrun, own_loop, parcels, seeds
 from .guard import Guard
 from .parcels import Parcel
 from .watchdog import TICK_S
@@ -84,8 +84,9 @@ def serve(function: Function, order: Order, isolated: bool = False) -> Iterator[
         set_worker_context(guard.context)
         threads = threading.enumerate()
         bound = own_loop.bind(function, args, kwargs, guard.context, keep_loop=True)
-        for item in guard.run(bound, function.streams):
-            yield from _pickled(item, order, status)
+        with overrun.noting_stack(order.call_id, status, guard.interrupter):
+            for item in guard.run(bound, function.streams):
+                yield from _pickled(item, order, status)
         # An interrupt does not reach helper threads, and may have left any state half changed.
         if guard.interrupter.sent:
             raise Retire

@@ -16,13 +16,11 @@ from .. import _spaces, failures
 from ..calls import Call, Ending
 from ..failures import Failure
 from ..functions import Function
-from . import descendants, packed, parcels, remote, seeds, watchdog, worker
+from . import descendants, overrun, packed, parcels, remote, seeds, watchdog, worker
 from .base import Job, Start
 from .parcels import Parcel
 from .worker import Order
 
-_GRANT_LAG_S = 1.0
-"""A reservation starts at the scheduler. This is the most that our hearing of it lags that."""
 _HUNG_AFTER_S = 2.0
 """How long the client gets to notice that its worker has died."""
 
@@ -54,7 +52,10 @@ class ZeroGPURunner:
 
         def run() -> Ending:
             send = partial(self._send, job, remote_call)
-            return remote_call.run(send, partial(_explain, call, time.monotonic()))
+            ending = remote_call.run(send, partial(_explain, call, time.monotonic()))
+            if ending.failure is not None or call.settled:
+                parcels.sweep(call.id)
+            return ending
 
         return job.on_a_thread(partial(copy_context().run, run))
 
@@ -62,10 +63,12 @@ class ZeroGPURunner:
         call = job.call
         call.requested_s = _spaces.requested_seconds(order.duration_s, self._size)
         request = _spaces.follow_request(lambda: not call.settled)
-        request.on_grant, request.on_fork = call.note_grant, remote_call.await_start
+        request.on_grant, request.on_fork = partial(_note_grant, call), remote_call.await_start
         seeds.draw_at_fork()
         watch = _DeathWatch(job, request)
+        programs = overrun.Programs(call.status)
         watchdog.watch(watch.check)
+        watchdog.watch(programs.check)
         try:
             assert isinstance(order.arguments, bytes)
             for parcel in self._on_gpu(order._replace(arguments=parcels.pack(order.arguments, call.id))):
@@ -74,21 +77,22 @@ class ZeroGPURunner:
         except Exception as error:
             request.release()
             # A worker that raised is never used again, but its helper threads may run on.
-            remote.kill(remote.worker_of(call.status.pid))
+            remote.kill(descendants.child(call.status.pid))
+            programs.kill()
             if (output := _spaces.output_of(error)) is not None:
                 yield from output
                 return
-            parcels.sweep(call.id)
             if request.met_a_dead_worker(error):
                 raise _DeadOnArrival from None
             raise
         finally:
             watchdog.unwatch(watch.check)
+            watchdog.unwatch(programs.check)
         if (pid := call.status.pid) is not None and (call.status.forked_at or pid not in self._workers):
             for known, process in list(self._workers.items()):
                 if process is None or not process.is_running():
                     self._workers.pop(known, None)
-            self._workers[pid] = remote.worker_of(pid)
+            self._workers[pid] = descendants.child(pid)
 
 
 class _DeathWatch:
@@ -119,6 +123,12 @@ class _DeathWatch:
         job.finish(
             job.call, Ending(failures.worker_died(job.call.terms.name, "ended while it was sending"))
         )()
+
+
+def _note_grant(call: Call) -> None:
+    call.note_grant()
+    if call.granted_at is not None and call.requested_s is not None:
+        call.status.reserved_until = call.granted_at + call.requested_s
 
 
 def _duration_of(order: Order) -> int | None:
@@ -164,10 +174,12 @@ def _explain(call: Call, asked_at: float, error: Exception, report: Failure | No
     outcome = _spaces.outcome_of(error)
     failure = failures.raised(error, outcome)._replace(traceback=None)
     if outcome == "worker_died":
-        name, granted_at = call.terms.name, max(asked_at, (call.granted_at or 0) - _GRANT_LAG_S)
+        name, granted_at = call.terms.name, max(asked_at, (call.granted_at or 0) - overrun.GRANT_LAG_S)
         if call.requested_s is not None and time.monotonic() - granted_at >= call.requested_s:
             why = f"{name} outlasted its {call.requested_s} s reservation. Raise it with duration=…."
-            failure = failure._replace(outcome="reservation_exceeded", message=why)
+            failure = failure._replace(
+                outcome="reservation_exceeded", message=why, traceback=overrun.last_stack(call.id)
+            )
         else:
             why = f"The worker of {name} died. It crashed, or was killed for the RAM that it used."
             failure = failure._replace(message=why)
