@@ -58,6 +58,26 @@ def hollow_tensors() -> Any:
     return hollow if isinstance(hollow, Mapping) else {}
 
 
+def torch_modes() -> list[Any]:
+    """Return the client's torch modes. On a thread that is in them, `.to("cuda")` makes a hollow tensor."""
+    if "torch" not in sys.modules:
+        return []
+    feature = "results that move to cuda as they are unpickled"
+    modes = [
+        private_name("spaces.zero.torch.patching", "function_mode", feature),
+        private_name("spaces.zero.torch.patching", "dispatch_mode", feature),
+    ]
+    return [mode for mode in modes if mode is not None]
+
+
+def in_torch_modes() -> bool:
+    """Return whether this thread is in the client's torch modes, as the thread that imported it is."""
+    with contextlib.suppress(Exception):
+        stack = sys.modules["torch"].overrides._get_current_function_mode_stack()
+        return bool(stack) and any(mode in stack for mode in torch_modes())
+    return "torch" in sys.modules and threading.current_thread() is threading.main_thread()
+
+
 class Request:
     """One call's dealings with the scheduler, which the client keeps to itself."""
 

@@ -102,6 +102,19 @@ def test_a_reservation_that_locks_out_a_tier_needs_no_completed_call(requested_s
     assert (item.paste, item.runs_a_day["anonymous"].before) == ("duration=5", 0)
 
 
+def test_a_function_that_only_start_up_calls_gets_no_advice_about_visitors():
+    compiling = {"function": "compile", "requested_s": 2250, "duration_kind": "fixed", "cold": True}
+    visits = calls(3, source="browser", **WELL_SET)
+
+    assert not report(calls(1, **compiling)).advice
+    assert not report(calls(40, startup_s=9, **compiling) + visits).advice
+    assert only(calls(1, **compiling) + calls(1, source="api", **compiling), "lockout")
+    cut = calls(
+        10, "reservation_exceeded", function="compile", requested_s=3, run_s=2.9, duration_kind="fixed"
+    )
+    assert only(cut + visits, "cut_short").runs_a_day is None
+
+
 def test_work_that_is_too_long_for_a_tier_is_not_promised_to_fit():
     assert "still more than" in only(calls(50, requested_s=225, run_s=140), "lockout").effect
     for fields in ({"run_s": 140}, {"run_s": 90, "duration_kind": "auto"}):
@@ -283,3 +296,16 @@ def test_the_log_has_what_is_known_at_launch_once(manager, launch, caplog, has_t
 
     assert caplog.text.count("locks out anonymous visitors") == 1 and "180 s of quota" in caplog.text
     assert manager._engine.history.store().latest_calls(1)[0].queue_size == 1
+
+
+@pytest.mark.zerogpu
+def test_the_log_at_launch_leaves_out_a_function_that_ran_at_start_up(manager, launch, caplog):
+    zerogpu_decorator(lambda: None, duration=1500, name="compile")()
+    slow = zerogpu_decorator(lambda: None, duration=120, name="slow")
+    with gr.Blocks() as demo:
+        gr.Button().click(slow)
+        stats_tab()
+    launch(demo)
+
+    eventually(lambda: "demo.queue(max_size=32)" in caplog.text)  # It comes after every lockout.
+    assert caplog.text.count("locks out") == 1 and "180 s of quota" in caplog.text

@@ -1,5 +1,6 @@
 """Weights on `cuda`, which are hollow in ZeroGPU's web process."""
 
+import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +8,7 @@ import pytest
 from support.waiting import outcomes
 
 from gpu_dash import GPUDashError, zerogpu_decorator
+from gpu_dash.runners import parcels
 
 pytestmark = [pytest.mark.zerogpu, pytest.mark.torch]
 
@@ -41,6 +43,54 @@ def test_a_method_gets_the_weights_on_self_and_its_other_state_as_it_is_now(mana
     assert as_gradio_would(score, second) == 100
     assert score(first) == 4
     assert [record.cold for record in manager.recent_calls()] == [False, False, True]
+
+
+def test_a_method_called_at_import_sends_no_copy_of_its_weights(manager, monkeypatch):
+    import torch
+
+    scorer, sizes, pack = Scorer(2), [], parcels.pack
+    scorer.model.to("cuda")
+    scorer.large = large = torch.ones(2**20).to("cuda")
+    monkeypatch.setattr(parcels, "pack", lambda data, call_id: sizes.append(len(data)) or pack(data, call_id))
+
+    assert zerogpu_decorator(lambda own: (own.score(), own.large is large))(scorer) == (4, True)
+    assert sizes[0] < 4096
+
+
+def test_a_method_called_at_import_sees_weights_that_changed_since_its_last_call(manager):
+    score, first = zerogpu_decorator(Scorer.score), Scorer(2)
+    first.model.to("cuda")
+    assert (score(first), score(first)) == (4, 4)
+
+    first.model.weight.data.fill_(3)
+    assert score(first) == 6
+    later = Scorer(5)
+    later.model.to("cuda")
+    assert as_gradio_would(score, later) == 10
+    assert [record.cold for record in manager.recent_calls()] == [True, True, False, True]
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_model_that_is_compiled_at_import_comes_back_with_its_weights_on_cuda(
+    manager, monkeypatch, streams
+):
+    import torch
+    from spaces.zero.torch import aoti
+
+    monkeypatch.setattr(aoti, "valid_vec_isa_list", list)  # It runs a C++ compiler, only to fill a cache.
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)  # A CPU build has none.
+    model = Scorer(2).model.to("cuda")
+
+    def build():
+        """Return what `spaces.aoti_compile` does, with no compiler."""
+        return aoti.ZeroGPUCompiledModel(io.BytesIO(b"archive"), aoti.ZeroGPUWeights(model.state_dict()))
+
+    (compiled,) = zerogpu_decorator(lambda: (yield build()))() if streams else [zerogpu_decorator(build)()]
+
+    weight = compiled.weights.constants_map["weight"]
+    assert (compiled.archive_file.getvalue(), weight.device.type) == (b"archive", "cuda")
+    use = zerogpu_decorator(lambda: (weight.device.type, weight.cpu().tolist()))
+    assert as_gradio_would(use) == ("cuda", [[2, 2]])
 
 
 @pytest.mark.parametrize("on_helper_thread", [False, True])

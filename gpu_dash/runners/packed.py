@@ -12,42 +12,80 @@ import itertools
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .. import _spaces
 from ..errors import GPUDashError
+from . import shared_tensors
 
 _serials = itertools.count()
+_last_serial = -1
 _by_serial: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _serial_by_id: dict[int, int] = {}
 _guarded = threading.local()
 
 
-def reducer() -> Callable[[object], Any] | None:
-    """A `reducer_override` for arguments such as a `self` that holds a model. `None` if none is needed."""
-    hollow = _spaces.hollow_tensors()
-    if not hollow:
-        return None
-    if len(hollow) != len(_by_serial):  # All at once, so that a worker forked now knows every one.
-        for tensor in list(hollow.keys()):
-            _serial_of(tensor)
-    kinds = sys.modules["torch"].Tensor
+class References:
+    """Reduces the hollow tensors in one call's arguments, such as a `self` that holds a model."""
 
-    def reduce(value: object) -> Any:
-        if not isinstance(value, kinds) or value not in hollow:
+    def __init__(self) -> None:
+        self._hollow = hollow = _spaces.hollow_tensors()
+        self.at_startup = bool(hollow) and _spaces.in_torch_modes()
+        """The call is made on the thread that can change weights, until the launch packs them."""
+        self.newest = -1
+        self.checksums: dict[int, int | None] = {}
+        if len(hollow) != len(_by_serial):  # All at once, so that a worker forked now knows every one.
+            for tensor in list(hollow.keys()):
+                _serial_of(tensor)
+        self.known = _last_serial
+
+    def reduce(self, value: object) -> Any:
+        if (
+            not self._hollow
+            or not isinstance(value, sys.modules["torch"].Tensor)
+            or value not in self._hollow
+        ):
             return NotImplemented
-        if threading.current_thread() is threading.main_thread() and hollow[value] is not None:
-            return NotImplemented  # There, until the launch packs it, the client sends its real values.
-        return _inherited, (_serial_of(value),)
+        serial = _serial_of(value)
+        self.newest, self.known = max(self.newest, serial), max(self.known, serial)
+        if self.at_startup and (real := self._hollow[value]) is not None:
+            self.checksums[serial] = _checksum(real)
+        return _inherited, (serial,)
 
-    return reduce
+
+def _checksum(tensor: Any) -> int | None:
+    """A tensor's version counter would not do, as it misses a write through `.data`."""
+    with contextlib.suppress(Exception):  # A sparse or quantized tensor has no storage of its own.
+        storage = tensor.untyped_storage()
+        if storage.data_ptr():
+            return zlib.crc32(shared_tensors.bytes_of(storage))
+    return None
+
+
+class Inherited:
+    """What the workers of one function were given of the weights when they were forked."""
+
+    def __init__(self) -> None:
+        self._known: int | None = None
+        self._checksums: dict[int, int | None] | None = None
+
+    def lacks(self, wanted: References) -> bool:
+        """Return whether the call refers to weights that have been moved or changed since then."""
+        changed = self._checksums is not None and not wanted.checksums.items() <= self._checksums.items()
+        return self._known is not None and (changed or wanted.newest > self._known)
+
+    def renew(self, sent: References) -> None:
+        """Note that there are no workers, so the next one is forked for this call."""
+        self._known, self._checksums = sent.known, sent.checksums if sent.at_startup else None
 
 
 def _serial_of(tensor: object) -> int:
+    global _last_serial
     serial = _serial_by_id.get(id(tensor), -1)
     if _by_serial.get(serial) is not tensor:
-        serial = _serial_by_id[id(tensor)] = next(_serials)
+        _last_serial = serial = _serial_by_id[id(tensor)] = next(_serials)
         _by_serial[serial] = tensor
     return serial
 

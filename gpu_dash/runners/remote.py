@@ -8,6 +8,7 @@ import os
 import pickle
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import psutil
 
@@ -29,11 +30,18 @@ START_LIMIT_S = 300.0
 
 
 class RemoteCall:
-    def __init__(self, function: Function, job: Job, reducer: Reducer | None = None) -> None:
+    def __init__(
+        self,
+        function: Function,
+        job: Job,
+        reducer: Reducer | None = None,
+        unpack: Callable[[Parcel], Any] = parcels.unpack,
+    ) -> None:
         self._function = function
         self._job = job
         self._call = job.call
         self._reducer = reducer
+        self._unpack = unpack
         self._killed = False
         self._starting: tuple[int, float] | None = None
         try:
@@ -84,7 +92,7 @@ class RemoteCall:
                 parcels.discard(parcel)
                 continue
             try:
-                value = parcels.unpack(parcel)
+                value = self._unpack(parcel)
             except (Exception, SystemExit) as error:
                 call.fail(self._unpicklable("The result", error))
                 continue

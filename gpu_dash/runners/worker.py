@@ -6,7 +6,7 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from .. import _gradio, failures
@@ -20,6 +20,8 @@ from .parcels import Parcel
 from .watchdog import TICK_S
 
 _HELPERS_GRACE_S = 0.25
+
+Dumps = Callable[[object], bytes]
 
 _forked_at: list[float] = []
 
@@ -61,7 +63,9 @@ class Raised(Exception):
         self.broke_cuda = broke_cuda
 
 
-def serve(function: Function, order: Order, isolated: bool = False) -> Iterator[bytes]:
+def serve(
+    function: Function, order: Order, isolated: bool = False, dumps: Dumps = parcels.dumps
+) -> Iterator[bytes]:
     """Yield the pickled result, or each item of the stream. Raises Raised or Retire."""
     status = board.inherited().attach(order.slot)
     if _forked_at:
@@ -86,7 +90,7 @@ def serve(function: Function, order: Order, isolated: bool = False) -> Iterator[
         bound = own_loop.bind(function, args, kwargs, guard.context, keep_loop=True)
         with overrun.noting_stack(order.call_id, status, guard.interrupter):
             for item in guard.run(bound, function.streams):
-                yield from _pickled(item, order, status)
+                yield from _pickled(dumps, item, order, status)
         # An interrupt does not reach helper threads, and may have left any state half changed.
         if guard.interrupter.sent:
             raise Retire
@@ -98,7 +102,7 @@ def serve(function: Function, order: Order, isolated: bool = False) -> Iterator[
         if was_stopped and helpers_run_on(threads):
             raise Retire
         if not function.streams and (failure is None or failure.toast is None):
-            yield from _pickled(guard.value, order, status)
+            yield from _pickled(dumps, guard.value, order, status)
         guard.value = None
         if broke_cuda:
             raise Broken
@@ -120,9 +124,9 @@ def helpers_run_on(earlier: list[threading.Thread]) -> bool:
     return False
 
 
-def _pickled(value: object, order: Order, status: board.SharedStatus) -> Iterator[bytes]:
+def _pickled(dumps: Dumps, value: object, order: Order, status: board.SharedStatus) -> Iterator[bytes]:
     try:
-        data = parcels.dumps(value)
+        data = dumps(value)
     except BaseException as error:  # A `__reduce__` can raise anything, and no signal reaches this thread.
         what = f"The result ({type(value).__name__})"
         status.fail(failures.unpicklable(order.terms.name, what, error), time.monotonic())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
 import time
@@ -9,14 +10,27 @@ import weakref
 from collections.abc import Iterator
 from contextvars import copy_context
 from functools import partial
+from typing import Any
 
 import psutil
 
 from .. import _spaces, failures
+from .._optional import optional
 from ..calls import Call, Ending
 from ..failures import Failure
 from ..functions import Function
-from . import descendants, overrun, packed, parcels, remote, seeds, watchdog, worker
+from . import (
+    descendants,
+    descriptors,
+    overrun,
+    packed,
+    parcels,
+    remote,
+    seeds,
+    shared_tensors,
+    watchdog,
+    worker,
+)
 from .base import Job, Start
 from .parcels import Parcel
 from .worker import Order
@@ -34,6 +48,9 @@ class ZeroGPURunner:
         self._function = function
         self._size = size
         self._workers: dict[float, psutil.Process | None] = {}
+        self._inherited = packed.Inherited()
+        self._running = 0
+        self._lock = threading.Lock()
         # A function that is decorated anew for each request would leave an idle worker each time.
         weakref.finalize(self, _kill_all, self._workers)
 
@@ -47,17 +64,43 @@ class ZeroGPURunner:
 
     def prepare(self, job: Job) -> Start:
         call = job.call
-        remote_call = remote.RemoteCall(self._function, job, packed.reducer())
+        weights, tensors = packed.References(), shared_tensors.Arguments()
+
+        def reduce(value: object) -> Any:
+            reduced = weights.reduce(value)
+            return tensors.reduce(value) if reduced is NotImplemented else reduced
+
+        # The client unpickles a result on its caller's thread, and a stream's items in its torch modes.
+        unpack = _unpack_in_modes if self._function.streams or _spaces.in_torch_modes() else parcels.unpack
+        remote_call = remote.RemoteCall(self._function, job, reduce, unpack)
         call.size = self._size or _spaces.default_size()
 
         def run() -> Ending:
-            send = partial(self._send, job, remote_call)
-            ending = remote_call.run(send, partial(_explain, call, time.monotonic()))
+            descriptors.connect()
+            with self._workers_that_have(weights):
+                send = partial(self._send, job, remote_call)
+                ending = remote_call.run(send, partial(_explain, call, time.monotonic()))
+            descriptors.discard(call.id)
             if ending.failure is not None or call.settled:
                 parcels.sweep(call.id)
             return ending
 
         return job.on_a_thread(partial(copy_context().run, run))
+
+    @contextlib.contextmanager
+    def _workers_that_have(self, weights: packed.References) -> Iterator[None]:
+        """End idle workers that were forked before these weights were moved to cuda, or changed."""
+        with self._lock:
+            if not self._running and (not self._workers or self._inherited.lacks(weights)):
+                _kill_all(self._workers)
+                _await_death(self._workers)
+                self._inherited.renew(weights)
+            self._running += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._running -= 1
 
     def _send(self, job: Job, remote_call: remote.RemoteCall, order: Order) -> Iterator[Parcel]:
         call = job.call
@@ -120,6 +163,7 @@ class _DeathWatch:
         job = self._job
         self._request.release()
         parcels.sweep(job.call.id)
+        descriptors.discard(job.call.id)
         job.finish(
             job.call, Ending(failures.worker_died(job.call.terms.name, "ended while it was sending"))
         )()
@@ -140,10 +184,28 @@ def _kill_all(workers: dict[float, psutil.Process | None]) -> None:
         remote.kill(process)
 
 
+def _await_death(workers: dict[float, psutil.Process | None]) -> None:
+    """Forget these workers once they have gone. The client would send a call to one that is dying."""
+    until = time.monotonic() + _HUNG_AFTER_S
+    while workers:
+        process = workers.popitem()[1]
+        while process is not None and process.is_running() and time.monotonic() < until:
+            time.sleep(watchdog.TICK_S)
+
+
+def _unpack_in_modes(parcel: Parcel) -> Any:
+    """Unpickle in the client's torch modes, where a compiled model can move its weights to cuda."""
+    with contextlib.ExitStack() as modes:
+        with optional("results that move to cuda as they are unpickled"):
+            for mode in _spaces.torch_modes():
+                modes.enter_context(mode)
+        return parcels.unpack(parcel)
+
+
 def _serve(function: Function, order: Order) -> Iterator[Parcel]:
     result: list[Parcel] = []
     try:
-        for data in worker.serve(function, order):
+        for data in worker.serve(function, order, dumps=partial(shared_tensors.dumps_result, order.call_id)):
             if function.streams:
                 yield parcels.pack(data, order.call_id)
             else:

@@ -55,6 +55,16 @@ class Evidence(NamedTuple):
     def is_enough(self) -> bool:
         return len(self.runs) >= LEAST_CALLS
 
+    def is_for_visitors(self, app_has_visitors: bool) -> bool:
+        """Return False for a function that only the app itself calls, such as one that compiles at start-up.
+
+        Until the app has had a visitor, many calls or a refused one stand for visitors' calls.
+        """
+        if not self.recent or any(call.source != "python" for call in self.recent):
+            return True
+        was_refused = any(call.outcome == "quota_exceeded" for call in self.recent)
+        return not app_has_visitors and (self.is_enough or was_refused)
+
     @property
     def price(self) -> int:
         return quota.price(self.plan.size)

@@ -24,8 +24,10 @@ KINDS = (
     "history",
 )
 
+_ABOUT_VISITORS = ("lockout", "duration", "cold_starts")
 _MOST_FUNCTIONS = 50
 _MOST_NAMED = 8
+_LATEST = 100
 _IN_USE_S = 14 * DAY_S
 """With no app running, a function counts as gone once the others have gone on this long without it."""
 
@@ -33,16 +35,22 @@ _IN_USE_S = 14 * DAY_S
 def report(store: Store, app: App) -> Report:
     functions = dict.fromkeys(_in_use(store)) if app.functions is None else app.functions
     advice, too_few = list(_on_serving(store, app)), []
+    has_visitors = any(call.source != "python" for call in store.latest_calls(_LATEST))
     for name, declared in list(functions.items())[:_MOST_FUNCTIONS]:
         if (seen := evidence.gather(store, name, declared, app.settings)) is None:
             continue
-        advice += reservations.advise(seen)
+        own = list(reservations.advise(seen))
         if seen.is_enough:
-            advice += [*memory.advise(seen), *waste.advise(seen)]
+            own += [*memory.advise(seen), *waste.advise(seen)]
         else:
             too_few.append((len(seen.runs), name))
+        advice += own if seen.is_for_visitors(has_visitors) else _not_about_visitors(own)
     advice.sort(key=lambda item: KINDS.index(item.kind))
     return Report(advice, list(_notes(too_few, len(functions))))
+
+
+def _not_about_visitors(advice: list[Advice]) -> list[Advice]:
+    return [item._replace(runs_a_day=None) for item in advice if item.kind not in _ABOUT_VISITORS]
 
 
 def _in_use(store: Store) -> list[str]:
@@ -66,7 +74,7 @@ def _notes(too_few: list[tuple[int, str]], functions: int) -> Iterator[str]:
 def _on_serving(store: Store, app: App) -> Iterator[Advice]:
     queue_size = app.queue_size
     if app.functions is None:
-        served = (c for c in store.latest_calls(100) if c.source != "python" and c.setup is not None)
+        served = (c for c in store.latest_calls(_LATEST) if c.source != "python" and c.setup is not None)
         queue_size = (
             None if (last := next(served, None)) is None or not last.duration_scale else last.queue_size
         )

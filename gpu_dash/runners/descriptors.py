@@ -1,0 +1,94 @@
+"""Passing open files from ZeroGPU's workers to the web process, over one socket that is made before any fork.
+
+A file that has been sent waits in the kernel. So it arrives even if its worker has ended by then, which is
+not so with `multiprocessing`, and it leaves nothing behind if both processes are killed.
+"""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import os
+import socket
+import threading
+
+_PER_MESSAGE = 250
+"""Linux takes 253."""
+_MOST_KEY_BYTES = 256
+
+_ends: list[socket.socket] = []
+_arrived: dict[str, list[int]] = {}
+_lock = threading.Lock()
+
+
+def connect() -> None:
+    """Make the socket, unless this process has it. Call this before forking."""
+    with _lock, contextlib.suppress(OSError):
+        if not _ends:
+            _ends.extend(socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM))
+            for end in _ends:
+                end.setblocking(False)
+
+
+def is_spare(descriptor: int) -> bool:
+    """Return whether a process that was given this number can afford to keep the file open.
+
+    Numbers are given out lowest first. Three quarters of them are left for the app's own files and sockets.
+    """
+    return descriptor < os.sysconf("SC_OPEN_MAX") // 4
+
+
+def send(key: str, files: list[int]) -> None:
+    """In a worker, send these files under a key that begins with the call's id. Raises OSError if full."""
+    if files and not _ends:
+        raise OSError("There is no socket to the web process.")
+    for start in range(0, len(files), _PER_MESSAGE):
+        socket.send_fds(_ends[1], [key.encode()], files[start : start + _PER_MESSAGE])
+
+
+def take(key: str, count: int) -> list[int]:
+    """Return the files that were sent under this key, for the caller to close."""
+    with _lock:
+        while len(_arrived.get(key, ())) < count:
+            if not _read_one():
+                raise OSError(
+                    "A tensor's shared memory did not arrive. The app may have too many open files."
+                )
+        return _arrived.pop(key)
+
+
+def discard(call_id: str) -> None:
+    """Close the files that a call has sent and that nothing has taken."""
+    with _lock:
+        while _read_one():
+            pass
+        for key in [key for key in _arrived if key.startswith(call_id)]:
+            for descriptor in _arrived.pop(key):
+                os.close(descriptor)
+
+
+def _read_one() -> bool:
+    if not _ends:
+        return False
+    files = array.array("i")
+    room = socket.CMSG_SPACE(_PER_MESSAGE * files.itemsize)
+    try:
+        key, parts, _, _ = _ends[0].recvmsg(_MOST_KEY_BYTES, room, socket.MSG_CMSG_CLOEXEC)
+    except OSError:
+        return False
+    for _, _, data in parts:
+        files.frombytes(data)
+    _arrived.setdefault(key.decode(), []).extend(files)
+    return True
+
+
+def _forget_parent() -> None:
+    global _lock
+    _lock = threading.Lock()
+    while _arrived:
+        for descriptor in _arrived.popitem()[1]:
+            os.close(descriptor)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parent)
