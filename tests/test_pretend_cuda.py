@@ -89,4 +89,5 @@ def test_a_cuda_tensor_cannot_be_returned_to_the_web_process(manager, torch):
     with pytest.raises(gr.Error, match="result"):
         zerogpu_decorator(lambda: torch.ones(2).cuda())()
 
+    assert "Call .cpu() on it" in manager.recent_calls()[0].error
     assert manager.recent_calls()[0].outcome == "unpicklable"

@@ -39,6 +39,11 @@ def _reduce_storage(value: Any, share: Callable[[Any], Any]) -> Any:
     return NotImplemented
 
 
+def _is_storage(value: object) -> bool:
+    torch = sys.modules["torch"]
+    return type(value) in (torch.TypedStorage, torch.UntypedStorage)
+
+
 def _typed(storage: Any, dtype: Any) -> Any:
     import torch
 
@@ -120,7 +125,7 @@ def _opened(path: str, inode: int, size: int) -> Any:
 
 def dumps_result(call_id: str, value: object) -> bytes:
     """In a worker, pickle a result and send the memory of its tensors to the web process."""
-    if not hasattr(sys.modules.get("torch"), "Tensor"):
+    if not hasattr(sys.modules.get("torch"), "TypedStorage"):
         return parcels.dumps(value)
     result = _Result(f"{call_id}-{next(_serials)}")
     try:
@@ -142,7 +147,8 @@ class _Result:
         self.files: list[int] = []
 
     def reduce(self, value: object) -> Any:
-        if isinstance(value, sys.modules["torch"].Tensor) and value.device.type == "cuda":
+        storage = getattr(value, "_untyped_storage", value) if _is_storage(value) else None
+        if storage is not None and storage.device.type == "cuda":
             raise pickle.PicklingError("A tensor on cuda cannot leave the worker. Call .cpu() on it.")
         return _reduce_storage(value, self._share)
 
