@@ -186,8 +186,11 @@ def test_helper_threads_see_that_the_call_was_stopped(manager, decorate):
     eventually(Path("noticed").exists)
 
 
-def test_no_limit_can_be_asked_for(manager, decorate):
-    assert decorate(lambda gpu_context: gpu_context.remaining_time, time_limit=math.inf)() == math.inf
+def test_no_limit_can_be_asked_for(manager, decorate, runner):
+    remaining_s = decorate(lambda gpu_context: gpu_context.remaining_time, time_limit=math.inf)()
+
+    assert 80 < remaining_s < 90 if runner == "zerogpu" else remaining_s == math.inf  # Its reservation.
+    assert manager._engine.history.store().latest_calls(1)[0].time_limit_s is None
 
 
 def test_a_thread_that_cannot_be_stopped_keeps_its_slot_and_a_worker_is_killed(manager, decorate, runner):

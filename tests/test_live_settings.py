@@ -24,8 +24,8 @@ def test_a_functions_limits_change_without_its_code_and_in_a_warm_worker(decorat
     work = decorate(limits, time_limit=30, memory_mb=100, name="Model.run")
     assert work() == (30, 100, "normal")
 
-    manager.update_settings(functions={"model.run": {"time_limit": "1m", "priority": "high", "duration": 8}})
-    assert work() == (60, 100, "high") and manager.recent_calls()[0].requested_s in (None, 12)
+    manager.update_settings(functions={"model.run": {"time_limit": "1m", "priority": "high", "duration": 80}})
+    assert work() == (60, 100, "high") and manager.recent_calls()[0].requested_s in (None, 120)
     manager.update_settings(functions=None)
     assert work() == (30, 100, "normal")
 

@@ -77,7 +77,8 @@ def test_a_model_that_is_compiled_at_import_comes_back_with_its_weights_on_cuda(
     import torch
     from spaces.zero.torch import aoti
 
-    monkeypatch.setattr(aoti, "valid_vec_isa_list", list)  # It runs a C++ compiler, only to fill a cache.
+    # It runs a C++ compiler, only to fill a cache. 0.50.0 does not call it.
+    monkeypatch.setattr(aoti, "valid_vec_isa_list", list, raising=False)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)  # A CPU build has none.
     model = Scorer(2).model.to("cuda")
 
