@@ -147,7 +147,7 @@ class _Result:
         self.files: list[int] = []
 
     def reduce(self, value: object) -> Any:
-        storage = getattr(value, "_untyped_storage", value) if _is_storage(value) else None
+        storage: Any = getattr(value, "_untyped_storage", value) if _is_storage(value) else None
         if storage is not None and storage.device.type == "cuda":
             raise pickle.PicklingError("A tensor on cuda cannot leave the worker. Call .cpu() on it.")
         return _reduce_storage(value, self._share)
