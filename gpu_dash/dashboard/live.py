@@ -97,7 +97,7 @@ def _row(call: Call, now: float, maintainer: bool) -> str:
     if (started := status.started_at) is None:
         spent, memory = f"waited {seconds(now - call.made_at)}", DASH
     else:
-        spent = _against(now - started, terms.time_limit, seconds)
+        spent = _against(now - started, status.allowed_s(terms.time_limit), seconds)
         is_sampled = status.shared and terms.device != "cpu" and status.used_mb is not None
         note = " <small>sampled</small>" if is_sampled else ""
         memory = _against(status.used_mb, terms.memory_mb or math.inf, megabytes, note)
@@ -111,7 +111,7 @@ def _row(call: Call, now: float, maintainer: bool) -> str:
 def _against(value: float | None, limit: float, spell: Callable[[float | None], str], note: str = "") -> str:
     if limit == math.inf:
         return f"{spell(value)}, no limit{note}"
-    return f"{spell(value)} of {spell(limit)}{note}{markup.bar((value or 0) / limit)}"
+    return f"{spell(value)} of {spell(limit)}{note}{markup.bar((value or 0) / limit if limit else 1)}"
 
 
 def _storage(history: History, maintainer: bool) -> str:

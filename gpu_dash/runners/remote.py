@@ -8,6 +8,7 @@ import os
 import pickle
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import psutil
 
@@ -15,7 +16,7 @@ from .. import _gradio, failures
 from ..calls import Ending
 from ..failures import Failure
 from ..functions import Function
-from . import board, parcels, watchdog
+from . import board, descendants, parcels, watchdog
 from .base import Job, Refused
 from .guard import CLOSE_GRACE_S
 from .parcels import Parcel, Reducer
@@ -29,11 +30,18 @@ START_LIMIT_S = 300.0
 
 
 class RemoteCall:
-    def __init__(self, function: Function, job: Job, reducer: Reducer | None = None) -> None:
+    def __init__(
+        self,
+        function: Function,
+        job: Job,
+        reducer: Reducer | None = None,
+        unpack: Callable[[Parcel], Any] = parcels.unpack,
+    ) -> None:
         self._function = function
         self._job = job
         self._call = job.call
         self._reducer = reducer
+        self._unpack = unpack
         self._killed = False
         self._starting: tuple[int, float] | None = None
         try:
@@ -60,8 +68,7 @@ class RemoteCall:
             order = Order(call.id, status.slot, call.terms, self._pickled, self._job.duration_s)
             return self._receive(send(order))
         except Exception as error:
-            report = self._report()
-            return Ending(report) if report and report.toast else explain(error, report)
+            return self._ending_of(error, explain)
         finally:
             watchdog.unwatch(self._check)
             own_board.give_back(status)
@@ -70,6 +77,14 @@ class RemoteCall:
         """The time limit runs only once the function does, so the wait for that has a limit of its own."""
         self._starting = pid, time.monotonic() + START_LIMIT_S
 
+    def _ending_of(self, error: Exception, explain: Callable[[Exception, Failure | None], Ending]) -> Ending:
+        report = None
+        try:
+            report = self._report()
+            return Ending(report) if report and report.toast else explain(error, report)
+        except Exception as fault:  # Explaining runs methods of the app's own exception.
+            return Ending(report or failures.raised(fault), error=fault)
+
     def _receive(self, sent: Iterator[Parcel]) -> Ending:
         call, value = self._call, None
         for parcel in sent:
@@ -77,8 +92,8 @@ class RemoteCall:
                 parcels.discard(parcel)
                 continue
             try:
-                value = parcels.unpack(parcel)
-            except Exception as error:
+                value = self._unpack(parcel)
+            except (Exception, SystemExit) as error:
                 call.fail(self._unpicklable("The result", error))
                 continue
             if self._function.streams:
@@ -119,7 +134,7 @@ class RemoteCall:
 
     def _end(self, pid: float | None, failure: Failure) -> None:
         self._killed = True
-        worker = worker_of(pid)
+        worker = descendants.child(pid)
         status = self._call.status
         # When a worker turns a call down, `run` has yet to name the argument, or to try another card.
         if status.started_at is not None or status.failed_at is None:
@@ -130,23 +145,16 @@ class RemoteCall:
         for name, value in self._function.name_arguments(self._job.args, self._job.kwargs).items():
             try:
                 pickle.loads(parcels.dumps(value, self._reducer))
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 return self._unpicklable(f"Argument {name} ({type(value).__name__})", error)
         return None
 
-    def _unpicklable(self, what: str, error: Exception) -> Failure:
+    def _unpicklable(self, what: str, error: BaseException) -> Failure:
         return failures.unpicklable(self._call.terms.name, what, error)
 
 
-def worker_of(pid: float | None) -> psutil.Process | None:
-    """The living child of this process that has this id, if there is one."""
-    with contextlib.suppress(psutil.Error):
-        if pid is not None and (process := psutil.Process(int(pid))).ppid() == os.getpid():
-            return process
-    return None
-
-
 def kill(worker: psutil.Process | None) -> None:
+    """Kill a worker of this process, and every program that it has started."""
     with contextlib.suppress(psutil.Error):  # psutil also notices an id that has been reused.
         if worker is not None and worker.ppid() == os.getpid():
-            worker.kill()
+            descendants.kill_with_theirs([worker])

@@ -6,7 +6,7 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from .. import _gradio, failures
@@ -14,12 +14,14 @@ from ..context import set_worker_context
 from ..devices import cuda
 from ..functions import Function
 from ..status import Terms
-from . import board, inheritance, own_loop, parcels
+from . import board, cuda_health, inheritance, overrun, own_loop, parcels, seeds
 from .guard import Guard
 from .parcels import Parcel
 from .watchdog import TICK_S
 
 _HELPERS_GRACE_S = 0.25
+
+Dumps = Callable[[object], bytes]
 
 _forked_at: list[float] = []
 
@@ -46,20 +48,30 @@ class Retire(Exception):
     """The worker must not serve another call. Why is on the board."""
 
 
+class Broken(Retire):
+    """The call has run to its end and sent its output, but it has broken the worker's CUDA context."""
+
+
 class Raised(Exception):
     """Carries the function's own error, which a generator could not raise if it were a StopIteration."""
 
-    def __init__(self, error: BaseException, earlier_threads: list[threading.Thread]) -> None:
+    def __init__(
+        self, error: BaseException, earlier_threads: list[threading.Thread], broke_cuda: bool
+    ) -> None:
         self.error = error
         self.earlier_threads = earlier_threads
+        self.broke_cuda = broke_cuda
 
 
-def serve(function: Function, order: Order, isolated: bool = False) -> Iterator[bytes]:
+def serve(
+    function: Function, order: Order, isolated: bool = False, dumps: Dumps = parcels.dumps
+) -> Iterator[bytes]:
     """Yield the pickled result, or each item of the stream. Raises Raised or Retire."""
     status = board.inherited().attach(order.slot)
     if _forked_at:
         status.forked_at = _forked_at.pop()
         inheritance.disown()
+        seeds.apply()
     status.pid = os.getpid()
     try:
         try:
@@ -76,20 +88,24 @@ def serve(function: Function, order: Order, isolated: bool = False) -> Iterator[
         set_worker_context(guard.context)
         threads = threading.enumerate()
         bound = own_loop.bind(function, args, kwargs, guard.context, keep_loop=True)
-        for item in guard.run(bound, function.streams):
-            yield from _pickled(item, order, status)
+        with overrun.noting_stack(order.call_id, status, guard.interrupter):
+            for item in guard.run(bound, function.streams):
+                yield from _pickled(dumps, item, order, status)
         # An interrupt does not reach helper threads, and may have left any state half changed.
         if guard.interrupter.sent:
             raise Retire
-        if (own_error := guard.take_error()) is not None:
-            raise Raised(own_error, threads)
         failure = status.failure()
+        broke_cuda = cuda_health.is_broken(terms.device, failure)
+        if (own_error := guard.take_error()) is not None:
+            raise Raised(own_error, threads, broke_cuda)
         was_stopped = status.cancelled_at is not None or (failure is not None and failure.toast is not None)
         if was_stopped and helpers_run_on(threads):
             raise Retire
         if not function.streams and (failure is None or failure.toast is None):
-            yield from _pickled(guard.value, order, status)
+            yield from _pickled(dumps, guard.value, order, status)
         guard.value = None
+        if broke_cuda:
+            raise Broken
     finally:
         # What an idle worker has cached would stand in the way of placing its own next call.
         if order.terms.is_placed or (order.terms.tuning and order.terms.tuning.frees_cache):
@@ -108,10 +124,10 @@ def helpers_run_on(earlier: list[threading.Thread]) -> bool:
     return False
 
 
-def _pickled(value: object, order: Order, status: board.SharedStatus) -> Iterator[bytes]:
+def _pickled(dumps: Dumps, value: object, order: Order, status: board.SharedStatus) -> Iterator[bytes]:
     try:
-        data = parcels.dumps(value)
-    except Exception as error:
+        data = dumps(value)
+    except BaseException as error:  # A `__reduce__` can raise anything, and no signal reaches this thread.
         what = f"The result ({type(value).__name__})"
         status.fail(failures.unpicklable(order.terms.name, what, error), time.monotonic())
     else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
 import time
@@ -9,20 +10,31 @@ import weakref
 from collections.abc import Iterator
 from contextvars import copy_context
 from functools import partial
+from typing import Any
 
 import psutil
 
 from .. import _spaces, failures
+from .._optional import optional
 from ..calls import Call, Ending
 from ..failures import Failure
 from ..functions import Function
-from . import packed, parcels, remote, watchdog, worker
+from . import (
+    descendants,
+    descriptors,
+    overrun,
+    packed,
+    parcels,
+    remote,
+    seeds,
+    shared_tensors,
+    watchdog,
+    worker,
+)
 from .base import Job, Start
 from .parcels import Parcel
 from .worker import Order
 
-_GRANT_LAG_S = 1.0
-"""A reservation starts at the scheduler. This is the most that our hearing of it lags that."""
 _HUNG_AFTER_S = 2.0
 """How long the client gets to notice that its worker has died."""
 
@@ -36,6 +48,9 @@ class ZeroGPURunner:
         self._function = function
         self._size = size
         self._workers: dict[float, psutil.Process | None] = {}
+        self._inherited = packed.Inherited()
+        self._running = 0
+        self._lock = threading.Lock()
         # A function that is decorated anew for each request would leave an idle worker each time.
         weakref.finalize(self, _kill_all, self._workers)
 
@@ -49,22 +64,54 @@ class ZeroGPURunner:
 
     def prepare(self, job: Job) -> Start:
         call = job.call
-        remote_call = remote.RemoteCall(self._function, job, packed.reducer())
+        weights, tensors = packed.References(), shared_tensors.Arguments()
+
+        def reduce(value: object) -> Any:
+            reduced = weights.reduce(value)
+            return tensors.reduce(value) if reduced is NotImplemented else reduced
+
+        # The client unpickles a result on its caller's thread, and a stream's items in its torch modes.
+        unpack = _unpack_in_modes if self._function.streams or _spaces.in_torch_modes() else parcels.unpack
+        remote_call = remote.RemoteCall(self._function, job, reduce, unpack)
         call.size = self._size or _spaces.default_size()
 
         def run() -> Ending:
-            send = partial(self._send, job, remote_call)
-            return remote_call.run(send, partial(_explain, call, time.monotonic()))
+            descriptors.connect()
+            with self._workers_that_have(weights):
+                send = partial(self._send, job, remote_call)
+                ending = remote_call.run(send, partial(_explain, call, time.monotonic()))
+            descriptors.discard(call.id)
+            if ending.failure is not None or call.settled:
+                parcels.sweep(call.id)
+            return ending
 
         return job.on_a_thread(partial(copy_context().run, run))
+
+    @contextlib.contextmanager
+    def _workers_that_have(self, weights: packed.References) -> Iterator[None]:
+        """End idle workers that were forked before these weights were moved to cuda, or changed."""
+        with self._lock:
+            if not self._running and (not self._workers or self._inherited.lacks(weights)):
+                _kill_all(self._workers)
+                _await_death(self._workers)
+                self._inherited.renew(weights)
+            self._running += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._running -= 1
 
     def _send(self, job: Job, remote_call: remote.RemoteCall, order: Order) -> Iterator[Parcel]:
         call = job.call
         call.requested_s = _spaces.requested_seconds(order.duration_s, self._size)
         request = _spaces.follow_request(lambda: not call.settled)
-        request.on_grant, request.on_fork = call.note_grant, remote_call.await_start
+        request.on_grant, request.on_fork = partial(_note_grant, call), remote_call.await_start
+        seeds.draw_at_fork()
         watch = _DeathWatch(job, request)
+        programs = overrun.Programs(call.status)
         watchdog.watch(watch.check)
+        watchdog.watch(programs.check)
         try:
             assert isinstance(order.arguments, bytes)
             for parcel in self._on_gpu(order._replace(arguments=parcels.pack(order.arguments, call.id))):
@@ -73,18 +120,22 @@ class ZeroGPURunner:
         except Exception as error:
             request.release()
             # A worker that raised is never used again, but its helper threads may run on.
-            remote.kill(remote.worker_of(call.status.pid))
-            parcels.sweep(call.id)
+            remote.kill(descendants.child(call.status.pid))
+            programs.kill()
+            if (output := _spaces.output_of(error)) is not None:
+                yield from output
+                return
             if request.met_a_dead_worker(error):
                 raise _DeadOnArrival from None
             raise
         finally:
             watchdog.unwatch(watch.check)
+            watchdog.unwatch(programs.check)
         if (pid := call.status.pid) is not None and (call.status.forked_at or pid not in self._workers):
             for known, process in list(self._workers.items()):
                 if process is None or not process.is_running():
                     self._workers.pop(known, None)
-            self._workers[pid] = remote.worker_of(pid)
+            self._workers[pid] = descendants.child(pid)
 
 
 class _DeathWatch:
@@ -112,9 +163,16 @@ class _DeathWatch:
         job = self._job
         self._request.release()
         parcels.sweep(job.call.id)
+        descriptors.discard(job.call.id)
         job.finish(
             job.call, Ending(failures.worker_died(job.call.terms.name, "ended while it was sending"))
         )()
+
+
+def _note_grant(call: Call) -> None:
+    call.note_grant()
+    if call.granted_at is not None and call.requested_s is not None:
+        call.status.reserved_until = call.granted_at + call.requested_s
 
 
 def _duration_of(order: Order) -> int | None:
@@ -126,17 +184,48 @@ def _kill_all(workers: dict[float, psutil.Process | None]) -> None:
         remote.kill(process)
 
 
+def _await_death(workers: dict[float, psutil.Process | None]) -> None:
+    """Forget these workers once they have gone. The client would send a call to one that is dying."""
+    until = time.monotonic() + _HUNG_AFTER_S
+    while workers:
+        process = workers.popitem()[1]
+        while process is not None and process.is_running() and time.monotonic() < until:
+            time.sleep(watchdog.TICK_S)
+
+
+def _unpack_in_modes(parcel: Parcel) -> Any:
+    """Unpickle in the client's torch modes, where a compiled model can move its weights to cuda."""
+    with contextlib.ExitStack() as modes:
+        with optional("results that move to cuda as they are unpickled"):
+            for mode in _spaces.torch_modes():
+                modes.enter_context(mode)
+        return parcels.unpack(parcel)
+
+
 def _serve(function: Function, order: Order) -> Iterator[Parcel]:
+    result: list[Parcel] = []
     try:
-        for data in worker.serve(function, order):
-            yield parcels.pack(data, order.call_id)
-    except worker.Retire:
-        raise _spaces.quiet_error() from None
-    except worker.Raised as raised:
-        error = raised.error
+        for data in worker.serve(function, order, dumps=partial(shared_tensors.dumps_result, order.call_id)):
+            if function.streams:
+                yield parcels.pack(data, order.call_id)
+            else:
+                result.append(parcels.pack(data, order.call_id))
+    except GeneratorExit:
+        raise
+    except BaseException as reason:
+        error = _retire(reason, result)
     else:
+        yield from result
         return
-    raise _spaces.sendable(error)
+    raise error
+
+
+def _retire(reason: BaseException, output: list[Parcel]) -> Exception:
+    """End this worker's programs, and return the error to raise. The client drops a worker that raises."""
+    descendants.kill_below(psutil.Process())
+    if isinstance(reason, worker.Retire):
+        return _spaces.quiet_error(output if isinstance(reason, worker.Broken) else None)
+    return _spaces.sendable(reason.error if isinstance(reason, worker.Raised) else reason)
 
 
 def _explain(call: Call, asked_at: float, error: Exception, report: Failure | None) -> Ending:
@@ -147,10 +236,12 @@ def _explain(call: Call, asked_at: float, error: Exception, report: Failure | No
     outcome = _spaces.outcome_of(error)
     failure = failures.raised(error, outcome)._replace(traceback=None)
     if outcome == "worker_died":
-        name, granted_at = call.terms.name, max(asked_at, (call.granted_at or 0) - _GRANT_LAG_S)
+        name, granted_at = call.terms.name, max(asked_at, (call.granted_at or 0) - overrun.GRANT_LAG_S)
         if call.requested_s is not None and time.monotonic() - granted_at >= call.requested_s:
             why = f"{name} outlasted its {call.requested_s} s reservation. Raise it with duration=…."
-            failure = failure._replace(outcome="reservation_exceeded", message=why)
+            failure = failure._replace(
+                outcome="reservation_exceeded", message=why, traceback=overrun.last_stack(call.id)
+            )
         else:
             why = f"The worker of {name} died. It crashed, or was killed for the RAM that it used."
             failure = failure._replace(message=why)
