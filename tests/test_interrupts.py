@@ -1,7 +1,10 @@
 """Where an interrupt may land, and what it must not leave behind."""
 
+import ast
 import asyncio
 import contextlib
+import importlib
+import inspect
 import io
 import sys
 import threading
@@ -278,3 +281,32 @@ def test_the_threads_own_trace_function_is_put_back():
         assert sys.gettrace() is trace
     finally:
         sys.settrace(earlier)
+
+
+def codes_in(code):
+    yield code
+    for constant in filter(inspect.iscode, code.co_consts):
+        yield from codes_in(constant)
+
+
+@pytest.mark.parametrize(
+    "module", ["subprocess", "asyncio.base_events", "shutil", "gpu_dash.runners.own_loop", "gpu_dash.shapes"]
+)
+def test_the_clean_up_lines_read_from_bytecode_are_those_in_the_source(module):
+    source = inspect.getsource(importlib.import_module(module))
+    must_hold, may_hold, statements = set(), set(), set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Try) and node.finalbody:
+            must_hold.update(step.lineno for step in node.finalbody if isinstance(step, ast.Expr))
+            may_hold.update(range(node.finalbody[0].lineno, node.end_lineno + 1))
+        elif isinstance(node, ast.With | ast.AsyncWith):
+            header = range(node.lineno, max(node.lineno + 1, node.body[0].lineno))
+            may_hold.update(header)
+            must_hold.update(header if len(header) == 1 else ())
+        elif isinstance(node, ast.Expr | ast.Assign):
+            statements.add(node.lineno)
+
+    codes = codes_in(compile(source, module, "exec"))
+    held = {line for code in codes for lines in safe_points._cleanup_lines(code) for line in lines}
+    assert must_hold and must_hold <= held
+    assert held & statements <= may_hold

@@ -16,7 +16,7 @@ from ..context import GPUContext
 from ..devices import leftovers, owners
 from ..failures import Failure
 from ..status import Status, Terms, Tuning
-from . import precision, programs, watchdog
+from . import descendants, precision, programs, watchdog
 from .helpers import HelperThreads
 from .interrupt import Interrupt, Interrupter, suspended_frames
 from .memory_limits import MemoryLimit, RamLimit, VramLimit
@@ -151,7 +151,9 @@ class Guard:
     def end_programs_of(self, stream: object) -> None:
         """Kill the programs that a stopped stream was reading from when it last yielded."""
         if self._status.stopping:
-            programs.kill(programs.waited_for(suspended_frames(stream), None, self._status.started_at or 0))
+            descendants.kill_with_theirs(
+                programs.waited_for(suspended_frames(stream), None, self._status.started_at or 0)
+            )
 
     def take_value(self) -> Any:
         """Hand over the result. The watchdog keeps this guard a little longer, and must not keep that too."""
@@ -247,7 +249,7 @@ class Guard:
                 )
         finally:
             interrupter.send()
-        programs.kill(waited_for)
+        descendants.kill_with_theirs(waited_for)
         self.helpers.stop()
 
     def _overdue(self) -> Failure:

@@ -1,4 +1,4 @@
-"""Finds and ends the programs that a stopped call is waiting for. No interrupt can end that wait.
+"""Finds the programs that a stopped call is waiting for. Only their death can end that wait.
 
 A program that the app keeps for other calls, such as a model server, must stay. So a program counts only if
 it began during the call, and the call's stack or its blocked system call leads to it.
@@ -20,6 +20,7 @@ from typing import Any
 import psutil
 
 from ..devices import children
+from . import descendants
 
 _WAITING_MODULES = ("subprocess", "asyncio.subprocess", "multiprocessing.process")
 _WAITS_FOR_A_PID = {"system", "waitpid", "wait4"}
@@ -41,16 +42,10 @@ def waited_for(frames: list[FrameType], native_id: int | None, started_at: float
     found = []
     for pid in pids:
         with contextlib.suppress(psutil.Error):
-            program = psutil.Process(pid)
-            if program.ppid() == os.getpid() and _age_s(program) <= time.monotonic() - started_at:
-                found += [program, *program.children(recursive=True)]
+            program = descendants.child(pid)
+            if program is not None and _age_s(program) <= time.monotonic() - started_at:
+                found += [program, *descendants.find(program)]
     return found
-
-
-def kill(programs: Iterable[psutil.Process]) -> None:
-    for program in programs:
-        with contextlib.suppress(psutil.Error):  # psutil also notices an id that has been reused.
-            program.kill()
 
 
 def _age_s(program: psutil.Process) -> float:

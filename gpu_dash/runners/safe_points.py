@@ -98,7 +98,7 @@ def _cleanup_lines(code: CodeType) -> set[range]:
 
 def _is_except_clause(steps: list[dis.Instruction]) -> bool:
     """An `except` clause begins by dropping the exception, or by comparing it with a class."""
-    if steps[0].opname in ("POP_TOP", "DUP_TOP"):
+    if steps[0].opname in ("POP_TOP", "DUP_TOP", "END_ASYNC_FOR"):  # The last catches the end of a loop.
         return True
     for step in steps:
         if step.opcode in _JUMPS or step.opname.startswith((*_ENDS_HANDLER, "CHECK_")):
