@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from . import failures
+from . import environment, failures
 from .failures import Failure
 from .mailboxes import Mailbox
 from .records import CallRecord, Outcome, Source
@@ -220,7 +220,9 @@ class Call:
         status, overhead_s = self.status, None
         if self.granted_at is not None and record.run_s is not None and self.fallback_reason is None:
             overhead_s = max(0, time.monotonic() - self.granted_at - (record.startup_s or 0) - record.run_s)
-        return *self.conditions, status.loaded_mb, status.total_mb, status.kept_mb, overhead_s
+        # Advice would take a local card's size for that of ZeroGPU's.
+        total_mb = status.total_mb if status.total_mb is None or not environment.is_emulated() else None
+        return *self.conditions, status.loaded_mb, total_mb, status.kept_mb, overhead_s
 
     def _record(self, failure: Failure | None) -> CallRecord:
         now, status, terms = time.monotonic(), self.status, self.terms

@@ -1,4 +1,4 @@
-"""Where history is kept. The emulator's is kept apart, as its times are not a GPU's."""
+"""Where history is kept. The emulator's is kept apart, as its times are not ZeroGPU's."""
 
 from __future__ import annotations
 

@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Iterator
 
 from ...durations.bounds import LEAST_CALLS
+from ...devices.cuda import ALLOWANCE_MB
 from .evidence import Evidence
 from .items import Advice
 
@@ -57,7 +58,7 @@ def _size(seen: Evidence) -> Advice | None:
 
 def _cap(seen: Evidence) -> Advice | None:
     is_emulated = seen.plan.size is not None and not any(call.total_mb for call in seen.runs)
-    if (cap_mb := seen.memory_mb) is None or is_emulated:  # Its peaks are RAM, and the cap will be VRAM.
+    if (cap_mb := seen.memory_mb) is None or is_emulated:  # Its peaks are RAM, or another card's.
         return None
     # The peak of a call that overlapped another, or was stopped, is only a lower bound.
     alone = [call for call in seen.runs if call.outcome == "ok" and not call.memory_shared]
@@ -74,7 +75,7 @@ def _cap(seen: Evidence) -> Advice | None:
         evidence = f"{stopped:,} of its last {len(seen.runs):,} calls were stopped at {cap_mb:,.0f} MB. "
         evidence += "How much they needed is not known."
         effect = "Fewer calls would be stopped, if they are ones that you want to serve."
-    elif _NEARLY_FULL * cap_mb < peak_mb <= cap_mb:
+    elif _NEARLY_FULL * cap_mb < peak_mb <= cap_mb + ALLOWANCE_MB:
         title, new_mb = "Its memory cap is close to its peak", _rounded(_HEADROOM * peak_mb)
         effect = "An input a little larger than any so far would not be stopped."
     elif len(peaks) >= LEAST_CALLS and not stops and cap_mb > _FAR_ABOVE * peak_mb + _WORTH_MB:
