@@ -6,8 +6,8 @@ import math
 import statistics
 from collections.abc import Iterator
 
-from ...durations.bounds import LEAST_CALLS
 from ...devices.cuda import ALLOWANCE_MB
+from ...durations.bounds import LEAST_CALLS
 from .evidence import Evidence
 from .items import Advice
 
