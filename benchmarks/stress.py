@@ -170,6 +170,7 @@ def leaks(calls: int, closures: bool, isolate: bool) -> dict[str, float]:
             return psutil.Process().memory_info().rss / MB
 
         run(2)
+        manager._engine.history.store()  # Its files count as idle, however late its thread opens them.
         time.sleep(0.5)
         idle = Held.now()
         early_mb = run(calls // 10)

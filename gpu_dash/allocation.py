@@ -56,7 +56,7 @@ class Allocation:
         self._outer, self._modes = CURRENT.get(), torch_modes.capture()
         frame = _frame_of_block(sys._getframe(1))
         try:
-            guard.begin(tag=(frame.f_code.co_filename, frame.f_code.co_name))
+            guard.begin(block=frame)
         except BaseException as error:
             self._end(error)
             raise

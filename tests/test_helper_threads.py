@@ -1,6 +1,8 @@
 """A real `generate` on a thread of its own, written as in any Space."""
 
 import contextlib
+import os
+import queue
 import threading
 import time
 from functools import partial
@@ -127,3 +129,56 @@ def test_a_streamer_that_is_returned_can_be_read_after_the_call(manager, model):
         return streamer
 
     assert len("".join(start()).split()) == 20
+
+
+def test_a_thread_that_generates_for_every_call_outlives_the_call_that_started_it(manager, model):
+    jobs, server = queue.SimpleQueue(), []
+
+    def serve():
+        for options in iter(jobs.get, None):
+            model.generate(interrupts.prompt("cpu"), max_new_tokens=50, min_new_tokens=50, **options)
+
+    @zerogpu_decorator(time_limit=20)
+    def reply():
+        if not server:
+            server.append(threading.Thread(target=serve))
+            server[0].start()
+        jobs.put({"streamer": (streamer := interrupts.streamer())})
+        yield from streamer
+
+    try:
+        with contextlib.closing(reply()) as pieces:
+            assert any(pieces)
+        assert len("".join(reply()).split()) == 50
+    finally:
+        jobs.put(None)
+        server[0].join()
+
+
+def test_a_call_that_tries_generate_again_succeeds(manager, model):
+    @zerogpu_decorator
+    def reply():
+        return "".join(chat(model, no_such_option=1)) or "".join(chat(model, max_new_tokens=1))
+
+    assert len(reply().split()) == 1
+
+
+@pytest.mark.everywhere
+def test_an_error_reaches_the_caller_while_generate_is_in_a_long_step(manager, decorate):
+    def generate():
+        Path("generating").touch()
+        with open("gate") as gate:
+            gate.read()
+
+    @decorate(time_limit=60)
+    def reply():
+        threading.Thread(target=generate).start()
+        eventually(Path("generating").exists)
+        time.sleep(0.1)
+        raise ValueError("ValueError")
+
+    os.mkfifo("gate")
+    with pytest.raises(Exception, match="ValueError"):
+        reply()
+    os.close(os.open("gate", os.O_RDWR))
+    everything_comes_back(manager)

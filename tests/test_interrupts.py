@@ -310,3 +310,19 @@ def test_the_clean_up_lines_read_from_bytecode_are_those_in_the_source(module):
     held = {line for code in codes for lines in safe_points._cleanup_lines(code) for line in lines}
     assert must_hold and must_hold <= held
     assert held & statements <= may_hold
+
+
+def test_code_that_holds_an_interrupt_back_is_not_hooked_all_the_while(manager, long_hold, monkeypatch):
+    looks, applies = [], safe_points.Hold.applies
+    monkeypatch.setattr(safe_points.Hold, "applies", lambda *args: looks.append(1) or applies(*args))
+
+    def work(gpu_context):
+        try:
+            spin()
+        finally:
+            time.sleep(0.4)  # The interrupt is sent again meanwhile.
+            for _ in range(10**6):
+                pass
+
+    stop(work, manager)
+    assert 0 < len(looks) < 10**6 / 2

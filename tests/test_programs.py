@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 from support.processes import alive
 from support.waiting import eventually, everything_comes_back, outcomes
@@ -17,8 +18,6 @@ from gpu_dash import MemoryLimitExceeded, TimeLimitExceeded, zerogpu_decorator
 
 FAMILY = "sleep 60 & echo $$ $! > pids.new; mv pids.new pids; echo started; wait"
 """A shell that waits for a child of its own."""
-
-servers = []
 
 
 def family_has_ended():
@@ -31,7 +30,7 @@ def run():
 
 
 def capture():
-    subprocess.check_output(FAMILY, shell=True)
+    subprocess.run(FAMILY, shell=True, capture_output=True)
 
 
 def poll():
@@ -48,12 +47,20 @@ def read_a_pipe():
     os.popen(FAMILY).read()
 
 
+def run_with_a_timeout():
+    subprocess.run(FAMILY, shell=True, timeout=50)
+
+
+async def await_a_thread():
+    await asyncio.to_thread(run)
+
+
 async def await_it():
     await (await asyncio.create_subprocess_shell(FAMILY)).wait()
 
 
 @pytest.mark.everywhere
-@pytest.mark.parametrize("wait", [run, capture, poll, system, read_a_pipe])
+@pytest.mark.parametrize("wait", [run, capture, poll, system, read_a_pipe, run_with_a_timeout])
 def test_a_program_that_the_call_waits_for_ends_with_its_children(manager, decorate, wait):
     with pytest.raises(TimeLimitExceeded):
         decorate(wait, time_limit=0.5)()
@@ -62,10 +69,11 @@ def test_a_program_that_the_call_waits_for_ends_with_its_children(manager, decor
     everything_comes_back(manager)
 
 
-def test_a_program_that_a_coroutine_awaits_ends_too(manager):
+@pytest.mark.parametrize("wait", [await_it, await_a_thread])
+def test_a_program_that_a_coroutine_awaits_ends_too(manager, wait):
     async def main():
         with pytest.raises(TimeLimitExceeded):
-            await zerogpu_decorator(await_it, time_limit=0.5)()
+            await zerogpu_decorator(wait, time_limit=0.5)()
         assert await asyncio.to_thread(family_has_ended)
 
     asyncio.run(main())
@@ -84,24 +92,25 @@ def test_a_program_that_a_closed_stream_was_reading_ends_too(manager, decorate):
     everything_comes_back(manager)
 
 
-def test_a_program_that_the_app_keeps_or_that_another_call_waits_for_stays(manager):
-    def start_a_server(older):
+def test_a_program_that_the_app_keeps_or_has_let_go_stays(manager):
+    kept, let_go = {"deep": []}, []
+
+    def start_servers(older):
         server = subprocess.Popen(["sleep", "60"])
-        servers.append(server)
+        kept["deep"].append(server)
+        let_go.append(psutil.Process(subprocess.Popen(["sleep", "60"]).pid))
         spin()
 
     with subprocess.Popen(["sleep", "60"]) as older:
-        time.sleep(0.1)
         try:
             with pytest.raises(TimeLimitExceeded):
-                zerogpu_decorator(start_a_server, time_limit=0.3)(older)
+                zerogpu_decorator(start_servers, time_limit=0.5)(older)
             everything_comes_back(manager)
-            assert older.poll() is None and servers[0].poll() is None
+            assert [alive(program.pid) for program in (older, *kept["deep"], *let_go)] == [True] * 3
         finally:
-            for program in (older, *servers):
+            for program in (older, *kept["deep"], *let_go):
                 program.kill()
                 program.wait()
-            servers.clear()
 
 
 def convert(megabytes, seconds):

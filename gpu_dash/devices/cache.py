@@ -55,7 +55,7 @@ class Cache:
         ]
         if not sizes:
             self._had_no_large_gaps = usage.gaps, usage.reserved
-        elif torch.cuda.mem_get_info(self._index)[0] > limit + 2 * _HARMLESS:  # Or the call needs the gaps.
+        elif torch.cuda.mem_get_info(self._index)[0] > limit + 2 * _HARMLESS:  # A full card needs them.
             with contextlib.suppress(RuntimeError):  # Another thread has taken a gap, and the card is full.
                 for size in sizes:
                     self._placeholders.append(torch.empty(size, dtype=torch.uint8, device=self._index))

@@ -65,5 +65,5 @@ class Cap:
 
     def _set_fraction(self, fraction: float) -> None:
         cuda = allocator.torch_cuda()
-        with cuda.device(self._index):  # Or torch leaves this thread on that device.
+        with cuda.device(self._index):  # Otherwise torch leaves this thread on that device.
             cuda.set_per_process_memory_fraction(fraction, self._index)

@@ -70,7 +70,7 @@ def calls_on(device: str) -> int:
 
 
 def set_budget(budget_mb: float | None) -> None:
-    """On the devices that have had a call. Another gets it with its first."""
+    """Apply the budget to each device that has had a call. The others get it at their first call."""
     for ledger in _ledgers.copy().values():
         with ledger.lock:
             ledger.cap.budget = _bytes(budget_mb)
@@ -162,7 +162,7 @@ class _Ledger:
             if not self._is_recording:
                 owners.recording.start(self.index)
                 self._is_recording = True
-            blocks = owners.blocks_by_tag(self.index, {meter._tag for meter in self.meters})
+            blocks = owners.blocks_by_tag(self.index, {tag for meter in self.meters for tag in meter._tags})
         except Exception as error:  # The cudaMallocAsync backend has no snapshots.
             if not self._has_warned:
                 self._has_warned = True
@@ -181,12 +181,12 @@ if hasattr(os, "register_at_fork"):
 
 
 class CudaMeter:
-    """One call's VRAM. `tag` is the frame under which the call allocates."""
+    """One call's VRAM. The first tag is the call's alone. A `with` block has a second, for its lines."""
 
     def __init__(
         self,
         index: int,
-        tag: Tag,
+        tags: tuple[Tag, ...],
         limit_mb: float | None,
         budget_mb: float | None = None,
         isolated: bool = False,
@@ -197,7 +197,8 @@ class CudaMeter:
         self.total_mb: float | None = None
         self.readings_over = 0
         """How many readings in a row were over the limit."""
-        self._tag = tag
+        self._tags = tags
+        self._workspace_mb = 0.0
         self._limit_mb = limit_mb
         self._start = Usage()
         self._was_refused = self._shares_its_tag = False
@@ -211,7 +212,7 @@ class CudaMeter:
             self.loaded_mb: float | None = self.before_mb
             self.shared = bool(ledger.meters)
             self._began_alone = not self.shared
-            self._older: set[Block] | None = set() if self.shared and owners.is_unique(tag) else None
+            self._older: set[Block] | None = set() if self.shared and len(tags) == 1 else None
             """The blocks that were there before the call's first snapshot, and may pass for the call's."""
             if self._older is not None:
                 self.used_mb = self.peak_mb = 0.0
@@ -233,6 +234,11 @@ class CudaMeter:
         """Whether the allocator itself refuses what would take this call over its limit."""
         return self._ledger.cap.of_call is not None
 
+    @property
+    def may_be_over_by_a_workspace(self) -> bool:
+        """Whether the call could be within its limit without the largest block that a convolution took."""
+        return not self.shared or not self._is_over((self.used_mb or 0) - self._workspace_mb)
+
     def sample(self, at_once: bool = False) -> None:
         ledger = self._ledger
         if not initialised_torch():
@@ -250,7 +256,7 @@ class CudaMeter:
             return self._was_refused or self._met(self._ledger.cap.of_call, error)
 
     def met_budget(self, error: BaseException | None) -> bool:
-        """Whether the process's budget has."""
+        """Whether the process's budget has refused the call an allocation."""
         with self._ledger.lock:
             return self._met(self._ledger.cap.budget, error)
 
@@ -298,12 +304,13 @@ class CudaMeter:
         if blocks is None or self._shares_its_tag:
             self.used_mb = None
         else:
-            tagged = blocks[self._tag]
+            tagged = set().union(*(blocks[tag] for tag in self._tags))
+            self._workspace_mb = max((b.size for b in tagged if b.is_from_convolution), default=0) / MB
             # What a call took while it ran alone has no tag. It is the growth in the older blocks.
             older = tagged | blocks[None] if self._began_alone else tagged
             self._older = older = older if self._older is None else older & self._older
-            grown = max(0, sum(size for _, size in older) - self._before) if self._began_alone else 0
-            self.used_mb = (grown + sum(size for _, size in tagged - older)) / MB
+            grown = max(0, sum(block.size for block in older) - self._before) if self._began_alone else 0
+            self.used_mb = (grown + sum(block.size for block in tagged - older)) / MB
             self.peak_mb = max(self.peak_mb or 0, self.used_mb)
         self._count_reading()
 
@@ -312,7 +319,7 @@ class CudaMeter:
             self._read_alone(usage)
             self._was_refused = self._met(self._ledger.cap.of_call, None)
         self.shared = True
-        if self._tag == newcomer._tag:  # Two `with` blocks in one function, which cannot be told apart.
+        if not set(self._tags).isdisjoint(newcomer._tags):  # One `with` block, run twice at once.
             self._shares_its_tag = newcomer._shares_its_tag = True
 
     def _count_reading(self) -> None:

@@ -14,19 +14,30 @@ import sys
 import threading
 import types
 from collections import defaultdict
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
 
 from . import allocator
 
-Tag = tuple[str, str]
-"""The file and the function name of a frame that stands for one call."""
-Block = tuple[int, int]
-"""An address and a size in bytes."""
-
+CONVOLUTION_FILE = os.path.join("torch", "nn", "modules", "conv.py")
+_ALL_LINES = range(2**31)
 _GLOBAL = "global_record_annotations"
 
 _numbers = itertools.count()
+
+
+class Tag(NamedTuple):
+    """Matches the frames that stand for one call."""
+
+    filename: str
+    name: str
+    lines: range = _ALL_LINES
+
+
+class Block(NamedTuple):
+    address: int
+    size: int
+    is_from_convolution: bool
 
 
 def call(function: Callable[..., Any], *args: Any) -> Any:
@@ -36,17 +47,24 @@ def call(function: Callable[..., Any], *args: Any) -> Any:
 def tagged_call() -> tuple[Callable[..., Any], Tag]:
     """Make a copy of `call` with a name that no other frame has."""
     code = call.__code__.replace(co_name=f"gpu_dash_call_{next(_numbers)}")
-    return types.FunctionType(code, {}), (code.co_filename, code.co_name)
+    return types.FunctionType(code, {}), Tag(code.co_filename, code.co_name)
 
 
-def is_unique(tag: Tag) -> bool:
-    """False for the frame of a `with` block, whose name is its function's."""
-    return tag[0] == call.__code__.co_filename
+def tag_of_block(frame: types.FrameType) -> Tag:
+    """Make the tag of the `with` block that this frame is entering: its function, and its lines there."""
+    code, first = frame.f_code, frame.f_lineno
+    lines = [line for _, end, line in code.co_lines() if end > frame.f_lasti and line]
+    # The code that leaves the block has the first line's number again. With an `ExitStack` there is none.
+    body = itertools.takewhile(first.__ne__, itertools.dropwhile(first.__eq__, lines))
+    return Tag(code.co_filename, code.co_name, range(first, max(body, default=first) + 1))
 
 
 def blocks_by_tag(index: int, tags: Collection[Tag]) -> defaultdict[Tag | None, set[Block]]:
     """Sort a device's live blocks by the innermost tag on their stacks. The rest are under `None`."""
     blocks: defaultdict[Tag | None, set[Block]] = defaultdict(set)
+    by_name: defaultdict[str, list[Tag]] = defaultdict(list)
+    for each in sorted(tags, key=lambda tag: len(tag.lines)):
+        by_name[each.name].append(each)
     # A snapshot makes thousands of short-lived objects. They would set off full collections, which stall
     # every thread for a tenth of a second or more.
     was_collecting = gc.isenabled()
@@ -54,12 +72,21 @@ def blocks_by_tag(index: int, tags: Collection[Tag]) -> defaultdict[Tag | None, 
     try:
         for block in (block for segment in allocator.segments(index) for block in segment["blocks"]):
             if block["state"] == "active_allocated":
-                stack = ((frame["filename"], frame["name"]) for frame in block["frames"])
-                blocks[next(filter(tags.__contains__, stack), None)].add((block["address"], block["size"]))
+                frames = block["frames"]
+                tag = next(_tags_on(frames, by_name), None) if frames else None
+                is_from_convolution = bool(frames) and frames[0]["filename"].endswith(CONVOLUTION_FILE)
+                blocks[tag].add(Block(block["address"], block["size"], is_from_convolution))
     finally:
         if was_collecting:
             gc.enable()
     return blocks
+
+
+def _tags_on(frames: list[dict[str, Any]], by_name: dict[str, list[Tag]]) -> Iterator[Tag]:
+    for frame in frames:
+        for tag in by_name.get(frame["name"], ()):
+            if tag.filename == frame["filename"] and frame["line"] in tag.lines:
+                yield tag
 
 
 class _Recording:
@@ -76,7 +103,7 @@ class _Recording:
             # An app that records for itself keeps its own settings, and its stacks serve as well.
             if not torch._C._cuda_isHistoryEnabled():
                 record = torch.cuda.memory._record_memory_history
-                # Or newer versions leave a callback on this thread, which no other thread can remove.
+                # Without it, newer versions leave a callback on this thread that no other can remove.
                 on_all_threads = {_GLOBAL: True} if _GLOBAL in inspect.signature(record).parameters else {}
                 record("state", context="state", stacks="python", **on_all_threads)
                 self._is_ours = True

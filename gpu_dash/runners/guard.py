@@ -9,6 +9,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Generator, Iterator
+from types import FrameType
 from typing import Any
 
 from .. import environment, failures
@@ -16,19 +17,21 @@ from ..context import GPUContext
 from ..devices import leftovers, owners
 from ..failures import Failure
 from ..status import Status, Terms, Tuning
-from . import descendants, precision, programs, watchdog
+from . import descendants, precision, watchdog
 from .helpers import HelperThreads
-from .interrupt import Interrupt, Interrupter, suspended_frames
+from .interrupt import Interrupt, Interrupter
 from .memory_limits import MemoryLimit, RamLimit, VramLimit
+from .programs import Programs
 from .stuck import StuckTimer
 
 CLOSE_GRACE_S = 0.25
 """How long a cancelled stream gets to reach a `yield`, where it can be closed without an interrupt."""
 
-_PROGRAMS_EVERY_S = 0.5
+_PROGRAMS_EVERY_S = 0.2
 """A stopped call may go on to wait for another program."""
 _HURRY_S = 1.0
 """A call that has not ended this long after its stop is checked less often."""
+_POLL_S = 0.001
 _UNTUNED = Tuning()
 
 log = logging.getLogger("gpu_dash")
@@ -53,6 +56,7 @@ class Guard:
         self.interrupter = interrupter or Interrupter()
         self.helpers = HelperThreads(self.interrupter)
         self.value: Any = None
+        self._programs = Programs()
         self._error: BaseException | None = None
         self._terms = terms
         self._status = status
@@ -84,7 +88,7 @@ class Guard:
         except BaseException as error:
             self.note(error)
         finally:
-            self.end(wait_for_helpers=True)
+            self.end()
 
     def _stream(self, items: Generator[Any, None, Any]) -> Iterator[Any]:
         try:
@@ -95,19 +99,20 @@ class Guard:
         except StopIteration as end:
             self.value = end.value
         finally:
-            self.end_programs_of(items)
+            self.before_closing()
             self.interrupter.run(items.close)
 
-    def begin(self, streams: bool = False, tag: owners.Tag | None = None) -> None:
-        """Start the limits. `tag` is the frame of a `with` block, which we do not call ourselves."""
+    def begin(self, streams: bool = False, block: FrameType | None = None) -> None:
+        """Start the limits. For a `with` block, `block` is the frame that it runs in."""
         self._grace_s = CLOSE_GRACE_S if streams else 0.0
         terms = self._terms
         precision.set_tensor_cores((terms.tuning or _UNTUNED).tensor_cores)
         try:
-            self._memory = self._limit_memory(tag)
+            self._memory = self._limit_memory(block)
         except Exception:
             log.exception("%s runs without a memory limit, as its memory cannot be measured.", terms.name)
         self.helpers.begin()
+        self._programs.begin()
         self._status.started_at = now = time.monotonic()
         self._deadline = now + terms.time_limit
         watchdog.watch(self._check_time)
@@ -116,7 +121,7 @@ class Guard:
     def note(self, error: BaseException) -> None:
         """Take in what the function raised."""
         if isinstance(error, Exception) and self.helpers.error is not None:
-            error = self.helpers.error  # The function's own follows from a stream that was cut short.
+            error = self.helpers.error  # It came first, and cut the function's stream short.
         failure = None if isinstance(error, Interrupt) or self._status.stopping else self._explain(error)
         with self._verdict_lock:
             if failure is None or self._status.stopping:
@@ -128,8 +133,8 @@ class Guard:
         if failure is None or failure.outcome != "error":
             traceback.clear_frames(error.__traceback__)  # Their locals hold the call's memory.
 
-    def end(self, wait_for_helpers: bool = False) -> None:
-        """Give the verdict, and lift the limits. An event loop's thread must not wait for helper threads."""
+    def end(self) -> None:
+        """Give the verdict, and lift the limits."""
         if self._ended:
             return
         status, now = self._status, time.monotonic()
@@ -140,20 +145,23 @@ class Guard:
             self._give_verdict(now)
             if status.stopping:
                 self.helpers.stop()
-                if wait_for_helpers:
-                    self.helpers.wait()
         finally:
             self._ended, self.helpers.error = True, None
             watchdog.unwatch(self._check_time)
             status.ended_at = now
             self._lift_memory_limit()
+            self._programs.end()
 
-    def end_programs_of(self, stream: object) -> None:
-        """Kill the programs that a stopped stream was reading from when it last yielded."""
+    def wait_for_helpers(self) -> None:
+        """After `end`, wait until the threads that were stopped with the call have let go of the GPU."""
+        while self.helpers.are_generating():
+            self._note_if_stuck(time.monotonic())
+            time.sleep(_POLL_S if self._status.stuck_at is None else watchdog.DOZE_S)
+
+    def before_closing(self) -> None:
+        """Look at the programs of a stopped stream, while its variables still hold them."""
         if self._status.stopping:
-            descendants.kill_with_theirs(
-                programs.waited_for(suspended_frames(stream), None, self._status.started_at or 0)
-            )
+            descendants.kill_with_theirs(self._programs.waited_for(self.interrupter))
 
     def take_value(self) -> Any:
         """Hand over the result. The watchdog keeps this guard a little longer, and must not keep that too."""
@@ -165,13 +173,13 @@ class Guard:
         error, self._error = self._error, None
         return error
 
-    def _limit_memory(self, tag: owners.Tag | None) -> MemoryLimit:
+    def _limit_memory(self, block: FrameType | None) -> MemoryLimit:
         terms, index = self._terms, self.context.device_id
         if index is None or environment.has_pretend_gpu():
             return RamLimit(terms, self._status, self._isolated)
-        if tag is None:
-            self.interrupter.call, tag = owners.tagged_call()
-        return VramLimit(terms, self._status, index, tag, self._isolated, self._working_threads)
+        self.interrupter.call, tag = owners.tagged_call()
+        tags = (tag,) if block is None else (tag, owners.tag_of_block(block))
+        return VramLimit(terms, self._status, index, tags, self._isolated, self._working_threads)
 
     def _working_threads(self) -> list[Interrupter]:
         return self.helpers.generating() or [self.interrupter]
@@ -204,18 +212,21 @@ class Guard:
             self._stop(self._overdue(), now)
         elif now >= (status.cancelled_at or 0) + self._grace_s:
             self._interrupt(now)
-        stopped_at = status.failed_at or status.cancelled_at or now
-        if now < stopped_at + _HURRY_S:
+        if now < (status.failed_at or status.cancelled_at or now) + _HURRY_S:
             return 0
-        self._stuck_timer = self._stuck_timer or StuckTimer(stopped_at)
-        threads = [self.interrupter, *self.helpers.generating()]
+        self._note_if_stuck(now)
+        return math.inf
+
+    def _note_if_stuck(self, now: float) -> None:
+        status = self._status
+        self._stuck_timer = self._stuck_timer or StuckTimer(status.failed_at or status.cancelled_at or now)
+        threads = self.helpers.generating() + ([] if self._ended else [self.interrupter])
         if status.stuck_at is None and self._stuck_timer.has_run_out(threads, now):
             status.stuck_at = now
-        return math.inf
 
     def _check_memory(self, now: float) -> float:
         if self._status.stuck_at is not None:
-            self._lift_memory_limit()  # Or every later call would count as overlapping this one.
+            self._lift_memory_limit()  # Otherwise every later call would count as overlapping this one.
         with self._memory_lock:
             if (memory := self._memory) is None:
                 return math.inf
@@ -243,10 +254,7 @@ class Guard:
         try:
             if now >= self._programs_at:
                 self._programs_at = now + _PROGRAMS_EVERY_S
-                # Before the interrupt, which would end a program and leave its children with no parent.
-                waited_for = programs.waited_for(
-                    interrupter.own_frames(), interrupter.native_id, self._status.started_at or 0
-                )
+                waited_for = self._programs.waited_for(interrupter)
         finally:
             interrupter.send()
         descendants.kill_with_theirs(waited_for)

@@ -1,4 +1,4 @@
-"""The threads that a call starts. One that runs `generate`, or feeds a streamer, stops with the call.
+"""The threads that a call starts. One that is given `generate` or a streamer stops with the call.
 
 Any other thread may be meant to outlive the call, such as a server or an upload, so it is left to run.
 """
@@ -7,21 +7,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import threading
-import time
-import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from types import FrameType
+from types import FunctionType
 from typing import Any
 
 from . import watchdog
 from .interrupt import Interrupt, Interrupter
 
-_LOOK_FOR_S = 3.0
-"""How long after a stop a thread may still begin to generate, and be stopped for it."""
-_POLL_S = 0.001
 _POOL_MODULES = ("concurrent.futures", "multiprocessing", "anyio")
+
+log = logging.getLogger("gpu_dash")
 
 _OF_CALL: ContextVar[HelperThreads | None] = ContextVar("gpu_dash_helper_threads", default=None)
 
@@ -29,15 +27,10 @@ _OF_CALL: ContextVar[HelperThreads | None] = ContextVar("gpu_dash_helper_threads
 class _Helper:
     def __init__(self, thread: threading.Thread) -> None:
         self.interrupter: Interrupter | None = None
-        self.streamers = _streamers_in([getattr(thread, name, None) for name in ("_args", "_kwargs")])
         target = getattr(thread, "_target", None)
-        self.generates = bool(self.streamers) or getattr(target, "__name__", "") == "generate"
-
-    def inspect(self, frames: Iterable[FrameType]) -> None:
-        """Look for `generate` and its streamer on the stack, as a lambda hides both from the arguments."""
-        for frame in frames:
-            self.streamers = self.streamers or _streamers_in(list(frame.f_locals.values()))
-            self.generates = self.generates or bool(self.streamers) or frame.f_code.co_name == "generate"
+        given = [*vars(thread).values(), *_bound_values(target)]
+        self.streamers = _streamers_in(given)
+        self.generates = bool(self.streamers) or "generate" in _names_of(target)
 
     def end_streamers(self) -> None:
         for streamer in self.streamers:
@@ -46,14 +39,13 @@ class _Helper:
 
 
 class HelperThreads:
-    """The running threads of one call, and those that they have started."""
+    """The threads that one call starts, and those that they start."""
 
     def __init__(self, of_call: Interrupter) -> None:
         self.error: BaseException | None = None
         """What a thread raised while it fed a streamer. It becomes the call's error."""
         self._of_call = of_call
-        self._running: set[_Helper] = set()
-        self._stopped_at: float | None = None
+        self._generating: set[_Helper] = set()
         self._call_has_ended = False
         self._outer: HelperThreads | None = None
 
@@ -68,31 +60,18 @@ class HelperThreads:
         if _OF_CALL.get() is self:
             _OF_CALL.set(self._outer)
 
-    def interrupters(self) -> list[Interrupter]:
-        return [helper.interrupter for helper in self._running.copy() if helper.interrupter is not None]
-
     def generating(self) -> list[Interrupter]:
         """The interrupters of the threads that stop with the call."""
-        found = []
-        for helper in self._running.copy():
-            if (interrupter := helper.interrupter) is not None:
-                if not helper.streamers:
-                    helper.inspect(interrupter.frames())
-                if helper.generates:
-                    found.append(interrupter)
-        return found
+        return [h.interrupter for h in self._generating.copy() if h.interrupter is not None]
+
+    def are_generating(self) -> bool:
+        return bool(self._generating)
 
     def stop(self) -> None:
         """Interrupt the threads that generate, until they have ended. This does not wait."""
-        if self._running and self._stopped_at is None:
-            self._stopped_at = time.monotonic()
+        if self._generating:
             watchdog.watch(self._check)
-            self._check(self._stopped_at)
-
-    def wait(self) -> None:
-        """Wait until the threads that `stop` interrupts have ended, and with them their use of the GPU."""
-        while any(helper.generates for helper in self._running.copy()):
-            time.sleep(_POLL_S)
+            self._check(0)
 
     def adopt(self, thread: threading.Thread) -> Callable[[], None]:
         """Make a thread that is about to start one of the call's. Returns the step that undoes that."""
@@ -104,8 +83,12 @@ class HelperThreads:
             self._run(helper, run)
 
         thread.run = run_for_the_call  # type: ignore[method-assign]
-        self._running.add(helper)
-        return functools.partial(self._running.discard, helper)
+        if helper.generates:
+            self._generating.add(helper)
+            if (error := self.error) is not None:
+                self.error = None
+                log.warning("A thread failed to generate, and its call started another.", exc_info=error)
+        return functools.partial(self._generating.discard, helper)
 
     def _run(self, helper: _Helper, run: Callable[[], None]) -> None:
         interrupter = Interrupter()
@@ -116,26 +99,44 @@ class HelperThreads:
         except Interrupt:
             helper.end_streamers()
         except Exception as error:
-            helper.inspect(frame for frame, _ in traceback.walk_tb(error.__traceback__))
             is_the_calls = bool(helper.streamers) and not self._call_has_ended
             if is_the_calls:
                 self.error = self.error or error
-            helper.end_streamers()  # Or the call would wait for the next token for ever.
+            helper.end_streamers()  # The call is waiting for the next token.
             if not is_the_calls:
                 raise
         finally:
-            self._running.discard(helper)
+            self._generating.discard(helper)
 
     def _check(self, now: float) -> None:
-        generating = self.generating()
-        for interrupter in generating:
+        for interrupter in self.generating():
             interrupter.send()
-        if not self._running or (not generating and now > (self._stopped_at or 0) + _LOOK_FOR_S):
+        if not self._generating:
             watchdog.unwatch(self._check)
 
 
+def _bound_values(target: Any) -> Iterator[object]:
+    """The values that a `partial`, a closure or a lambda carries into the thread."""
+    if isinstance(target, functools.partial):
+        yield from (target.args, target.keywords, *_bound_values(target.func))
+    elif isinstance(target, FunctionType):
+        for cell in target.__closure__ or ():
+            with contextlib.suppress(ValueError):  # The variable has no value yet.
+                yield cell.cell_contents
+        if target.__name__ == "<lambda>":
+            yield from map(target.__globals__.get, target.__code__.co_names)
+
+
+def _names_of(target: Any) -> tuple[str, ...]:
+    """The name of a thread's target or, for a lambda, the names that it uses."""
+    if isinstance(target, functools.partial):
+        return _names_of(target.func)
+    name = getattr(target, "__name__", "")
+    return target.__code__.co_names if isinstance(target, FunctionType) and name == "<lambda>" else (name,)
+
+
 def _streamers_in(values: Iterable[object]) -> list[Any]:
-    """transformers' streamers, and whatever else has their two methods, among arguments or locals."""
+    """transformers' streamers, and whatever else has their two methods, among these values."""
     found = {
         id(value): value
         for value in _with_members(values)

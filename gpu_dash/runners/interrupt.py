@@ -25,8 +25,9 @@ from .line_hooks import LineHook
 RESEND_S = 0.25
 """How long a thread that has caught an interrupt gets before the next one."""
 _EMPTY_LOOP_STEPS = 10
-"""A loop such as `while True: pass` has no instruction that starts work. It is raised in after this many."""
-_WAITS_FOR = {"gi": "gi_yieldfrom", "cr": "cr_await", "ag": "ag_await"}
+"""A loop such as `while True: pass` never starts work. It takes the exception after this many steps."""
+_HOOK_BUDGET_S = 0.003
+"""A hooked thread runs many times slower. After this long in the hook, it runs freely until the next tick."""
 _REENTRANT_LOCK = type(threading.RLock())
 
 
@@ -52,6 +53,7 @@ class Interrupter:
         self._outermost: FrameType | None = None
         self._hold = safe_points.Hold()
         self._empty_steps = 0
+        self._hooked_s = 0.0
         self._hook = LineHook()
         self._lock = threading.RLock()
         has_clock = hasattr(time, "pthread_getcpuclockid")
@@ -73,7 +75,7 @@ class Interrupter:
             try:
                 if self.armed and (make_error is Interrupt or not self.sent):
                     self.sent = self.sent or make_error is Interrupt
-                    self._pending = make_error
+                    self._pending, self._hooked_s = make_error, 0.0
                     self._hook.install(self._before_line, self.frames())
             finally:
                 self._lock.release()
@@ -87,11 +89,6 @@ class Interrupter:
     def frames(self) -> list[FrameType]:
         """Where the thread is now, outermost frame first."""
         return self._frames_from(sys._current_frames().get(self.thread_id))[::-1]
-
-    def own_frames(self) -> list[FrameType]:
-        """The same, but nothing while the thread is not armed, as it may then work for someone else."""
-        frames = self.frames()
-        return frames if self.armed else []
 
     def cpu_s(self) -> float | None:
         """The CPU time that the thread has used, where the system tells."""
@@ -132,6 +129,10 @@ class Interrupter:
         now = time.monotonic()
         if self._pending is not None:
             if self._hold.applies(self._frames_from(frame), now):
+                self._hooked_s += time.monotonic() - now
+                if self._hooked_s > _HOOK_BUDGET_S:
+                    with self._lock:
+                        self._hook.remove()
                 return
             if not safe_points.starts_work(frame) and self._empty_steps < _EMPTY_LOOP_STEPS:
                 self._empty_steps += 1
@@ -143,15 +144,6 @@ class Interrupter:
                 self.raised_at, self._empty_steps = now, 0
                 self._resend_at = now + RESEND_S if make_error is Interrupt else 0.0
                 raise make_error()
-
-
-def suspended_frames(link: Any) -> list[FrameType]:
-    """The frames of a generator or coroutine that is not running, outermost first."""
-    frames = []
-    while kind := next((kind for kind in _WAITS_FOR if getattr(link, f"{kind}_frame", None)), None):
-        frames.append(getattr(link, f"{kind}_frame"))
-        link = getattr(link, _WAITS_FOR[kind])
-    return frames
 
 
 def _release_stranded_locks() -> None:

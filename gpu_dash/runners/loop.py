@@ -23,7 +23,7 @@ from ..status import Terms
 from . import precision, torch_modes, watchdog
 from .base import Job, Start
 from .guard import Guard
-from .interrupt import RESEND_S, Interrupt, Interrupter, suspended_frames
+from .interrupt import RESEND_S, Interrupt, Interrupter
 
 
 class LoopRunner:
@@ -103,7 +103,7 @@ class _AwaitedCall:
         except StopAsyncIteration:
             pass
         finally:
-            guard.end_programs_of(items)
+            guard.before_closing()
             await interrupter.await_armed(items.aclose())
 
     def _end(self, task: asyncio.Task[None]) -> None:
@@ -145,9 +145,13 @@ class _TaskInterrupter(Interrupter):
         return super().cpu_s() if self.armed else 0.0  # Other tasks use the thread meanwhile.
 
     def frames(self) -> list[FrameType]:
-        return super().frames() if self.armed else suspended_frames(self.running)
-
-    own_frames = frames
+        if self.armed:
+            return super().frames()
+        frames, link = [], self.running
+        while (frame := getattr(link, "cr_frame", None) or getattr(link, "ag_frame", None)) is not None:
+            frames.append(frame)
+            link = getattr(link, "cr_await", None) or getattr(link, "ag_await", None)
+        return frames
 
     @types.coroutine
     def await_armed(self, steps: Any) -> Generator[Any, Any, Any]:

@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable
-from types import FrameType
 
 from .. import failures
 from ..devices import children
 from ..devices.base import Meter
 from ..devices.cuda import CudaMeter
-from ..devices.owners import Tag
+from ..devices.owners import CONVOLUTION_FILE, Tag
 from ..devices.ram import FASTEST_MB_PER_S, RamMeter
 from ..failures import Failure
 from ..status import Status, Terms
@@ -118,20 +117,22 @@ class VramLimit(MemoryLimit):
         terms: Terms,
         status: Status,
         index: int,
-        tag: Tag,
+        tags: tuple[Tag, ...],
         isolated: bool,
         working_threads: Callable[[], list[Interrupter]],
     ) -> None:
         self._budget_mb = terms.tuning.budget_mb if terms.tuning else None
-        super().__init__(terms, status, CudaMeter(index, tag, terms.memory_mb, self._budget_mb, isolated))
+        super().__init__(terms, status, CudaMeter(index, tags, terms.memory_mb, self._budget_mb, isolated))
         self._working_threads = working_threads
         self._refusing: list[Interrupter] = []
         self._refusing_since = self._refused_mb = 0.0
         self._refused_at_reading: int | None = None
-        self._has_refused = False
+        self._has_refused = self._read_in_convolution = False
 
     def _read(self, at_once: bool) -> tuple[float | None, float | None]:
+        was_in_convolution = self.is_over() and self._is_in_convolution()
         self.meter.sample(at_once)
+        self._read_in_convolution = self.is_over() and (was_in_convolution or self._is_in_convolution())
         return self.meter.used_mb, self.meter.peak_mb
 
     def is_over(self) -> bool:
@@ -149,14 +150,12 @@ class VramLimit(MemoryLimit):
         if any(thread.raised_at >= self._refusing_since for thread in self._refusing):
             self._refused_at_reading = readings
             return False
-        threads = self._working_threads()
-        if any(_is_in_convolution(thread.frames()) for thread in threads):
-            self._withdraw()
-            return False
         if not self._refusing:
+            if self._read_in_convolution and self.meter.may_be_over_by_a_workspace:
+                return False  # cuDNN holds a large one for as long as it tries out its algorithms.
             self._refusing_since, self._refused_mb = now, used_mb
-        self._refusing = threads
-        for thread in threads:
+        self._refusing = self._working_threads()
+        for thread in self._refusing:
             thread.throw(self._out_of_memory)
         return now >= self._refusing_since + (
             _REFUSE_WITHIN_S if self.meter.shared else _REFUSE_ALONE_WITHIN_S
@@ -173,6 +172,10 @@ class VramLimit(MemoryLimit):
             return failures.over_budget(self._terms.name, self._budget_mb, None)
         return None
 
+    def _is_in_convolution(self) -> bool:
+        innermost = (frame for thread in self._working_threads() for frame in thread.frames()[-1:])
+        return any(frame.f_code.co_filename.endswith(CONVOLUTION_FILE) for frame in innermost)
+
     def _withdraw(self) -> None:
         for thread in self._refusing:
             thread.withdraw(self._out_of_memory)
@@ -186,8 +189,3 @@ class VramLimit(MemoryLimit):
             f"{terms.memory_mb:g} MB."
         )
         return error
-
-
-def _is_in_convolution(frames: list[FrameType]) -> bool:
-    """cuDNN holds a large workspace for as long as it tries out its algorithms."""
-    return bool(frames) and frames[-1].f_globals.get("__name__") == "torch.nn.modules.conv"

@@ -1,103 +1,128 @@
-"""Finds the programs that a stopped call is waiting for. Only their death can end that wait.
+"""Ends the programs that a stopped call is waiting for, such as ffmpeg, with their own children.
 
-A program that the app keeps for other calls, such as a model server, must stay. So a program counts only if
-it began during the call, and the call's stack or its blocked system call leads to it.
+A program that the app keeps for other calls, such as a model server, must stay. So a program is killed only
+if the call is blocked on it, or if nothing holds its `Popen` any more once the call has ended.
 """
 
 from __future__ import annotations
 
 import contextlib
-import itertools
-import os
+import functools
 import subprocess
 import sys
-import time
-from collections.abc import Iterable, Iterator
+import traceback
+import weakref
+from contextvars import ContextVar
 from pathlib import Path
-from types import FrameType, ModuleType
 from typing import Any
 
 import psutil
 
 from ..devices import children
 from . import descendants
+from .interrupt import Interrupter
 
-_WAITING_MODULES = ("subprocess", "asyncio.subprocess", "multiprocessing.process")
 _WAITS_FOR_A_PID = {"system", "waitpid", "wait4"}
-_MOST_MEMBERS = 100
-_CLOCK_STEP_S = 0.02
-"""The kernel gives a process's start in steps of 0.01 s."""
+_RUNNERS = {"run", "call"}
+
+_OF_CALL: ContextVar[Programs | None] = ContextVar("gpu_dash_programs", default=None)
 
 
-def waited_for(frames: list[FrameType], native_id: int | None, started_at: float) -> list[psutil.Process]:
-    """The programs that a call waits for, with all their descendants. `started_at` is monotonic."""
-    if not frames or not children.may_exist():
-        return []
-    in_a_wait = [frame for frame in frames if frame.f_globals.get("__name__") in _WAITING_MODULES]
-    pids = _pids_in(frame.f_locals for frame in in_a_wait)
-    if held := _pids_in(frame.f_locals for frame in frames) - pids:
-        pids |= held - _pids_in(frame.f_globals for frame in frames)
-    if native_id is not None:
-        pids |= _blocked_on(native_id, frames[-1])
-    found = []
-    for pid in pids:
-        with contextlib.suppress(psutil.Error):
-            program = descendants.child(pid)
-            if program is not None and _age_s(program) <= time.monotonic() - started_at:
-                found += [program, *descendants.find(program)]
+class Programs:
+    """The programs that one call has started through `subprocess`."""
+
+    def __init__(self) -> None:
+        self._started: dict[weakref.ref[Any], bool] = {}
+        """Whether asyncio started each one."""
+        self._held_at_stop: dict[weakref.ref[Any], list[psutil.Process]] = {}
+        self._outer: Programs | None = None
+
+    def begin(self) -> None:
+        _patch_popen()
+        self._outer = _OF_CALL.get()
+        _OF_CALL.set(self)
+
+    def add(self, program: Any, by_asyncio: bool) -> None:
+        self._started = {known: value for known, value in self._started.items() if known() is not None}
+        self._started[weakref.ref(program)] = by_asyncio
+
+    def waited_for(self, thread: Interrupter) -> list[psutil.Process]:
+        """List what a stopped call is blocked on, and note the other programs that it still holds.
+
+        Call this before the interrupt. That may end a program, whose children could then not be found.
+        """
+        if not children.may_exist():
+            return []
+        argument, found = _system_call_argument(thread), []
+        frames = thread.frames() if argument else []
+        if frames and _WAITS_FOR_A_PID.intersection(frames[-1].f_code.co_names):
+            found += _family(argument)
+        in_a_wait = _in_a_wait(thread) if self._started else []
+        for reference, by_asyncio in self._started.copy().items():
+            if (program := reference()) is None or program.returncode is not None:
+                continue
+            if by_asyncio or program in in_a_wait or argument in _pipes_of(program):
+                found += _family(program.pid)
+            elif not _is_dropped(program):
+                self._held_at_stop[reference] = _family(program.pid)
+        return found
+
+    def end(self) -> None:
+        """Kill each program that only the stopped call held, and the children of each that it has ended."""
+        if _OF_CALL.get() is self:
+            _OF_CALL.set(self._outer)
+        for reference, family in self._held_at_stop.copy().items():
+            if (program := reference()) is None or program.returncode is not None or _is_dropped(program):
+                descendants.kill_with_theirs(family)
+
+
+def _family(pid: int | None) -> list[psutil.Process]:
+    with contextlib.suppress(OverflowError):  # A system call's argument may be an address.
+        if (program := descendants.child(pid)) is not None:
+            return [program, *descendants.find(program)]
+    return []
+
+
+def _in_a_wait(thread: Interrupter) -> list[object]:
+    """The programs whose methods this thread is in, and those of any thread that is in `subprocess.run`."""
+    found: list[object] = []
+    for thread_id, innermost in sys._current_frames().items():
+        is_the_calls = thread_id == thread.thread_id and thread.armed
+        for frame, _ in traceback.walk_stack(innermost):
+            if frame.f_globals is vars(subprocess) and (is_the_calls or frame.f_code.co_name in _RUNNERS):
+                found += [value for value in frame.f_locals.values() if isinstance(value, subprocess.Popen)]
     return found
 
 
-def _age_s(program: psutil.Process) -> float:
-    if sys.platform == "linux":  # The boot time is known only to the second, so it is taken out again.
-        now = time.clock_gettime(time.CLOCK_BOOTTIME) + psutil.boot_time()
-    else:
-        now = time.time()
-    return now - program.create_time() - _CLOCK_STEP_S
+def _is_dropped(program: Any) -> bool:
+    """Whether the app holds no reference to it. `subprocess` then keeps it in a list until it ends."""
+    return program in (getattr(subprocess, "_active", None) or ())
 
 
-def _pids_in(namespaces: Iterable[Any]) -> set[int]:
-    """The ids of the process objects among these variables, their items and their attributes."""
-    kinds: tuple[type, ...] = (subprocess.Popen,)
-    for module, name in (("asyncio.subprocess", "Process"), ("multiprocessing.process", "BaseProcess")):
-        if (kind := getattr(sys.modules.get(module), name, None)) is not None:
-            kinds += (kind,)
-    pids = set()
-    for namespace in namespaces:
-        for value in _with_members(list(namespace.values())):
-            if issubclass(type(value), kinds):
-                with contextlib.suppress(AttributeError, ValueError):  # It is not started yet, or closed.
-                    pids.add(value.pid)
-    return pids - {None}
+def _pipes_of(program: Any) -> list[int]:
+    numbers = []
+    for pipe in filter(None, (program.stdin, program.stdout, program.stderr)):
+        with contextlib.suppress(ValueError):  # It is closed.
+            numbers.append(pipe.fileno())
+    return numbers
 
 
-def _with_members(values: list[Any]) -> Iterator[Any]:
-    for value in values:
-        yield value
-        with contextlib.suppress(AttributeError, RuntimeError):  # It has no attributes, or they changed.
-            if type(value) in (list, tuple, set):
-                yield from itertools.islice(value, _MOST_MEMBERS)
-            elif not issubclass(type(value), type | ModuleType):
-                members = value if type(value) is dict else object.__getattribute__(value, "__dict__")
-                yield from itertools.islice(members.values(), _MOST_MEMBERS)
+def _system_call_argument(thread: Interrupter) -> int | None:
+    """On Linux, the first argument of the system call that the thread is blocked in: a pipe, or a pid."""
+    with contextlib.suppress(OSError, IndexError):  # The thread is running, or this is another system.
+        argument = int(Path(f"/proc/self/task/{thread.native_id}/syscall").read_text().split()[1], 16)
+        return argument if thread.armed else None
+    return None
 
 
-def _blocked_on(native_id: int, innermost: FrameType) -> set[int]:
-    """On Linux, the child that a system call waits for, as in `os.system`, or whose pipe it uses."""
-    try:
-        argument = int(Path(f"/proc/self/task/{native_id}/syscall").read_text().split()[1], 16)
-        may_be_pid = _WAITS_FOR_A_PID.intersection(innermost.f_code.co_names)
-        if may_be_pid and argument in [child.pid for child in psutil.Process().children()]:
-            return {argument}
-        pipe = os.readlink(f"/proc/self/fd/{argument}")
-    except (OSError, IndexError, psutil.Error):  # The thread is running, or waits for something else.
-        return set()
-    if argument <= 2 or not pipe.startswith("pipe:"):
-        return set()
-    return {child.pid for child in psutil.Process().children() if pipe in _standard_streams(child.pid)}
+@functools.cache
+def _patch_popen() -> None:
+    start_program = subprocess.Popen.__init__
 
+    @functools.wraps(start_program)
+    def start(program: Any, *args: Any, **kwargs: Any) -> None:
+        start_program(program, *args, **kwargs)
+        if (programs := _OF_CALL.get()) is not None:
+            programs.add(program, sys._getframe(1).f_globals.get("__name__", "").startswith("asyncio."))
 
-def _standard_streams(pid: int) -> Iterator[str]:
-    for number in range(3):
-        with contextlib.suppress(OSError):
-            yield os.readlink(f"/proc/{pid}/fd/{number}")
+    subprocess.Popen.__init__ = start  # type: ignore[method-assign,assignment]

@@ -136,6 +136,9 @@ class RemoteCall:
         self._killed = True
         worker = descendants.child(pid)
         status = self._call.status
+        if failure.toast is None:  # The function's own error dies with the worker.
+            how = f"hung after its function had failed with {failure.error_type}: {failure.message}"
+            failure = failures.worker_died(self._call.terms.name, how)._replace(traceback=failure.traceback)
         # When a worker turns a call down, `run` has yet to name the argument, or to try another card.
         if status.started_at is not None or status.failed_at is None:
             self._call.fail(failure)

@@ -9,7 +9,7 @@ from .interrupt import Interrupter
 WAITING_S = 3.0
 """How long a stopped call must use no CPU before its slot is given back."""
 COMPUTING_S = 120.0
-"""How long one keeps it that still computes, or waits for the GPU, which keeps a core busy too."""
+"""A stopped call that still uses the CPU keeps its slot this long. Waiting for the GPU uses the CPU."""
 _WAITING_SHARE = 0.05
 """A call counts as waiting while it uses less than this share of one core."""
 

@@ -43,4 +43,8 @@ class ThreadRunner:
                 pool.retire_this_thread()  # Its thread-local state, such as torch's modes, may be half set.
         if earlier is not None and call.status.stopping and not call.status.shared:
             strays.look_for(call.terms.name, earlier)
-        return Ending(call.status.failure(), guard.take_value(), guard.take_error())
+        ending = Ending(call.status.failure(), guard.take_value(), guard.take_error())
+        if call.status.stopping and guard.helpers.are_generating():
+            call.settle(ending)  # The caller need not wait for them, but the call's room must.
+            guard.wait_for_helpers()
+        return ending

@@ -194,6 +194,48 @@ def test_memory_is_traced_to_a_call_of_any_shape(torch, run):
             run(lambda: kept.append(vram(torch, 700)))
 
 
+def test_a_block_is_charged_for_its_threads_and_not_for_the_rest_of_its_function(torch):
+    if torch.cuda.device_count() > 1:
+        pytest.skip("the block would go to the other card")
+    kept, manager = [], get_gpu_manager()
+
+    def handle(in_block):
+        if in_block:
+            with manager.acquire_resources(
+                memory_required=500,
+            ):
+                kept.append(vram(torch, 100))
+                helper = threading.Thread(target=lambda: kept.append(vram(torch, 200)))
+                helper.start()
+                helper.join()
+                with ThreadPoolExecutor(1) as another_visitor:
+                    another_visitor.submit(handle, False).result()
+                time.sleep(0.2)
+        else:
+            kept.append(vram(torch, 3000))
+
+    with running("other", 100, torch):
+        handle(True)
+    assert record_of("acquire_resources").peak_memory_mb == pytest.approx(300, abs=2)
+
+
+def test_a_call_is_stopped_though_it_spends_its_time_in_convolutions(torch):
+    layer, images = torch.nn.Conv2d(32, 32, 3), torch.ones(4, 32, 128, 128)
+
+    @zerogpu_decorator(memory_mb=500, time_limit=20)
+    @torch.no_grad()
+    def convolve():
+        held, rounds = vram(torch, 2000), 0
+        while len(held) and (rounds := rounds + 1) < 200:
+            layer(images)
+        finished.append(True)
+
+    finished = []
+    with running("other", 100, torch), pytest.raises(MemoryLimitExceeded):
+        convolve()
+    assert not finished
+
+
 def test_calls_within_their_caps_all_pass_however_they_fragment_the_cache(torch):
     @zerogpu_decorator(memory_mb=600)
     def churn(seed):

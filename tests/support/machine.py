@@ -42,6 +42,7 @@ def torch_that_sees(uuid, total_mb):
         device_count=lambda: 1,
         get_device_properties=lambda index: card,
         memory_stats_as_nested_dict=lambda index: {},
+        empty_cache=lambda: None,
     )
     return SimpleNamespace(cuda=cuda, version=SimpleNamespace(cuda="12.8"))
 
