@@ -7,10 +7,12 @@ import threading
 import time
 
 import pytest
+from support.stats import words
 from support.waiting import eventually, everything_comes_back, outcomes
 from support.work import grow
 
 from gpu_dash import MemoryLimitExceeded, ResourcesUnavailable, TimeLimitExceeded, zerogpu_decorator
+from gpu_dash.dashboard import live
 from gpu_dash.runners import guard, stuck, torch_modes
 
 
@@ -33,6 +35,9 @@ def test_a_call_that_only_waits_gives_back_its_slot_and_keeps_its_memory(manager
     assert zerogpu_decorator(len)("free") == 4
     assert manager.get_statistics()["total_memory_used_mb"] == 2 * 77
     assert manager._engine.verdict().word != "failing"
+    eventually(
+        lambda: words(live.panels(manager._engine, False, None)["live"]).count("stuck slot given back") == 2
+    )
 
 
 def test_a_stuck_call_does_not_take_the_memory_limit_from_later_ones(manager, one_slot):

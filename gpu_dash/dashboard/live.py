@@ -99,19 +99,21 @@ def _row(call: Call, now: float, maintainer: bool) -> str:
     else:
         spent = _against(now - started, status.allowed_s(terms.time_limit), seconds)
         is_sampled = status.shared and terms.device != "cpu" and status.used_mb is not None
-        note = " <small>sampled</small>" if is_sampled else ""
-        memory = _against(status.used_mb, terms.memory_mb or math.inf, megabytes, note)
-    words = _STATES[call.state] if status.stuck_at is None else "stuck; its slot was given back"
-    state = f'<span class="gd-state gd-{call.state}">{words}</span>'
+        memory = _against(status.used_mb, terms.memory_mb or math.inf, megabytes)
+        memory += " <small>sampled</small>" if is_sampled else ""
+    words, detail = _STATES[call.state], ""
+    if status.stuck_at is not None:
+        words, detail = "stuck", " <small>slot given back</small>"
+    state = f'<span class="gd-state gd-{call.state}">{words}</span>{detail}'
     may_cancel = maintainer and not call.settled
     cancel = f'<button type="button" data-cancel="{call.id}">Cancel</button>' if may_cancel else ""
     return markup.row(call.id, [markup.name(terms.name), terms.priority, state, spent, memory, cancel])
 
 
-def _against(value: float | None, limit: float, spell: Callable[[float | None], str], note: str = "") -> str:
+def _against(value: float | None, limit: float, spell: Callable[[float | None], str]) -> str:
     if limit == math.inf:
-        return f"{spell(value)}, no limit{note}"
-    return f"{spell(value)} of {spell(limit)}{note}{markup.bar((value or 0) / limit if limit else 1)}"
+        return f"{spell(value)}, no limit"
+    return f"{spell(value)} of {spell(limit)}{markup.bar((value or 0) / limit if limit else 1)}"
 
 
 def _storage(history: History, maintainer: bool) -> str:

@@ -97,6 +97,26 @@ def test_each_call_has_its_own_live_figure_without_the_weights(torch):
     del weights
 
 
+def test_the_tab_labels_a_figure_as_sampled_only_if_its_call_overlapped(torch):
+    pytest.importorskip("gradio")
+    from support.stats import words
+
+    from gpu_dash.dashboard import live, tables
+
+    def live_rows():
+        return words(live.panels(get_gpu_manager()._engine, False, None)["live"])
+
+    with running("alone", 200, torch, memory_mb=400):
+        eventually(lambda: "200 MB of 400 MB" in live_rows())
+        assert "sampled" not in live_rows()
+    with running("first", 300, torch, memory_mb=400), running("second", 900, torch):
+        eventually(lambda: "300 MB of 400 MB sampled" in live_rows())
+        eventually(lambda: "900 MB, no limit sampled" in live_rows())
+
+    recent = words(tables.recent(get_gpu_manager().recent_calls(), maintainer=False))
+    assert "300 MB sampled" in recent and "900 MB sampled" in recent and recent.endswith("200 MB")
+
+
 def test_what_a_call_took_while_it_ran_alone_is_credited_when_it_is_freed(torch):
     holds, free, freed, done = (threading.Event() for _ in range(4))
 
