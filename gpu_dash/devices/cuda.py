@@ -305,12 +305,12 @@ class CudaMeter:
             self.used_mb = None
         else:
             tagged = set().union(*(blocks[tag] for tag in self._tags))
-            self._workspace_mb = max((b.size for b in tagged if b.is_from_convolution), default=0) / MB
+            self._workspace_mb = owners.largest_from_a_convolution(tagged) / MB
             # What a call took while it ran alone has no tag. It is the growth in the older blocks.
             older = tagged | blocks[None] if self._began_alone else tagged
             self._older = older = older if self._older is None else older & self._older
-            grown = max(0, sum(block.size for block in older) - self._before) if self._began_alone else 0
-            self.used_mb = (grown + sum(block.size for block in tagged - older)) / MB
+            grown = max(0, owners.size_of(older) - self._before) if self._began_alone else 0
+            self.used_mb = (grown + owners.size_of(tagged - older)) / MB
             self.peak_mb = max(self.peak_mb or 0, self.used_mb)
         self._count_reading()
 

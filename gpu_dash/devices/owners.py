@@ -14,7 +14,7 @@ import sys
 import threading
 import types
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from . import allocator
@@ -34,10 +34,19 @@ class Tag(NamedTuple):
     lines: range = _ALL_LINES
 
 
-class Block(NamedTuple):
-    address: int
-    size: int
-    is_from_convolution: bool
+Block = tuple[int, int, bool]
+"""Its address, its size, and whether a convolution took it.
+
+The garbage collector ignores plain tuples of numbers. Thousands of named ones would set off full collections.
+"""
+
+
+def size_of(blocks: Iterable[Block]) -> int:
+    return sum(size for _, size, _ in blocks)
+
+
+def largest_from_a_convolution(blocks: Iterable[Block]) -> int:
+    return max((size for _, size, is_from_convolution in blocks if is_from_convolution), default=0)
 
 
 def call(function: Callable[..., Any], *args: Any) -> Any:
@@ -75,7 +84,7 @@ def blocks_by_tag(index: int, tags: Collection[Tag]) -> defaultdict[Tag | None, 
                 frames = block["frames"]
                 tag = next(_tags_on(frames, by_name), None) if frames else None
                 is_from_convolution = bool(frames) and frames[0]["filename"].endswith(CONVOLUTION_FILE)
-                blocks[tag].add(Block(block["address"], block["size"], is_from_convolution))
+                blocks[tag].add((block["address"], block["size"], is_from_convolution))
     finally:
         if was_collecting:
             gc.enable()
