@@ -15,6 +15,12 @@ pytestmark = [pytest.mark.torch, pytest.mark.timeout(600)]
 APP = str(ROOT / "app.py")
 
 
+@pytest.fixture(autouse=True)
+def one_torch_thread(monkeypatch):
+    """On cores that other tests share, torch's threads wait for each other at every step of a render."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
 @pytest.mark.browser
 @pytest.mark.parametrize(
     ("runner", "title"),
@@ -31,7 +37,6 @@ def test_calls_made_in_the_demo_are_found_in_the_table_and_the_charts(page, runn
         expect(row(page, "reply")).to_contain_text("ok")
 
         open_tab(page, "Render")
-        page.get_by_label("number input for Steps").fill("40")  # 200 can outlast its limit on a busy CPU.
         page.get_by_role("button", name="Draw").click()
         expect(page.locator("img[src*='file=']")).to_be_visible()
         open_tab(page, "Try the limits")
