@@ -101,5 +101,5 @@ $(VENV)/.dev: $(VENV)/.app
 $(CUDA_VENV)/.dev: pyproject.toml
 	$(PYTHON) -m venv $(CUDA_VENV)
 	$(CUDA_VENV)/bin/python -m pip install --quiet --disable-pip-version-check \
-		'torch==2.14.1' 'nvidia-cuda-crt==13.0.*' --editable '.[test]'
+		'torch==2.14.1' 'nvidia-cuda-crt==13.0.*' transformers --editable '.[test]'
 	touch $@

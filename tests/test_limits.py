@@ -172,6 +172,7 @@ def test_equal_calls_measure_alike_though_malloc_keeps_freed_pages(manager, deco
     assert [record.peak_memory_mb for record in manager.recent_calls()] == [pytest.approx(143, abs=40)] * 3
 
 
+@pytest.mark.pretend_gpu
 def test_a_call_is_charged_for_pages_that_the_result_of_the_last_one_freed(manager, decorate):
     @decorate()
     def small_pieces():

@@ -32,6 +32,10 @@ class Scorer:
 
         return self.scale * self.model(torch.ones(2, device=self.model.weight.device)).item()
 
+    def total(self):
+        """Read the weights with a copy alone, which needs no kernel."""
+        return self.model.weight.cpu().sum().item()
+
 
 @pytest.mark.kernels
 def test_a_method_gets_the_weights_on_self_and_its_other_state_as_it_is_now(manager):
@@ -54,20 +58,20 @@ def test_a_method_called_at_import_sends_no_copy_of_its_weights(manager, monkeyp
     scorer.large = large = torch.ones(2**20).to("cuda")
     monkeypatch.setattr(parcels, "pack", lambda data, call_id: sizes.append(len(data)) or pack(data, call_id))
 
-    assert zerogpu_decorator(lambda own: (own.score(), own.large is large))(scorer) == (4, True)
+    assert zerogpu_decorator(lambda own: (own.total(), own.large is large))(scorer) == (4, True)
     assert sizes[0] < 4096
 
 
 def test_a_method_called_at_import_sees_weights_that_changed_since_its_last_call(manager):
-    score, first = zerogpu_decorator(Scorer.score), Scorer(2)
+    total, first = zerogpu_decorator(Scorer.total), Scorer(2)
     first.model.to("cuda")
-    assert (score(first), score(first)) == (4, 4)
+    assert (total(first), total(first)) == (4, 4)
 
     first.model.weight.data.fill_(3)
-    assert score(first) == 6
+    assert total(first) == 6
     later = Scorer(5)
     later.model.to("cuda")
-    assert as_gradio_would(score, later) == 10
+    assert as_gradio_would(total, later) == 10
     assert [record.cold for record in manager.recent_calls()] == [True, True, False, True]
 
 
