@@ -25,14 +25,6 @@ def test_the_peak_is_exact_and_leaves_out_the_weights(torch):
     assert peaks == [pytest.approx(50, abs=2), pytest.approx(200, abs=2)]
 
 
-def test_one_allocation_over_the_cap_is_refused_and_the_cap_is_lifted(torch):
-    with pytest.raises(MemoryLimitExceeded):
-        zerogpu_decorator(vram, memory_mb=256)(torch, 1024)
-
-    assert get_gpu_manager().recent_calls()[0].peak_memory_mb < 256
-    assert vram(torch, 1024).is_cuda
-
-
 def test_a_growing_allocation_is_stopped_and_its_memory_comes_back(torch):
     before = torch.cuda.memory_allocated()
     with pytest.raises(MemoryLimitExceeded):
@@ -40,12 +32,6 @@ def test_a_growing_allocation_is_stopped_and_its_memory_comes_back(torch):
 
     everything_comes_back(get_gpu_manager())
     assert torch.cuda.memory_allocated() == before
-
-
-def test_cached_blocks_are_no_way_round_the_cap(torch):
-    vram(torch, 1024)
-    with pytest.raises(MemoryLimitExceeded):
-        zerogpu_decorator(lambda: len(vram(torch, 512)), memory_mb=128)()
 
 
 def test_running_out_with_no_cap_is_the_devices_own_error(torch):

@@ -29,6 +29,7 @@ APP = """
     import gradio as gr, psutil, spaces, torch
     from spaces.config import Config
     from spaces.zero import torch as client
+    from support.cuda import stand_in
     from support.waiting import eventually
     from support.work import MB, vram
     from gpu_dash import MemoryLimitExceeded, get_gpu_manager, stats_tab, zerogpu_decorator
@@ -37,7 +38,10 @@ APP = """
 
     @zerogpu_decorator(memory_mb=256)
     def work(megabytes):
-        vram(torch, megabytes)
+        held = vram(torch, megabytes)
+        if megabytes > 256 and stand_in.is_mig():  # With no cap there, it takes a sample to find it.
+            eventually(lambda: False)
+        del held
         return {
             "pid": os.getpid(),
             "card": os.environ["CUDA_VISIBLE_DEVICES"],

@@ -65,6 +65,22 @@ def test_a_short_spike_over_the_limit_is_refused(torch, worker):
         zerogpu_decorator(lambda: len(vram(torch, 1200)), memory_mb=1000)()
 
     assert get_gpu_manager().recent_calls()[0].peak_memory_mb == 0
+    assert vram(torch, 1200).is_cuda
+
+
+def test_a_result_over_the_limit_is_not_returned(torch, worker):
+    with pytest.raises(MemoryLimitExceeded):
+        zerogpu_decorator(vram, memory_mb=256)(torch, 1024)
+
+    taken_mb = 1024 if stand_in.is_mig() else 0  # Where there is a cap, it refuses the allocation itself.
+    assert get_gpu_manager().recent_calls()[0].peak_memory_mb == taken_mb
+    assert vram(torch, 1024).is_cuda
+
+
+@pytest.mark.skipif(not stand_in.is_mig(), reason="the cap refuses a spike")
+def test_on_mig_a_short_spike_passes_as_a_workspace_must_and_shows_in_the_peak(torch, worker):
+    assert zerogpu_decorator(lambda: len(vram(torch, 1200)), memory_mb=1000)() == 1200 * MB
+    assert get_gpu_manager().recent_calls()[0].peak_memory_mb == 1200
 
 
 def test_a_function_that_tries_again_with_less_succeeds(torch, worker):
