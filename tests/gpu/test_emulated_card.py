@@ -31,7 +31,7 @@ APP = """
     from spaces.zero import torch as client
     from support.cuda import stand_in
     from support.waiting import eventually
-    from support.work import MB, vram
+    from support.work import MB, spin, vram
     from gpu_dash import MemoryLimitExceeded, get_gpu_manager, stats_tab, zerogpu_decorator
 
     weights = torch.load(os.environ["WEIGHTS"], mmap=True).to("cuda")
@@ -40,7 +40,7 @@ APP = """
     def work(megabytes):
         held = vram(torch, megabytes)
         if megabytes > 256 and stand_in.is_mig():  # With no cap there, it takes a sample to find it.
-            eventually(lambda: False)
+            spin()
         del held
         return {
             "pid": os.getpid(),
