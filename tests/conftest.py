@@ -12,7 +12,7 @@ from support.processes import free_port
 
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 
-from gpu_dash import GPUResourceManager, environment, zerogpu_decorator
+from gpu_dash import GPUResourceManager, environment, lifetime, zerogpu_decorator
 from gpu_dash import manager as manager_module
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
@@ -87,6 +87,14 @@ def own_settings(tmp_path, monkeypatch):
     monkeypatch.setenv("GPU_DASH_HOME", str(tmp_path / "home"))
     monkeypatch.setattr(manager_module, "_shared", None)
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def history_ends_with_its_test():
+    """Gradio keeps old apps' managers alive. Their threads and files would count in later tests' figures."""
+    yield
+    for engine in list(lifetime._engines):
+        engine.history.close()
 
 
 @pytest.fixture
