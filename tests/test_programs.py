@@ -5,6 +5,7 @@ import contextlib
 import os
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -67,6 +68,62 @@ def test_a_program_that_the_call_waits_for_ends_with_its_children(manager, decor
 
     assert family_has_ended()
     everything_comes_back(manager)
+
+
+@pytest.fixture
+def slow_watchdogs(monkeypatch):
+    """As on a busy machine, the watchdogs list processes so slowly that an interrupted call ends first."""
+    list_children = psutil.Process.children
+
+    def children(process, recursive=False):
+        if threading.current_thread().name in ("gpu-dash-watchdog", "gpu-dash-meters"):
+            time.sleep(0.15)
+        return list_children(process, recursive)
+
+    monkeypatch.setattr(psutil.Process, "children", children)
+
+
+@pytest.mark.everywhere
+def test_no_child_is_left_when_the_worker_ends_before_its_watchdog_is_done(decorate, slow_watchdogs):
+    with pytest.raises(TimeLimitExceeded):
+        decorate(run_with_a_timeout, time_limit=0.5)()
+
+    assert family_has_ended()
+
+
+def test_no_child_is_left_when_both_watchdogs_stop_the_call(manager, slow_watchdogs):
+    held = []
+
+    def grow():
+        eventually(Path("pids").exists)
+        held.append(fill(200))
+
+    @zerogpu_decorator(memory_mb=50)
+    def grow_while_waiting():
+        threading.Thread(target=grow).start()
+        run_with_a_timeout()
+
+    with pytest.raises(MemoryLimitExceeded):
+        grow_while_waiting()
+
+    assert family_has_ended()
+
+
+@pytest.mark.parametrize("seconds", [0, 0.35])
+def test_no_child_is_left_when_the_calls_own_cleanup_kills_the_program(manager, seconds):
+    @zerogpu_decorator(time_limit=0.5)
+    def kill_it():
+        program = subprocess.Popen(FAMILY, shell=True)
+        try:
+            spin()
+        finally:
+            program.kill()
+            time.sleep(seconds)
+
+    with pytest.raises(TimeLimitExceeded):
+        kill_it()
+
+    assert family_has_ended()
 
 
 @pytest.mark.parametrize("wait", [await_it, await_a_thread])

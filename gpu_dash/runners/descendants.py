@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import psutil
 
@@ -46,12 +46,26 @@ def kill_below(process: psutil.Process) -> None:
                 program.kill()
 
 
-def kill_with_theirs(processes: Iterable[psutil.Process]) -> None:
-    """Kill these processes and their descendants. psutil sends no signal to an id that has been reused."""
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            try:
+@contextlib.contextmanager
+def killing(processes: Iterable[psutil.Process]) -> Iterator[None]:
+    """Stop these processes and kill their descendants. The processes themselves die when the block ends.
+
+    Whatever waits for one of them is still waiting during the block, and no descendant can be orphaned in it.
+    """
+    processes = list(processes)
+    try:
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
                 process.suspend()
                 kill_below(process)
-            finally:
+        yield
+    finally:
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
                 process.kill()
+
+
+def kill_with_theirs(processes: Iterable[psutil.Process]) -> None:
+    """Kill these processes and their descendants. psutil sends no signal to an id that has been reused."""
+    with killing(processes):
+        pass

@@ -12,6 +12,8 @@ from collections.abc import Callable, Generator, Iterator
 from types import FrameType
 from typing import Any
 
+import psutil
+
 from .. import environment, failures
 from ..context import GPUContext
 from ..devices import leftovers, owners
@@ -63,6 +65,7 @@ class Guard:
         self._on_breach = on_breach
         self._isolated = isolated
         self._verdict_lock = threading.Lock()
+        self._interrupt_lock = threading.Lock()
         self._memory_lock = threading.Lock()
         """Is held while the meter is read. The deadline's check never takes it."""
         self._memory: MemoryLimit | None = None
@@ -250,15 +253,24 @@ class Guard:
                 self._on_breach(failure)
 
     def _interrupt(self, now: float) -> None:
-        interrupter, waited_for = self.interrupter, []
+        """Interrupt the call, once the children of the programs that it waits for are dead.
+
+        The interrupt can end a program, and then the worker. Nothing could find those children after that.
+        """
+        if not self._interrupt_lock.acquire(blocking=False):
+            return  # The other watchdog is doing it, and must not be overtaken.
         try:
-            if now >= self._programs_at:
-                self._programs_at = now + _PROGRAMS_EVERY_S
-                waited_for = self._programs.waited_for(interrupter)
+            with descendants.killing(self._programs_to_kill(now)):
+                self.interrupter.send()
+            self.helpers.stop()
         finally:
-            interrupter.send()
-        descendants.kill_with_theirs(waited_for)
-        self.helpers.stop()
+            self._interrupt_lock.release()
+
+    def _programs_to_kill(self, now: float) -> list[psutil.Process]:
+        if now < self._programs_at:
+            return []
+        self._programs_at = now + _PROGRAMS_EVERY_S
+        return self._programs.waited_for(self.interrupter)
 
     def _overdue(self) -> Failure:
         return failures.time_limit(self._terms.name, self._terms.time_limit, self._terms.time_advice)

@@ -34,7 +34,7 @@ class Programs:
     def __init__(self) -> None:
         self._started: dict[weakref.ref[Any], bool] = {}
         """Whether asyncio started each one."""
-        self._held_at_stop: dict[weakref.ref[Any], list[psutil.Process]] = {}
+        self._held_at_stop: dict[weakref.ref[Any], set[psutil.Process]] = {}
         self._outer: Programs | None = None
 
     def begin(self) -> None:
@@ -53,19 +53,20 @@ class Programs:
         """
         if not children.may_exist():
             return []
-        argument, found = _system_call_argument(thread), []
+        argument, pids = _system_call_argument(thread), set()
         frames = thread.frames() if argument else []
         if frames and _WAITS_FOR_A_PID.intersection(frames[-1].f_code.co_names):
-            found += _family(argument)
+            pids.add(argument)
         in_a_wait = _in_a_wait(thread) if self._started else []
         for reference, by_asyncio in self._started.copy().items():
             if (program := reference()) is None or program.returncode is not None:
                 continue
             if by_asyncio or program in in_a_wait or argument in _pipes_of(program):
-                found += _family(program.pid)
+                pids.add(program.pid)
             elif not _is_dropped(program):
-                self._held_at_stop[reference] = _family(program.pid)
-        return found
+                known = self._held_at_stop.get(reference, set())  # They may be orphans by now.
+                self._held_at_stop[reference] = known.union(_family(program.pid))
+        return [program for program in map(_child, pids) if program is not None]
 
     def end(self) -> None:
         """Kill each program that only the stopped call held, and the children of each that it has ended."""
@@ -76,11 +77,15 @@ class Programs:
                 descendants.kill_with_theirs(family)
 
 
-def _family(pid: int | None) -> list[psutil.Process]:
+def _child(pid: int | None) -> psutil.Process | None:
     with contextlib.suppress(OverflowError):  # A system call's argument may be an address.
-        if (program := descendants.child(pid)) is not None:
-            return [program, *descendants.find(program)]
-    return []
+        return descendants.child(pid)
+    return None
+
+
+def _family(pid: int) -> list[psutil.Process]:
+    program = _child(pid)
+    return [] if program is None else [program, *descendants.find(program)]
 
 
 def _in_a_wait(thread: Interrupter) -> list[object]:
