@@ -109,8 +109,10 @@ def test_no_child_is_left_when_both_watchdogs_stop_the_call(manager, slow_watchd
     assert family_has_ended()
 
 
-@pytest.mark.parametrize("seconds", [0, 0.35])
-def test_no_child_is_left_when_the_calls_own_cleanup_kills_the_program(manager, seconds):
+@pytest.mark.parametrize("seconds", [0, 0.1, 0.35])
+def test_no_child_is_left_when_the_calls_own_cleanup_kills_the_program(manager, slow_watchdogs, seconds):
+    """The watchdog looks at the programs every 0.2 s. The call ends after one look, or during a later one."""
+
     @zerogpu_decorator(time_limit=0.5)
     def kill_it():
         program = subprocess.Popen(FAMILY, shell=True)

@@ -65,7 +65,7 @@ class Guard:
         self._on_breach = on_breach
         self._isolated = isolated
         self._verdict_lock = threading.Lock()
-        self._interrupt_lock = threading.Lock()
+        self._interrupt_lock = threading.RLock()
         self._memory_lock = threading.Lock()
         """Is held while the meter is read. The deadline's check never takes it."""
         self._memory: MemoryLimit | None = None
@@ -153,7 +153,8 @@ class Guard:
             watchdog.unwatch(self._check_time)
             status.ended_at = now
             self._lift_memory_limit()
-            self._programs.end()
+            with self._interrupt_lock:  # A watchdog's reference to a `Popen` would count as the app's.
+                self._programs.end()
 
     def wait_for_helpers(self) -> None:
         """After `end`, wait until the threads that were stopped with the call have let go of the GPU."""
