@@ -1,6 +1,13 @@
 """A Space whose functions run under limits. The same file runs on ZeroGPU, on a GPU and on a CPU."""
 
-from gpu_dash import GPUContext, GPUDashError, get_gpu_manager, routes, stats_tab, zerogpu_decorator  # isort: split
+from gpu_dash import (
+    GPUContext,
+    GPUDashError,
+    get_gpu_manager,
+    routes,
+    stats_tab,
+    zerogpu_decorator,  # isort: split
+)
 
 import os
 from collections.abc import Iterator

@@ -11,8 +11,8 @@ import sys
 from collections import deque
 from typing import Any, NamedTuple
 
-from gpu_dash import quota
-from gpu_dash.durations import figures
+from gpu_dash.core import quota
+from gpu_dash.durations import features
 from gpu_dash.durations.bounds import LEAST_CALLS
 from gpu_dash.durations.learner import WINDOW, Forecast, Learner
 from gpu_dash.history import StoredCall
@@ -71,7 +71,7 @@ class Auto(Default):
         self.learner, self._forecast = Learner(), Forecast("")
 
     def ask(self, arguments: dict[str, Any], true_s: float) -> float:
-        self._forecast = self.learner.forecast(figures.of(arguments), None)
+        self._forecast = self.learner.forecast(features.of(arguments), None)
         return round((self._forecast.duration_s(SCALE, None) or quota.PLATFORM_DURATION_S) * SCALE)
 
     def note(self, call: StoredCall) -> None:

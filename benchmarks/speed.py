@@ -12,7 +12,8 @@ import sys
 import time
 from collections.abc import Callable
 
-from gpu_dash import GPUResourceManager, TimeLimitExceeded, environment, zerogpu_decorator
+from gpu_dash import GPUResourceManager, TimeLimitExceeded, zerogpu_decorator
+from gpu_dash.core import environment
 
 from . import quota, workloads
 from .stress import scratch_manager, spin_for, wait_until

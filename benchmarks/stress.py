@@ -25,8 +25,10 @@ from urllib.request import urlopen
 
 import psutil
 
-from gpu_dash import GPUResourceManager, Settings, TimeLimitExceeded, environment, zerogpu_decorator
-from gpu_dash.runners import pool, watchdog
+from gpu_dash import GPUResourceManager, Settings, TimeLimitExceeded, zerogpu_decorator
+from gpu_dash.core import environment
+from gpu_dash.limits import watchdog
+from gpu_dash.runners import thread_pool
 
 MB = 2**20
 
@@ -158,7 +160,7 @@ class Held(NamedTuple):
 
 def leaks(calls: int, closures: bool, isolate: bool) -> dict[str, float]:
     """Threads, descriptors and children must return to their idle count. Returns the growth of RSS."""
-    with scratch_manager() as manager, mock.patch.object(pool, "IDLE_S", 0.05):
+    with scratch_manager() as manager, mock.patch.object(thread_pool, "IDLE_S", 0.05):
         decorate = zerogpu_decorator(isolate=isolate, time_limit=30, memory_mb=512, manager=manager)
 
         def run(count: int) -> float:

@@ -13,14 +13,16 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from gpu_dash import GPUResourceManager, environment, stats_tab, zerogpu_decorator
-from gpu_dash.dashboard import live
-from gpu_dash.dashboard.access import Access
-from gpu_dash.dashboard.overviews import RANGES, Overviews
-from gpu_dash.dashboard.savings import Adviser
-from gpu_dash.dashboard.view import Present, View
-from gpu_dash.history import Store, segments
-from gpu_dash.history.archive import Archive
+from gpu_dash import GPUResourceManager, stats_tab, zerogpu_decorator
+from gpu_dash.core import environment
+from gpu_dash.dashboard.api import Present, View
+from gpu_dash.dashboard.auth import Access
+from gpu_dash.dashboard.cache import RANGES, Overviews
+from gpu_dash.dashboard.panels import live
+from gpu_dash.dashboard.panels.advice import Adviser
+from gpu_dash.history import Store
+from gpu_dash.history.archive import segments
+from gpu_dash.history.archive.folder import Archive
 from gpu_dash.history.rows import DAY_S, Batch
 from gpu_dash.insights import summaries
 

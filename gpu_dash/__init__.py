@@ -3,8 +3,11 @@
 The names in `__all__` are the public interface. Every submodule is private.
 """
 
-from . import _spaces, environment
-from .context import GPUContext, current_context
+from .compat import spaces_internals
+from .config.settings import Settings
+from .core import environment
+from .core.context import GPUContext, current_context
+from .core.records import CallRecord
 from .dashboard import routes, stats_tab
 from .decorator import zerogpu_decorator
 from .errors import (
@@ -17,8 +20,6 @@ from .errors import (
     WorkerDied,
 )
 from .manager import GPUResourceManager, get_gpu_manager
-from .records import CallRecord
-from .settings import Settings
 
 __all__ = [
     "CallCancelled",
@@ -40,4 +41,4 @@ __all__ = [
 ]
 
 if environment.is_zerogpu():
-    _spaces.load()  # It has to patch torch before the app touches CUDA.
+    spaces_internals.load()  # It has to patch torch before the app touches CUDA.

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, overload
 
-from . import _spaces, shapes
+from .compat import spaces_internals
+from .config.options import Duration, Options, Seconds
+from .core.records import Priority
+from .core.signature import Function
 from .errors import SettingsError
-from .functions import Function
 from .manager import GPUResourceManager, get_gpu_manager
-from .options import Duration, Options, Seconds
-from .records import Priority
-from .tasks import Task
+from .runtime import shapes
+from .runtime.decorated_function import Task
 
 R = TypeVar("R")
 
@@ -112,7 +113,7 @@ def zerogpu_decorator(
                 f"{target!r}. Say which you mean: duration=…, time_limit=…, memory_mb=… or size=…."
             )
         wrapper = shapes.wrap(Task(Function(target), options, (manager or get_gpu_manager())._engine))
-        _spaces.exempt_from_auto_wrap(wrapper)
+        spaces_internals.exempt_from_auto_wrap(wrapper)
         return wrapper
 
     return decorate if function is None else decorate(function)

@@ -8,14 +8,16 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
-from . import environment, options, quantities, updates
-from .allocation import Allocation
-from .context import GPUContext, current_context, enclosing_context
+from .config import options, parsers
+from .config.settings import Settings
+from .core import environment
+from .core.context import GPUContext, current_context, enclosing_context
+from .core.records import CallRecord, Priority
 from .devices import cuda
-from .engine import Engine
 from .errors import ResourcesUnavailable
-from .records import CallRecord, Priority
-from .settings import Settings
+from .runtime import live_settings
+from .runtime.acquire import Allocation
+from .runtime.engine import Engine
 
 
 class GPUResourceManager:
@@ -55,7 +57,7 @@ class GPUResourceManager:
 
             manager.update_settings(max_concurrent=2, functions={"render": {"time_limit": 30}})
         """
-        updates.apply(self._engine, changes)
+        live_settings.apply(self._engine, changes)
         return self.settings
 
     def acquire_resources(
@@ -75,8 +77,8 @@ class GPUResourceManager:
                 model.to(context.device)
         """
         priority = options.read("priority", priority, options.priority)
-        memory_mb = options.read("memory_required", memory_required, partial(quantities.megabytes, zero=True))
-        wait_s = options.read("wait", wait, partial(quantities.seconds, zero=True))
+        memory_mb = options.read("memory_required", memory_required, partial(parsers.megabytes, zero=True))
+        wait_s = options.read("wait", wait, partial(parsers.seconds, zero=True))
         options.check_ceiling("memory_required", memory_mb, priority, self.settings)
         if (context := enclosing_context()) is not None:
             return nullcontext(context)
@@ -128,7 +130,7 @@ class GPUResourceManager:
 
     def recent_calls(self, limit: int = 100) -> list[CallRecord]:
         """This manager's latest finished calls, newest first. It keeps 1,000."""
-        return self._engine.history.recent(options.read("limit", limit, partial(quantities.count, least=0)))
+        return self._engine.history.recent(options.read("limit", limit, partial(parsers.count, least=0)))
 
 
 _shared: GPUResourceManager | None = None

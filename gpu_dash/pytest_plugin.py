@@ -20,14 +20,14 @@ from typing import NamedTuple
 
 import pytest
 
-from . import quantities
-from .commands.arguments import typed
+from .cli.common import typed
+from .config import parsers
+from .config.settings import Settings
 from .devices import cuda
 from .errors import GPUDashError, SettingsError
-from .settings import Settings
-from .sharing import capacity
-from .sharing.cards import POLL_S, Cards
-from .sharing.claims import Claim
+from .scheduling import capacity
+from .scheduling.claims import Claim
+from .scheduling.gpu_picker import POLL_S, Cards
 
 _CONTEXT_MB = 512
 """About what each worker's CUDA context takes."""
@@ -53,7 +53,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def _gib(text: str) -> float:
-    return 0 if text.strip() == "0" else typed(quantities.gigabytes)(text)
+    return 0 if text.strip() == "0" else typed(parsers.gigabytes)(text)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -79,7 +79,7 @@ def _test_of(item: pytest.Item) -> _Test | None:
     given = [*marker.args, *(value for key, value in marker.kwargs.items() if key == "gib")]
     if len(given) != 1 or len(marker.args) + len(marker.kwargs) != 1:
         raise ValueError("takes one number, as in vram(4)")
-    return _Test(1024 * quantities.gigabytes(given[0]), "gpu_device" in getattr(item, "fixturenames", ()))
+    return _Test(1024 * parsers.gigabytes(given[0]), "gpu_device" in getattr(item, "fixturenames", ()))
 
 
 def _sizes(items: list[pytest.Item]) -> dict[pytest.Item, _Test]:

@@ -12,8 +12,10 @@ from support.processes import free_port
 
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 
-from gpu_dash import GPUResourceManager, environment, lifetime, zerogpu_decorator
+from gpu_dash import GPUResourceManager, zerogpu_decorator
 from gpu_dash import manager as manager_module
+from gpu_dash.core import environment
+from gpu_dash.runtime import shutdown
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
@@ -93,7 +95,7 @@ def own_settings(tmp_path, monkeypatch):
 def history_ends_with_its_test():
     """Gradio keeps old apps' managers alive. Their threads and files would count in later tests' figures."""
     yield
-    for engine in list(lifetime._engines):
+    for engine in list(shutdown._engines):
         engine.history.close()
 
 

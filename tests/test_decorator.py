@@ -17,9 +17,9 @@ from gpu_dash import (
     SettingsError,
     TimeLimitExceeded,
     current_context,
-    environment,
     zerogpu_decorator,
 )
+from gpu_dash.core import environment
 
 pytestmark = pytest.mark.everywhere
 

@@ -17,10 +17,10 @@ from support.processes import ROOT, run
 
 import gpu_dash
 from gpu_dash import CallRecord, GPUContext, GPUResourceManager, Settings, cli, zerogpu_decorator
-from gpu_dash.dashboard import metrics
+from gpu_dash.core.records import OUTCOMES
+from gpu_dash.dashboard import prometheus
 from gpu_dash.insights.advice.reports import KINDS
 from gpu_dash.jobs.scripts import Header, read_header
-from gpu_dash.records import OUTCOMES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 REFERENCE = (ROOT / "docs/reference.md").read_text()
@@ -76,7 +76,9 @@ def test_it_lists_every_metric(machine, tmp_path):
     manager = machine.manager(archive_dir=tmp_path / "bucket")
     zerogpu_decorator(len, manager=manager)("")
     manager._engine.history.save()
-    served = re.findall(r"^# TYPE gpu_dash_(\w+)", metrics.of(manager._engine).text().decode(), re.MULTILINE)
+    served = re.findall(
+        r"^# TYPE gpu_dash_(\w+)", prometheus.of(manager._engine).text().decode(), re.MULTILINE
+    )
     assert first_cells(section("Metrics")) == {name for name in served if not name.endswith("_created")}
 
 

@@ -10,7 +10,7 @@ from support.machine import LARGE, SMALL
 from support.processes import run
 
 from gpu_dash import Settings
-from gpu_dash.sharing.cards import Cards
+from gpu_dash.scheduling.gpu_picker import Cards
 
 SUITE = """
 import pytest, time

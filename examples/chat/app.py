@@ -1,6 +1,10 @@
 """A streaming chat. Stop and the time limit also end the thread that generates."""
 
-from gpu_dash import get_gpu_manager, stats_tab, zerogpu_decorator  # isort: split
+from gpu_dash import (
+    get_gpu_manager,
+    stats_tab,
+    zerogpu_decorator,  # isort: split
+)
 
 from collections.abc import Iterator
 from threading import Thread

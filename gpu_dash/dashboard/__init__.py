@@ -1,6 +1,6 @@
 """The Stats tab and the routes. What they stand on is imported only when one is built."""
 
-from .monitoring import routes
+from .routes import routes
 from .tab import stats_tab
 
 __all__ = ["routes", "stats_tab"]

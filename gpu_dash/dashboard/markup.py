@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from html import escape
 from typing import Any
 
-from ..records import Outcome
-from . import labels
+from ..core.records import Outcome
+from . import formatting
 
 log = logging.getLogger("gpu_dash")
 
@@ -49,7 +49,7 @@ def dot(colour: str) -> str:
 
 
 def outcome(value: Outcome) -> str:
-    return dot(labels.colour(value)) + escape(labels.outcome(value))
+    return dot(formatting.colour(value)) + escape(formatting.outcome(value))
 
 
 def moment(at: float) -> str:

@@ -5,18 +5,19 @@ from __future__ import annotations
 import time
 from functools import cache, partial
 
+from ..config.settings import Settings
+from ..core.records import CallRecord
 from ..durations import learning
 from ..errors import GPUDashError
 from ..history import Store
 from ..history.snapshot import Snapshot
 from ..insights.advice import App
-from ..records import CallRecord
-from ..settings import Settings
-from . import live, markup, tab
-from .access import Access
-from .overviews import RANGES, Overviews
-from .savings import Adviser
-from .view import Present, View
+from . import markup, tab
+from .api import Present, View
+from .auth import Access
+from .cache import RANGES, Overviews
+from .panels import live
+from .panels.advice import Adviser
 
 _LABEL = "Stats"
 

@@ -10,17 +10,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from .. import _gradio, _spaces
+from ..compat import gradio_internals, spaces_internals
 from ..errors import GPUDashError
 from ..manager import GPUResourceManager, get_gpu_manager
 from . import sign_in
-from .access import Access
+from .auth import Access
 
 if TYPE_CHECKING:
-    from .view import View
+    from .api import View
 
 _STATIC = Path(__file__).parent / "static"
-_SCRIPTS = ("panels.js", "charts.js", "link.js", "settings.js", "tab.js")
+_SCRIPTS = ("dom.js", "charts.js", "api.js", "settings.js", "tab.js")
 _numbers = itertools.count(1)
 
 
@@ -41,12 +41,12 @@ def stats_tab(
     """
     import gradio  # noqa: F401 - what follows finds it in sys.modules.
 
-    from . import controls, live
-    from .overviews import Overviews
-    from .savings import Adviser
-    from .view import Present, View
+    from .api import Present, View
+    from .cache import Overviews
+    from .panels import live, settings
+    from .panels.advice import Adviser
 
-    blocks = _gradio.open_blocks()
+    blocks = gradio_internals.open_blocks()
     if blocks is None:
         raise GPUDashError("stats_tab() must be called inside `with gr.Blocks():`, or `with demo:`.")
     if not isinstance(public, bool):  # The string "false" would open the tab to everyone.
@@ -60,18 +60,18 @@ def stats_tab(
     present = Present(
         lambda maintainer: live.panels(engine, maintainer, overviews.last_success_at),
         manager.cancel,
-        lambda: controls.panels(engine),
-        lambda asked: controls.change(engine, asked),
+        lambda: settings.panels(engine),
+        lambda asked: settings.change(engine, asked),
     )
     tab = attach(blocks, label, View(access, engine.history, overviews, present))
 
     def launched(app: Any) -> None:
         if not engine.settings.disable:
             engine.start()
-            engine.announce(_gradio.queue_size(app))
+            engine.announce(gradio_internals.queue_size(app))
         print_link(label, app.local_url, access)
 
-    _gradio.on_launch(blocks, launched)
+    gradio_internals.on_launch(blocks, launched)
     return tab
 
 
@@ -84,13 +84,13 @@ def print_link(label: str, url: str | None, access: Access) -> None:
 def attach(blocks: Any, label: str, view: View, **page_options: object) -> Any:
     import gradio as gr
 
-    name, folded = f"gpu_dash_{next(_numbers)}", _gradio.follows_other_content(blocks)
+    name, folded = f"gpu_dash_{next(_numbers)}", gradio_internals.follows_other_content(blocks)
     with gr.Tab(label, elem_id=f"{name}_tab") as tab:
         gr.HTML(f'<div class="gpu-dash" id="{name}"></div>', padding=False)
         # Never shown. The script posts to this event itself, and only while the tab is in view.
         wire = gr.Textbox(visible=False)
         if sign_in.is_offered():
-            _gradio.enable_sign_in()
+            gradio_internals.enable_sign_in()
     wire.submit(
         _handler(view, gr.Request),
         wire,
@@ -99,7 +99,7 @@ def attach(blocks: Any, label: str, view: View, **page_options: object) -> Any:
         queue=False,
         preprocess=False,
         postprocess=False,
-        **_gradio.unlisted(wire.submit),
+        **gradio_internals.unlisted(wire.submit),
     )
     options = {
         "name": name,
@@ -107,7 +107,9 @@ def attach(blocks: Any, label: str, view: View, **page_options: object) -> Any:
         "folded": folded,
         "plotlyPath": _serve_plotly(gr.set_static_paths),
     }
-    blocks.load(None, js=_script(options | page_options), queue=False, **_gradio.unlisted(blocks.load))
+    blocks.load(
+        None, js=_script(options | page_options), queue=False, **gradio_internals.unlisted(blocks.load)
+    )
     return tab
 
 
@@ -116,7 +118,7 @@ def _handler(view: View, request_type: type) -> Callable[..., Any]:
         return await view.answer(query, request)
 
     gpu_dash_stats.__annotations__ = {"request": request_type}
-    _spaces.exempt_from_auto_wrap(gpu_dash_stats)
+    spaces_internals.exempt_from_auto_wrap(gpu_dash_stats)
     return gpu_dash_stats
 
 
@@ -131,7 +133,7 @@ def _serve_plotly(set_static_paths: Callable[[list[str]], None]) -> str | None:
 
 
 def _script(options: dict[str, object]) -> str:
-    from .overviews import RANGES
+    from .cache import RANGES
 
     def read(file: str) -> str:
         return (_STATIC / file).read_text(encoding="utf-8")

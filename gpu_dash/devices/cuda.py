@@ -16,13 +16,13 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from . import allocator, owners
+from . import allocator, block_owners
 from .allocator import Usage
 from .allocator import initialised_torch as initialised_torch
+from .allocator_cache import Cache
+from .allocator_cap import Cap
 from .base import MB
-from .cache import Cache
-from .cap import Cap
-from .owners import Block, Tag
+from .block_owners import Block, Tag
 
 ALLOWANCE_MB = 64
 """What a call may hold over its limit. The allocator rounds up to segments, and cuBLAS takes a workspace on
@@ -148,7 +148,7 @@ class _Ledger:
         self.cache.give_back()
         if self._is_recording:
             self._is_recording = False
-            owners.recording.stop(self.index)
+            block_owners.recording.stop(self.index)
         self.cap.apply()
 
     def on_cuda_start(self) -> None:
@@ -160,9 +160,11 @@ class _Ledger:
         began_s = time.thread_time()
         try:
             if not self._is_recording:
-                owners.recording.start(self.index)
+                block_owners.recording.start(self.index)
                 self._is_recording = True
-            blocks = owners.blocks_by_tag(self.index, {tag for meter in self.meters for tag in meter._tags})
+            blocks = block_owners.blocks_by_tag(
+                self.index, {tag for meter in self.meters for tag in meter._tags}
+            )
         except Exception as error:  # The cudaMallocAsync backend has no snapshots.
             if not self._has_warned:
                 self._has_warned = True
@@ -305,12 +307,12 @@ class CudaMeter:
             self.used_mb = None
         else:
             tagged = set().union(*(blocks[tag] for tag in self._tags))
-            self._workspace_mb = owners.largest_from_a_convolution(tagged) / MB
+            self._workspace_mb = block_owners.largest_from_a_convolution(tagged) / MB
             # What a call took while it ran alone has no tag. It is the growth in the older blocks.
             older = tagged | blocks[None] if self._began_alone else tagged
             self._older = older = older if self._older is None else older & self._older
-            grown = max(0, owners.size_of(older) - self._before) if self._began_alone else 0
-            self.used_mb = (grown + owners.size_of(tagged - older)) / MB
+            grown = max(0, block_owners.size_of(older) - self._before) if self._began_alone else 0
+            self.used_mb = (grown + block_owners.size_of(tagged - older)) / MB
             self.peak_mb = max(self.peak_mb or 0, self.used_mb)
         self._count_reading()
 

@@ -8,8 +8,8 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..core.records import Outcome
 from ..history import StoredCall
-from ..records import Outcome
 
 LEAST_CALLS = 30
 RISK = 0.007

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..history import StoredCall
-from . import bounds, figures
+from . import bounds, features
 from .bounds import LEAST_CALLS, SLACK_S, Bound
 from .model import Factor, Model
 
@@ -42,7 +42,7 @@ def fit(calls: Sequence[StoredCall]) -> Model | None:
     if len(whole) < LEAST_CALLS:
         return None
     each = [json.loads(call.figures or "") for call in whole]
-    names = list(dict.fromkeys(name for own in each for name in own))[: 2 * figures.MOST]
+    names = list(dict.fromkeys(name for own in each for name in own))[: 2 * features.MOST]
     values = np.array([[own.get(name, 0) for name in names] for own in each], float)
     factors = [_factor(name, column) for name, column in zip(names, values.T, strict=True)]
     varied = [place for place, factor in enumerate(factors) if factor.low < factor.high]

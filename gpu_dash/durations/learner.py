@@ -6,11 +6,11 @@ import json
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from .. import quota
+from ..core import quota
+from ..core.records import CallRecord
 from ..history import StoredCall
-from ..records import CallRecord
 from . import bounds
-from .figures import Figures
+from .features import Figures
 from .model import Model
 
 WINDOW = 600

@@ -6,18 +6,18 @@ import os
 import runpy
 import sys
 
-from ..environment import EMULATOR_VARIABLE, has_pretend_gpu
-from . import offload, stand_ins
+from ..core.environment import EMULATOR_VARIABLE, has_pretend_gpu
+from . import offload, patches
 
 
 def main(arguments: list[str]) -> None:
     # Only now: on ZeroGPU, importing this package imports `spaces`, which must wait for the stand-ins.
     os.environ["SPACES_ZERO_GPU"] = "true"
     if has_pretend_gpu():
-        stand_ins.pretend_gpu(cold_start_s=float(os.environ[EMULATOR_VARIABLE]))
+        patches.pretend_gpu(cold_start_s=float(os.environ[EMULATOR_VARIABLE]))
     else:
         offload.check_client()  # It imports `spaces`, which cannot hook `launch` if Gradio imports it first.
-    stand_ins.add_visitor_token()
+    patches.add_visitor_token()
     if arguments[0] == "-m":
         sys.argv = arguments[1:]
         runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)

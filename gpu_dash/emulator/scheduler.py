@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from ..quota import TIERS, Quota, price
+from ..core.quota import TIERS, Quota, price
 
 IDLE_WORKER_S = 60.0
 _EXIT_WAIT_S = 5.0

@@ -12,7 +12,7 @@ import time
 
 import psutil
 
-from ..environment import EMULATOR_VARIABLE, REAL_CARD_VARIABLE
+from ..core.environment import EMULATOR_VARIABLE, REAL_CARD_VARIABLE
 from . import offload
 from .scheduler import Rules, Scheduler
 from .server import Server

@@ -10,13 +10,13 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from .. import environment
-from ..records import BLAMELESS, CallRecord
-from ..settings import Settings
-from ..status import Terms
-from . import places
-from .archiver import Archiver
-from .local import Local
+from ..config.settings import Settings
+from ..core import environment
+from ..core.call_state import Terms
+from ..core.records import BLAMELESS, CallRecord
+from . import paths
+from .archive.sync import Archiver
+from .recovery import Local
 from .rows import Batch, Sample, StoredCall, levels_of
 from .store import Store
 
@@ -53,7 +53,7 @@ class History:
         self.writing_since: float | None = None
         self.disk_mb: tuple[float, float] | None = None
         """Used and total, of the disk that holds the home folder."""
-        path, folder = places.of(settings, environment.is_emulated())
+        path, folder = paths.of(settings, environment.is_emulated())
         self.local = Local(path)
         self.archiver = None if folder is None else Archiver(folder, settings, self.local, self._unstored)
         self._settings = settings

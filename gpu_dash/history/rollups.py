@@ -9,7 +9,7 @@ import struct
 from collections.abc import Iterable, Sequence
 from typing import Any, get_args
 
-from ..records import OUTCOMES, Source
+from ..core.records import OUTCOMES, Source
 from .rows import KEPT_S, StoredCall, slots
 
 SUMS = (

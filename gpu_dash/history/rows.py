@@ -8,8 +8,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..records import CallRecord, Outcome
-from ..status import Conditions
+from ..core.call_state import Conditions
+from ..core.records import CallRecord, Outcome
 
 DAY_S = 86_400
 

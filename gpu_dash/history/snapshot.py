@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import GPUDashError
-from .archive import Archive
+from .archive.folder import Archive
 from .store import Store
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from . import rollups, schema
-from .gates import Gate
+from .fork_lock import Gate
 from .rollups import Tally
 from .rows import DAY_S, KEPT_S, Batch, Level, StoredCall
 

@@ -11,10 +11,10 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from ..calls import Call
+from ..core.call import Call
+from ..core.records import CallRecord
 from ..devices.base import Reading
 from ..history.rows import ended_at
-from ..records import CallRecord
 
 Word = Literal["healthy", "degraded", "failing", "idle"]
 

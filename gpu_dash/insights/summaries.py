@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..core.records import FAULTS, OUTCOMES, Outcome
 from ..history import Store, StoredCall, rollups
 from ..history.rows import DAY_S, KEPT_S, Level
-from ..records import FAULTS, OUTCOMES, Outcome
 from .health import LATELY_S
 
 PERCENTILES = (50, 95, 99)

@@ -15,9 +15,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from .. import options, quantities
-from ..configuration import sources
-from ..records import Priority
+from ..config import options, parsers, sources
+from ..core.records import Priority
 
 QUIET_S = 1.0
 """A file has to stay unchanged for this long, and be open for writing in no process."""
@@ -27,9 +26,9 @@ _PAIR = re.compile(r"""([\w-]+)\s*=\s*(.*?)[\s,;]*(?=\s[\w-]+\s*=|[,;]\s*[\w-]+\
 _UNFINISHED = ("~", ".tmp", ".part", ".partial", ".swp", ".crdownload")
 _SHELLS = ("sh", "ash", "bash", "dash", "ksh", "zsh")
 _READERS: dict[str, Callable[[Any], Any]] = {
-    "memory_mb": quantities.megabytes,
+    "memory_mb": parsers.megabytes,
     "priority": lambda value: options.priority(value.lower()),
-    "time_limit": quantities.seconds,
+    "time_limit": parsers.seconds,
 }
 
 

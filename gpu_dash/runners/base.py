@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from .. import failures
-from ..calls import Call, Ending
-from ..failures import Failure
-from ..functions import Args, Kwargs
-from . import pool
+from ..core import failures
+from ..core.call import Call, Ending
+from ..core.failures import Failure
+from ..core.signature import Args, Kwargs
+from . import thread_pool
 
 
 class Start(NamedTuple):
@@ -38,7 +38,7 @@ class Job(NamedTuple):
     """Gives the call's room back, and returns the step that wakes its caller."""
 
     def on_a_thread(self, work: Callable[[], Ending]) -> Start:
-        return Start(partial(pool.submit, lambda: self.finish(self.call, _ending_of(work))))
+        return Start(partial(thread_pool.submit, lambda: self.finish(self.call, _ending_of(work))))
 
     def here_if_possible(self, work: Callable[[], Ending]) -> Start:
         """For work that only waits, and ends soon after its call is stopped. It saves two hand-offs."""

@@ -9,15 +9,18 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-from .. import _gradio, environment, failures
-from ..calls import Ending
-from ..context import GPUContext
+from ..compat import gradio_internals
+from ..core import environment, failures
+from ..core.call import Ending
+from ..core.context import GPUContext
+from ..core.records import Outcome
+from ..core.signature import Function
 from ..errors import SettingsError
-from ..functions import Function
-from ..records import Outcome
-from . import own_loop, packed, torch_modes
+from ..limits import torch_state
+from . import zerogpu_weights
 from .base import Job
 from .thread import ThreadRunner
+from .workers import async_bridge
 
 REASONS: dict[Outcome | None, str] = {
     "quota_exceeded": "There is not enough GPU quota left",
@@ -39,14 +42,16 @@ class FallbackRunner(ThreadRunner):
     def _bind(self, job: Job, context: GPUContext) -> Callable[[], Any]:
         return partial(_items if self._streams else _result, super()._bind(job, context))
 
-    def _run(self, job: Job, modes: torch_modes.Modes | None) -> Ending:
+    def _run(self, job: Job, modes: torch_state.Modes | None) -> Ending:
         call = job.call
         log.info("%s runs its fallback on the CPU: %s.", call.terms.name, call.fallback_reason)
         try:
-            _gradio.warn_visitor(
+            gradio_internals.warn_visitor(
                 "Running on the CPU", f"{REASONS[call.fallback_reason]}, so this runs on the CPU."
             )
-            with packed.out_of_bounds(call.terms.name) if environment.is_zerogpu() else nullcontext():
+            with (
+                zerogpu_weights.out_of_bounds(call.terms.name) if environment.is_zerogpu() else nullcontext()
+            ):
                 return super()._run(job, modes)
         except Exception as error:
             return Ending(failures.raised(error), error=error)
@@ -54,7 +59,7 @@ class FallbackRunner(ThreadRunner):
 
 def _awaited(bound: Callable[[], Any]) -> Any:
     value = bound()
-    return own_loop.result(lambda: value) if inspect.isawaitable(value) else value
+    return async_bridge.result(lambda: value) if inspect.isawaitable(value) else value
 
 
 def _result(bound: Callable[[], Any]) -> Any:
@@ -67,7 +72,7 @@ def _result(bound: Callable[[], Any]) -> Any:
 def _items(bound: Callable[[], Any]) -> Generator[Any, None, Any]:
     value = _awaited(bound)
     if inspect.isasyncgen(value):
-        return (yield from own_loop.stream(lambda: value))
+        return (yield from async_bridge.stream(lambda: value))
     if inspect.isgenerator(value):
         return (yield from value)
     yield value

@@ -14,17 +14,19 @@ from functools import partial
 from queue import Empty
 from typing import Any
 
-from .. import _gradio, failures
-from ..calls import Call, Ending
+from ..compat import gradio_internals
+from ..core import failures
+from ..core.call import Call, Ending
+from ..core.failures import Failure
+from ..core.signature import Function
 from ..devices import cuda
 from ..errors import GPUDashError, SettingsError
-from ..failures import Failure
-from ..functions import Function
-from . import child, parcels, seeds, torch_modes, watchdog
+from ..limits import torch_state, watchdog
 from .base import Job, Start
-from .forks import Fork
-from .remote import KILL_AFTER_S, RemoteCall
-from .worker import Broken, Order, Retire
+from .workers import child_loop, seeds, serialization
+from .workers.child import Broken, Order, Retire
+from .workers.fork import Fork
+from .workers.parent import KILL_AFTER_S, RemoteCall
 
 _AHEAD = 8
 """Items that a stream may be ahead of its caller, besides what the pipe holds."""
@@ -58,15 +60,15 @@ class ProcessRunner:
 
     def prepare(self, job: Job) -> Start:
         remote = RemoteCall(self._function, job)
-        send = partial(self._send, job.call, remote, torch_modes.capture())
+        send = partial(self._send, job.call, remote, torch_state.capture())
         work = partial(copy_context().run, remote.run, send, partial(_explain, job.call))
         caller_is_free = not self._function.streams and not self._function.is_async
         return job.here_if_possible(work) if caller_is_free else job.on_a_thread(work)
 
     def _send(
-        self, call: Call, remote: RemoteCall, modes: torch_modes.Modes | None, order: Order
+        self, call: Call, remote: RemoteCall, modes: torch_state.Modes | None, order: Order
     ) -> Iterator[Any]:
-        message = child.write_order(order, modes)
+        message = child_loop.write_order(order, modes)
         while True:
             warm = self._take_idle()
             worker = warm or self._fork()
@@ -100,24 +102,24 @@ class ProcessRunner:
         ahead = 0
         while True:
             kind, body = worker.receive()
-            if kind == child.ITEM:
+            if kind == child_loop.ITEM:
                 yield body
                 ahead += 1
                 if ahead > _AHEAD:
                     _wait_for_caller(call)
-            elif kind == child.RESULT:
+            elif kind == child_loop.RESULT:
                 yield body
                 return None
-            elif kind == child.EVENT:
-                _gradio.replay(*pickle.loads(body))
-            elif kind == child.LAST_END:
+            elif kind == child_loop.EVENT:
+                gradio_internals.replay(*pickle.loads(body))
+            elif kind == child_loop.LAST_END:
                 raise Broken
-            elif kind == child.RETIRE:
+            elif kind == child_loop.RETIRE:
                 raise Retire
-            elif kind == child.LAST_ERROR:
+            elif kind == child_loop.LAST_ERROR:
                 raise _Raised(body)
             else:
-                return _Raised(body) if kind == child.ERROR else None
+                return _Raised(body) if kind == child_loop.ERROR else None
 
     def _take_idle(self) -> Fork | None:
         with contextlib.suppress(IndexError):
@@ -130,7 +132,7 @@ class ProcessRunner:
         if (obstacle := _obstacle()) is not None:
             raise GPUDashError(obstacle)
         seeds.draw_at_fork()
-        return Fork(partial(child.serve, self._function))
+        return Fork(partial(child_loop.serve, self._function))
 
 
 def _obstacle() -> str | None:
@@ -164,7 +166,7 @@ def _kill_all(workers: list[Fork]) -> None:
 
 def _explain(call: Call, error: Exception, report: Failure | None) -> Ending:
     if isinstance(error, _Raised) and report is not None:
-        own = parcels.loads_error(error.args[0], f"{report.error_type}: {report.message}")
+        own = serialization.loads_error(error.args[0], f"{report.error_type}: {report.message}")
         if "CUDA in forked subprocess" in report.message:
             log.warning(_POISONED, call.terms.name)
         # Not by assignment, which a frozen dataclass refuses.

@@ -8,12 +8,13 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any
 
-from ..calls import Ending
-from ..context import CURRENT, GPUContext
-from ..functions import Function
-from . import pool, strays, torch_modes
+from ..core.call import Ending
+from ..core.context import CURRENT, GPUContext
+from ..core.signature import Function
+from ..limits import leaked_threads, torch_state
+from ..limits.guard import Guard
+from . import thread_pool
 from .base import Job, Start
-from .guard import Guard
 
 
 class ThreadRunner:
@@ -22,27 +23,27 @@ class ThreadRunner:
         self._streams = function.streams
 
     def prepare(self, job: Job) -> Start:
-        return job.on_a_thread(partial(copy_context().run, self._run, job, torch_modes.capture()))
+        return job.on_a_thread(partial(copy_context().run, self._run, job, torch_state.capture()))
 
     def _bind(self, job: Job, context: GPUContext) -> Callable[[], Any]:
         return self._function.bind(job.args, job.kwargs, context)
 
-    def _run(self, job: Job, modes: torch_modes.Modes | None) -> Ending:
+    def _run(self, job: Job, modes: torch_state.Modes | None) -> Ending:
         call = job.call
         guard = Guard(call.terms, call.status, call.fail)
         CURRENT.set(guard.context)
         earlier = threading.enumerate() if self._streams else None
         try:
-            with torch_modes.enter(modes):
+            with torch_state.enter(modes):
                 for item in guard.run(self._bind(job, guard.context), self._streams, call.rouse):
                     call.emit(item)
                     # In step with the caller, as a bare generator is: many yield a list, then change it.
                     call.resume.get()
         finally:
             if guard.interrupter.has_struck:
-                pool.retire_this_thread()  # Its thread-local state, such as torch's modes, may be half set.
+                thread_pool.retire_this_thread()  # Its thread-local state, such as torch's modes, may be half set.
         if earlier is not None and call.status.stopping and not call.status.shared:
-            strays.look_for(call.terms.name, earlier)
+            leaked_threads.look_for(call.terms.name, earlier)
         ending = Ending(call.status.failure(), guard.take_value(), guard.take_error())
         if call.status.stopping and guard.helpers.are_generating():
             call.settle(ending)  # The caller need not wait for them, but the call's room must.

@@ -14,26 +14,18 @@ from typing import Any
 
 import psutil
 
-from .. import _spaces, failures
-from .._optional import optional
-from ..calls import Call, Ending
-from ..failures import Failure
-from ..functions import Function
-from . import (
-    descendants,
-    descriptors,
-    overrun,
-    packed,
-    parcels,
-    remote,
-    seeds,
-    shared_tensors,
-    watchdog,
-    worker,
-)
+from ..compat import spaces_internals
+from ..compat.private_names import optional
+from ..core import failures
+from ..core.call import Call, Ending
+from ..core.failures import Failure
+from ..core.signature import Function
+from ..limits import descendants, watchdog
+from . import zerogpu_weights
 from .base import Job, Start
-from .parcels import Parcel
-from .worker import Order
+from .workers import child, file_descriptors, overrun, parent, seeds, serialization, shared_tensors
+from .workers.child import Order
+from .workers.serialization import Parcel
 
 _HUNG_AFTER_S = 2.0
 """How long the client gets to notice that its worker has died."""
@@ -48,7 +40,7 @@ class ZeroGPURunner:
         self._function = function
         self._size = size
         self._workers: dict[float, psutil.Process | None] = {}
-        self._inherited = packed.Inherited()
+        self._inherited = zerogpu_weights.Inherited()
         self._running = 0
         self._lock = threading.Lock()
         # A function that is decorated anew for each request would leave an idle worker each time.
@@ -60,35 +52,39 @@ class ZeroGPURunner:
         def call(order: Order) -> list[Parcel]:
             return list(_serve(function, order))
 
-        self._on_gpu = _spaces.gpu(stream if function.streams else call, _duration_of, size)
+        self._on_gpu = spaces_internals.gpu(stream if function.streams else call, _duration_of, size)
 
     def prepare(self, job: Job) -> Start:
         call = job.call
-        weights, tensors = packed.References(), shared_tensors.Arguments()
+        weights, tensors = zerogpu_weights.References(), shared_tensors.Arguments()
 
         def reduce(value: object) -> Any:
             reduced = weights.reduce(value)
             return tensors.reduce(value) if reduced is NotImplemented else reduced
 
         # The client unpickles a result on its caller's thread, and a stream's items in its torch modes.
-        unpack = _unpack_in_modes if self._function.streams or _spaces.in_torch_modes() else parcels.unpack
-        remote_call = remote.RemoteCall(self._function, job, reduce, unpack)
-        call.size = self._size or _spaces.default_size()
+        unpack = (
+            _unpack_in_modes
+            if self._function.streams or spaces_internals.in_torch_modes()
+            else serialization.unpack
+        )
+        remote_call = parent.RemoteCall(self._function, job, reduce, unpack)
+        call.size = self._size or spaces_internals.default_size()
 
         def run() -> Ending:
-            descriptors.connect()
+            file_descriptors.connect()
             with self._workers_that_have(weights):
                 send = partial(self._send, job, remote_call)
                 ending = remote_call.run(send, partial(_explain, call, time.monotonic()))
-            descriptors.discard(call.id)
+            file_descriptors.discard(call.id)
             if ending.failure is not None or call.settled:
-                parcels.sweep(call.id)
+                serialization.sweep(call.id)
             return ending
 
         return job.on_a_thread(partial(copy_context().run, run))
 
     @contextlib.contextmanager
-    def _workers_that_have(self, weights: packed.References) -> Iterator[None]:
+    def _workers_that_have(self, weights: zerogpu_weights.References) -> Iterator[None]:
         """End idle workers that were forked before these weights were moved to cuda, or changed."""
         with self._lock:
             if not self._running and (not self._workers or self._inherited.lacks(weights)):
@@ -102,10 +98,10 @@ class ZeroGPURunner:
             with self._lock:
                 self._running -= 1
 
-    def _send(self, job: Job, remote_call: remote.RemoteCall, order: Order) -> Iterator[Parcel]:
+    def _send(self, job: Job, remote_call: parent.RemoteCall, order: Order) -> Iterator[Parcel]:
         call = job.call
-        call.requested_s = _spaces.requested_seconds(order.duration_s, self._size)
-        request = _spaces.follow_request(lambda: not call.settled)
+        call.requested_s = spaces_internals.requested_seconds(order.duration_s, self._size)
+        request = spaces_internals.follow_request(lambda: not call.settled)
         request.on_grant, request.on_fork = partial(_note_grant, call), remote_call.await_start
         seeds.draw_at_fork()
         watch = _DeathWatch(job, request)
@@ -114,15 +110,17 @@ class ZeroGPURunner:
         watchdog.watch(programs.check)
         try:
             assert isinstance(order.arguments, bytes)
-            for parcel in self._on_gpu(order._replace(arguments=parcels.pack(order.arguments, call.id))):
+            for parcel in self._on_gpu(
+                order._replace(arguments=serialization.pack(order.arguments, call.id))
+            ):
                 yield parcel
                 watch.heard_at = time.monotonic()
         except Exception as error:
             request.release()
             # A worker that raised is never used again, but its helper threads may run on.
-            remote.kill(descendants.child(call.status.pid))
+            parent.kill(descendants.child(call.status.pid))
             programs.kill()
-            if (output := _spaces.output_of(error)) is not None:
+            if (output := spaces_internals.output_of(error)) is not None:
                 yield from output
                 return
             if request.met_a_dead_worker(error):
@@ -141,7 +139,7 @@ class ZeroGPURunner:
 class _DeathWatch:
     """The client hangs, with the GPU held, if its worker dies part-way through a long message."""
 
-    def __init__(self, job: Job, request: _spaces.Request) -> None:
+    def __init__(self, job: Job, request: spaces_internals.Request) -> None:
         self.heard_at = time.monotonic()
         self._job = job
         self._request = request
@@ -162,8 +160,8 @@ class _DeathWatch:
     def _give_up(self) -> None:
         job = self._job
         self._request.release()
-        parcels.sweep(job.call.id)
-        descriptors.discard(job.call.id)
+        serialization.sweep(job.call.id)
+        file_descriptors.discard(job.call.id)
         job.finish(
             job.call, Ending(failures.worker_died(job.call.terms.name, "ended while it was sending"))
         )()
@@ -181,7 +179,7 @@ def _duration_of(order: Order) -> int | None:
 
 def _kill_all(workers: dict[float, psutil.Process | None]) -> None:
     for process in list(workers.values()):
-        remote.kill(process)
+        parent.kill(process)
 
 
 def _await_death(workers: dict[float, psutil.Process | None]) -> None:
@@ -197,19 +195,19 @@ def _unpack_in_modes(parcel: Parcel) -> Any:
     """Unpickle in the client's torch modes, where a compiled model can move its weights to cuda."""
     with contextlib.ExitStack() as modes:
         with optional("results that move to cuda as they are unpickled"):
-            for mode in _spaces.torch_modes():
+            for mode in spaces_internals.torch_modes():
                 modes.enter_context(mode)
-        return parcels.unpack(parcel)
+        return serialization.unpack(parcel)
 
 
 def _serve(function: Function, order: Order) -> Iterator[Parcel]:
     result: list[Parcel] = []
     try:
-        for data in worker.serve(function, order, dumps=partial(shared_tensors.dumps_result, order.call_id)):
+        for data in child.serve(function, order, dumps=partial(shared_tensors.dumps_result, order.call_id)):
             if function.streams:
-                yield parcels.pack(data, order.call_id)
+                yield serialization.pack(data, order.call_id)
             else:
-                result.append(parcels.pack(data, order.call_id))
+                result.append(serialization.pack(data, order.call_id))
     except GeneratorExit:
         raise
     except BaseException as reason:
@@ -223,9 +221,9 @@ def _serve(function: Function, order: Order) -> Iterator[Parcel]:
 def _retire(reason: BaseException, output: list[Parcel]) -> Exception:
     """End this worker's programs, and return the error to raise. The client drops a worker that raises."""
     descendants.kill_below(psutil.Process())
-    if isinstance(reason, worker.Retire):
-        return _spaces.quiet_error(output if isinstance(reason, worker.Broken) else None)
-    return _spaces.sendable(reason.error if isinstance(reason, worker.Raised) else reason)
+    if isinstance(reason, child.Retire):
+        return spaces_internals.quiet_error(output if isinstance(reason, child.Broken) else None)
+    return spaces_internals.sendable(reason.error if isinstance(reason, child.Raised) else reason)
 
 
 def _explain(call: Call, asked_at: float, error: Exception, report: Failure | None) -> Ending:
@@ -233,7 +231,7 @@ def _explain(call: Call, asked_at: float, error: Exception, report: Failure | No
         return Ending(report, error=error)
     if isinstance(error, _DeadOnArrival):
         return Ending(failures.worker_died(call.terms.name, "ended just as the call was sent to it"))
-    outcome = _spaces.outcome_of(error)
+    outcome = spaces_internals.outcome_of(error)
     failure = failures.raised(error, outcome)._replace(traceback=None)
     if outcome == "worker_died":
         name, granted_at = call.terms.name, max(asked_at, (call.granted_at or 0) - overrun.GRANT_LAG_S)

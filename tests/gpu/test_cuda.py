@@ -8,8 +8,8 @@ from support.waiting import eventually, everything_comes_back, outcomes
 from support.work import MB, vram
 
 from gpu_dash import MemoryLimitExceeded, TimeLimitExceeded, get_gpu_manager, zerogpu_decorator
+from gpu_dash.cli.doctor import machine
 from gpu_dash.devices import cuda, nvml, order
-from gpu_dash.doctor import machine
 
 pytestmark = pytest.mark.gpu
 

@@ -101,7 +101,7 @@ def test_the_tab_labels_a_figure_as_sampled_only_if_its_call_overlapped(torch):
     pytest.importorskip("gradio")
     from support.stats import words
 
-    from gpu_dash.dashboard import live, tables
+    from gpu_dash.dashboard.panels import live, tables
 
     def live_rows():
         return words(live.panels(get_gpu_manager()._engine, False, None)["live"])

@@ -3,7 +3,7 @@ import os
 import time
 from urllib.request import urlopen
 
-from gpu_dash import environment
+from gpu_dash.core import environment
 
 
 def eventually(condition, timeout=20):

@@ -2,7 +2,6 @@
 
 from .evidence import App, Declared
 from .items import Advice, Report
-from .launch import log_soon
-from .reports import report
+from .reports import log_soon, report
 
 __all__ = ["Advice", "App", "Declared", "Report", "log_soon", "report"]

@@ -6,14 +6,14 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ... import quota
+from ...config.settings import Settings
+from ...core import quota
+from ...core.call_state import Plan, Terms
+from ...core.records import PRIORITIES
 from ...durations.bounds import LEAST_CALLS
 from ...durations.learner import WINDOW
 from ...history import Store, StoredCall
 from ...history.rows import DAY_S
-from ...records import PRIORITIES
-from ...settings import Settings
-from ...status import Plan, Terms
 from .items import Change
 
 _RECENT = 100

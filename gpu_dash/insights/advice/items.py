@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ...plain_text import printable
+from ...core.text import printable
 
 TIER_NAMES = {"anonymous": "anonymous", "free": "free", "pro": "PRO"}
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Iterator
 
 from ...durations.bounds import LEAST_CALLS
-from ...history import Store
+from ...history import History, Store
 from ...history.rows import DAY_S
 from . import evidence, memory, reservations, waste
 from .evidence import App
@@ -99,3 +102,23 @@ def _on_serving(store: Store, app: App) -> Iterator[Advice]:
             'Charts, advice and what duration="auto" has learnt would outlast restarts.',
             paste_in="the Space's variables, with a Storage Bucket mounted at /data",
         )
+
+
+_RESTORE_WAIT_S = 15.0
+
+log = logging.getLogger("gpu_dash")
+
+
+def log_soon(history: History, app: Callable[[], App]) -> None:
+    def run() -> None:
+        try:
+            app()  # This makes the learners too, so that they have read the history before the first call.
+            if history.archiver is not None:
+                history.archiver.restored.wait(_RESTORE_WAIT_S)
+            for item in report(history.store(), app()).advice:
+                log.warning("gpu_dash advises: %s", item.as_text())
+        except Exception:
+            log.debug("No advice could be given.", exc_info=True)
+
+    with contextlib.suppress(RuntimeError):  # No thread can be started.
+        threading.Thread(target=run, name="gpu-dash-advice", daemon=True).start()

@@ -6,7 +6,7 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 
-from ... import quota
+from ...core import quota
 from ...durations import bounds
 from ...history import StoredCall
 from .evidence import Evidence, changes, held_s

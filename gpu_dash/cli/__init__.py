@@ -1,0 +1,54 @@
+"""The `gpu-dash` command."""
+
+from __future__ import annotations
+
+import argparse
+import signal
+from collections.abc import Sequence
+from importlib import metadata
+
+from ..errors import GPUDashError
+from . import emulate, history, jobs, plan, run
+from .doctor import command
+
+_COMMANDS = {
+    "emulate": (
+        emulate.add,
+        "Run a Gradio app as ZeroGPU would: the real client, a local scheduler, the CPU.",
+    ),
+    "advise": (history.add_advise, "Say what to change so that visitors get more runs and fewer failures."),
+    "export": (history.add_export, "Write every stored call to standard output, oldest first."),
+    "serve": (history.add_serve, "Show the stored history in the Stats tab, with no app running."),
+    "doctor": (command.add, "Check the GPUs, torch, the settings and, in a Space's folder, its files."),
+    "plan": (plan.add, "Say how many calls fit at once on each GPU, and the max_concurrent to set."),
+    "run": (run.add, "Wait for a GPU with room, and run a command on it."),
+    "jobs": (jobs.add, "Run each script that is dropped in a folder, as GPUs have room."),
+}
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="gpu-dash", description="Tools for Spaces that use a GPU.")
+    parser.add_argument("--version", action="version", version=f"gpu-dash {_version()}")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    for name, (add, about) in _COMMANDS.items():
+        add(commands.add_parser(name, help=about, description=about))
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = make_parser()
+    arguments = parser.parse_args(argv)
+    try:
+        status: int = arguments.run(arguments)
+    except GPUDashError as error:
+        parser.exit(1, f"gpu-dash: {error}\n")
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return status
+
+
+def _version() -> str:
+    try:
+        return metadata.version("gpu-dash")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"

@@ -1,1 +1,0 @@
-"""One module for each command of `gpu-dash`, or family of them. `add` gives a parser its options."""

@@ -1,0 +1,354 @@
+"""Everything that the library knows about the insides of `spaces`.
+
+tests/test_private_names.py fails when one of these names moves. At run time a name that is missing, has
+changed or raises costs the one feature that needs it, with a warning.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import importlib
+import logging
+import os
+import pickle
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from datetime import timedelta
+from typing import Any
+
+from ..core import environment
+from ..core.records import Outcome
+from .private_names import optional, private_name
+
+
+def load() -> None:
+    importlib.import_module("spaces")
+
+
+def gpu(function: Callable[..., Any], duration: Callable[..., int | None], size: str | None) -> Any:
+    import spaces
+
+    # Older releases take no size.
+    decorated = spaces.GPU(function, duration=duration, **({} if size is None else {"size": size}))
+    cache = private_name("spaces.zero.decorator", "decorated_cache", "freeing per-request functions")
+    if cache is not None:
+        with optional("freeing per-request functions"):
+            # It would keep every function for ever. At launch, the client checks only that it is not empty.
+            cache[load] = load
+            cache.pop(function, None)
+            cache.pop(decorated, None)
+    return decorated
+
+
+def in_worker() -> bool:
+    """Whether this is a worker of the client's, as under a bare `spaces.GPU`: a GPU is already held."""
+    return private_name("spaces.zero.wrappers", "forked", "calls nested in spaces.GPU") is True
+
+
+def hollow_tensors() -> Any:
+    """A mapping from each tensor on `cuda` to its real values, or to `None` once those are packed."""
+    if "torch" not in sys.modules:
+        return {}
+    hollow = private_name("spaces.zero.torch.patching", "cuda_aliases", "its care of packed weights")
+    return hollow if isinstance(hollow, Mapping) else {}
+
+
+def torch_modes() -> list[Any]:
+    """Return the client's torch modes. On a thread that is in them, `.to("cuda")` makes a hollow tensor."""
+    if "torch" not in sys.modules:
+        return []
+    feature = "results that move to cuda as they are unpickled"
+    modes = [
+        private_name("spaces.zero.torch.patching", "function_mode", feature),
+        private_name("spaces.zero.torch.patching", "dispatch_mode", feature),
+    ]
+    return [mode for mode in modes if mode is not None]
+
+
+def in_torch_modes() -> bool:
+    """Return whether this thread is in the client's torch modes, as the thread that imported it is."""
+    with contextlib.suppress(Exception):
+        stack = sys.modules["torch"].overrides._get_current_function_mode_stack()
+        return bool(stack) and any(mode in stack for mode in torch_modes())
+    return "torch" in sys.modules and threading.current_thread() is threading.main_thread()
+
+
+class Request:
+    """One call's dealings with the scheduler, which the client keeps to itself."""
+
+    def __init__(self, is_wanted: Callable[[], bool]) -> None:
+        self.is_wanted = is_wanted
+        self.token: str | None = None
+        self.on_grant: Callable[[], None] = lambda: None
+        self.on_fork: Callable[[int], None] = lambda pid: None
+        self.released = False
+        self.api: Any = None
+
+    def met_a_dead_worker(self, error: Exception) -> bool:
+        """One that dies just as it is reused trips the client's checks, or its write."""
+        closed = isinstance(error, OSError) and (
+            error.errno in (errno.EPIPE, errno.EBADF) or "is closed" in str(error)
+        )
+        return self.token is not None and (closed or isinstance(error, AssertionError))
+
+    def release(self) -> None:
+        """Give the GPU back, if the client has failed without doing so."""
+        release = private_name("spaces.zero.client", "release", "releasing a GPU that the client forgot")
+        if self.token is not None and not self.released and release is not None:
+            with contextlib.suppress(Exception):  # The platform takes it back when the reservation ends.
+                release(self.token, fail=True, allow_404=True)
+
+
+_request: ContextVar[Request | None] = ContextVar("gpu_dash_request", default=None)
+
+
+def follow_request(is_wanted: Callable[[], bool]) -> Request:
+    """Follow the request that this context is about to make. It leaves the queue once it is not wanted."""
+    with _hooking:
+        _hook_scheduling()
+        _hook_api()
+        _hook_worker()
+    request = Request(is_wanted)
+    _request.set(request)
+    return request
+
+
+class _Connection:
+    """What the client asks, while it queues, to learn whether its visitor is still there."""
+
+    def __init__(self, request: Request, event: Any) -> None:
+        self._request, self._event = request, event
+
+    @property
+    def alive(self) -> bool:
+        return self._request.is_wanted() and getattr(self._event, "alive", True)
+
+    def __getattr__(self, name: str) -> Any:
+        return None if self._event is None else getattr(self._event, name)
+
+
+_hooking = threading.Lock()
+_idle_apis: list[Any] = []
+
+
+def _replace_in_client(**hooks: Callable[..., Any]) -> None:
+    """Install hooks. Each passes on any arguments, and does nothing more for a request that is not ours."""
+    vars(sys.modules["spaces.zero.client"]).update(hooks)
+
+
+@functools.cache
+def _hook_scheduling() -> None:
+    get_event = private_name("spaces.zero.client", "get_event", "leaving ZeroGPU's queue on Stop")
+    schedule = private_name("spaces.zero.client", "schedule", "knowing when a reservation begins")
+    release = private_name("spaces.zero.client", "release", "releasing a GPU that the client forgot")
+
+    def get_connection(*args: Any, **kwargs: Any) -> Any:
+        request, event = _request.get(), get_event(*args, **kwargs)
+        return event if request is None else _Connection(request, event)
+
+    def schedule_and_note(*args: Any, **kwargs: Any) -> Any:
+        grant = schedule(*args, **kwargs)
+        if (request := _request.get()) is not None:
+            request.token = getattr(grant, "allowToken", None)
+            request.on_grant()
+        return grant
+
+    def release_and_note(*args: Any, **kwargs: Any) -> Any:
+        if (request := _request.get()) is None:
+            return release(*args, **kwargs)
+        request.released = True
+        result = release(*args, **kwargs)
+        if request.api is not None:
+            _idle_apis.append(request.api)
+            request.api = None
+        return result
+
+    if get_event is not None:
+        _replace_in_client(get_event=get_connection)
+    if schedule is not None:
+        _replace_in_client(schedule=schedule_and_note)
+    if release is not None:
+        _replace_in_client(release=release_and_note)
+
+
+@functools.cache
+def _hook_api() -> None:
+    """Reuse HTTP clients, as making one costs more than the whole decorator. Each request connects anew."""
+    make_api = private_name("spaces.zero.client", "api_client", "its quicker requests")
+    if make_api is None:
+        return
+    web_process = os.getpid()
+
+    def reuse_api(*args: Any, **kwargs: Any) -> Any:
+        if (request := _request.get()) is not None and not args and not kwargs:
+            with optional("its quicker requests"):
+                if os.getpid() != web_process:
+                    request.api = workers_api
+                elif request.api is None:
+                    try:
+                        request.api = _idle_apis.pop()
+                    except IndexError:
+                        request.api = make_api()
+                request.api.client.headers["Connection"] = "close"
+                request.api.client.cookies.clear()
+                return request.api
+            request.api = None
+        return make_api(*args, **kwargs)
+
+    with optional("its quicker requests"):
+        # A worker that made its own could wait for ever on an OpenSSL lock that was held as it was forked.
+        workers_api = make_api()
+        _replace_in_client(api_client=reuse_api)
+
+
+def exempt_from_auto_wrap(function: Callable[..., Any]) -> None:
+    """With SPACES_GRADIO_AUTO_WRAP, Gradio passes every handler to `spaces.GPU`, ours too."""
+    if environment.is_zerogpu() and private_name("spaces.gradio", "gradio_auto_wrap_enabled", "auto-wrap"):
+        _warn_of_auto_wrap()
+        cache = private_name("spaces.zero.decorator", "decorated_cache", "keeping clear of auto-wrap")
+        if cache is not None:
+            with optional("keeping clear of auto-wrap"):
+                cache[function] = function
+
+
+@functools.cache
+def _warn_of_auto_wrap() -> None:
+    logging.getLogger("gpu_dash").warning(
+        "SPACES_GRADIO_AUTO_WRAP gives every plain handler a GPU. Decorated functions that such a handler "
+        "calls run inside its worker, with no limits and no record. Remove the variable to change that."
+    )
+
+
+def default_size() -> str | None:
+    default = private_name("spaces.zero", "default_gpu_size", "the default size in records")
+    if default is not None:
+        with optional("the default size in records"):
+            size = default() or "large"
+            return size if isinstance(size, str) else None
+    return None
+
+
+def requested_seconds(duration_s: int | None, size: str | None) -> int | None:
+    """Return what the scheduler is asked for: the client has a default, and scales it by the card."""
+    with contextlib.suppress(Exception):  # The function is new in 0.51.
+        scale = sys.modules["spaces.zero.client"].get_duration_seconds
+        return round(float(scale(None if duration_s is None else timedelta(seconds=duration_s), size)))
+    return _requested_by_config(duration_s, size)
+
+
+def _requested_by_config(duration_s: int | None, size: str | None) -> int | None:
+    """Apply the rule that 0.50 has inside its `schedule`, to the client's own figures."""
+    feature = "the length of reservations"
+    config = private_name("spaces.zero.config", "get_config", feature)
+    if duration_s is None:
+        duration_s = private_name("spaces.zero.client", "DEFAULT_SCHEDULE_DURATION", feature)
+    if config is not None and duration_s is not None:
+        with optional(feature):
+            factor = 1 if (size or default_size()) == "xlarge" else config()["duration_factor"]
+            return round(timedelta(seconds=duration_s).seconds * float(factor))
+    return None
+
+
+def duration_scale(size: str | None) -> float | None:
+    seconds = requested_seconds(10_000, size)
+    return seconds / 10_000 if seconds else None
+
+
+def card() -> str:
+    config = private_name("spaces.zero.config", "get_config", "relearning durations on a new card")
+    if config is not None:
+        with optional("relearning durations on a new card"):
+            return str(config().get("model"))
+    return ""
+
+
+_REFUSALS: tuple[tuple[str, Outcome], ...] = (
+    # The first match wins: a queue timeout without a visitor token carries the quota title.
+    ("No GPU was available", "no_gpu"),
+    ("ZeroGPU quota exceeded", "quota_exceeded"),
+    ("ZeroGPU pending credits exceeded", "quota_exceeded"),
+    ("ZeroGPU illegal duration", "illegal_duration"),
+    ("GPU task aborted", "worker_died"),
+    ("Connection closed by visitor", "cancelled"),
+)
+
+
+_TOAST_OPTIONS = ("duration", "visible", "title")
+
+
+def outcome_of(error: Exception) -> Outcome:
+    """Name an error of the client's, which tells its refusals apart only by title and text."""
+    text = f"{getattr(error, 'title', '')} {getattr(error, 'message', error)}"
+    return next((outcome for mark, outcome in _REFUSALS if mark in text), "error")
+
+
+def quiet_error(output: list[Any] | None = None) -> Exception:
+    """Return what a worker raises to be retired without a traceback in the log.
+
+    With `output`, the call itself has ended well. The client delivers a `gr.Error` with its attributes.
+    """
+    import gradio
+
+    error: Exception = gradio.Error("The worker was retired.", print_exception=False)
+    vars(error)["gpu_dash_output"] = output
+    return error
+
+
+def output_of(error: Exception) -> list[Any] | None:
+    """Return the output that `quiet_error` was given, if this is such an error."""
+    return vars(error).get("gpu_dash_output")
+
+
+def sendable(error: BaseException) -> Exception:
+    """Return the form in which a worker can raise `error` and have `spaces` deliver it.
+
+    The client would hang with the GPU held, or end a stream as a success, on an error that it cannot format,
+    change or unpickle, and on one that is no `Exception`.
+    """
+    import gradio
+
+    with contextlib.suppress(BaseException):  # The error's own methods can raise anything.
+        traceback.format_exception(error)
+        if isinstance(error, gradio.Error):
+            copy = pickle.loads(pickle.dumps(error))
+            error.print_exception = copy.print_exception = error.print_exception
+            if not isinstance(copy, gradio.Error):
+                raise TypeError
+        if isinstance(error, Exception):
+            return error
+    stand_in: Exception = type(type(error).__name__, (Exception,), {})()  # Only the class name crosses.
+    if isinstance(error, gradio.Error):
+        with contextlib.suppress(BaseException):
+            shown = {name: getattr(error, name) for name in _TOAST_OPTIONS if hasattr(error, name)}
+            stand_in = pickle.loads(
+                pickle.dumps(gradio.Error(str(getattr(error, "message", error)), **shown))
+            )
+    return stand_in.with_traceback(error.__traceback__)
+
+
+@functools.cache
+def _hook_worker() -> None:
+    """Fork workers one at a time, and tell each request which one is its own.
+
+    From Python 3.12, `filelock` fails a fork that overlaps another, as those of two cold starts can.
+    """
+    feature = "keeping forks apart, and the limit on starting"
+    worker = private_name("spaces.zero.wrappers", "Worker", feature)
+    if worker is None:
+        return
+    start, forking = worker.__init__, threading.RLock()
+
+    def start_alone(self: Any, *args: Any, **kwargs: Any) -> None:
+        with forking:
+            start(self, *args, **kwargs)
+        if (request := _request.get()) is not None:
+            with optional("the limit on starting"):
+                request.on_fork(int(self.process.pid))
+
+    with optional(feature):
+        worker.__init__ = start_alone

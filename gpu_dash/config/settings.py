@@ -1,0 +1,195 @@
+"""Settings, from arguments, `GPU_DASH_<FIELD>` variables and `gpu_dash.toml`, in that order."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import hashlib
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from ..core.call_state import Tuning
+from ..core.records import Priority
+from ..errors import SettingsError
+from . import parsers, per_function, sources
+from .sources import Written
+
+DEFAULT_SLOTS = 3
+CHANGED = "changed while running"
+_DTYPES = {
+    "bf16": "bfloat16",
+    "bfloat16": "bfloat16",
+    "fp16": "float16",
+    "float16": "float16",
+    "half": "float16",
+}
+
+
+def _folder(value: object) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError("must be the path of a folder")
+    text = os.fsdecode(value).strip()
+    if any(letter < " " for letter in text):
+        raise ValueError("must be the path of a folder, in single quotes if it has backslashes")
+    return Path(os.path.abspath(os.path.expanduser(text)))
+
+
+def _secret(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError("must be text, in quotes")
+    return value.strip()
+
+
+def _web_address(value: object) -> str:
+    address = _secret(value)
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(address)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and " " not in address:
+            return address
+    raise ValueError("must be a URL that begins with https:// or http://")
+
+
+def _precision(value: object) -> bool | str:
+    with contextlib.suppress(ValueError):
+        return _DTYPES.get(str(value).strip().lower()) or parsers.switch(value)
+    raise ValueError("must be true, false, bfloat16 or float16")
+
+
+def _finite_seconds(value: object) -> float:
+    if (seconds := parsers.seconds(value, zero=True)) == math.inf:
+        raise ValueError("must be finite")
+    return seconds
+
+
+def _homes() -> Path:
+    return _folder(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "gpu_dash"
+
+
+def _default_home() -> Path:
+    """One folder for each working directory, so that two apps keep two histories."""
+    app = Path.cwd()
+    return _homes() / f"{app.name}-{hashlib.sha256(bytes(app)).hexdigest()[:8]}"
+
+
+def _setting(default: object, read: Callable[..., object], *, live: bool = True, secret: bool = False) -> Any:
+    """A live one can be changed while the app runs."""
+    return field(
+        repr=not secret, hash=default is not dict, metadata={"default": default, "read": read, "live": live}
+    )
+
+
+@dataclass(frozen=True, init=False)
+class Settings:
+    """A field that is not given comes from the environment, then the settings file, then its default.
+
+    manager = GPUResourceManager(settings=Settings(max_wait_s=10))
+    """
+
+    home: Path = _setting(_default_home, _folder, live=False)
+    archive_dir: Path | None = _setting(None, _folder, live=False)
+    token: str | None = _setting(None, _secret, live=False, secret=True)
+    max_concurrent: int | None = _setting(None, parsers.count)
+    max_wait_s: float = _setting(60, partial(parsers.seconds, zero=True))
+    max_waiting: int = _setting(24, partial(parsers.count, least=0))
+    high_time_limit_s: float = _setting(180, parsers.seconds)
+    normal_time_limit_s: float = _setting(120, parsers.seconds)
+    low_time_limit_s: float = _setting(60, parsers.seconds)
+    high_memory_mb: float | None = _setting(None, parsers.megabytes)
+    normal_memory_mb: float | None = _setting(None, parsers.megabytes)
+    low_memory_mb: float | None = _setting(None, parsers.megabytes)
+    stop_on_disconnect: bool = _setting(False, parsers.switch)
+    disable: bool = _setting(False, parsers.switch, live=False)
+    retention_days: int = _setting(90, parsers.count, live=False)
+    max_history_mb: float = _setting(512, parsers.megabytes, live=False)
+    store_error_text: bool = _setting(False, parsers.switch, live=False)
+    webhook_url: str | None = _setting(None, _web_address, live=False, secret=True)
+    device_id: int | None = _setting(None, partial(parsers.count, least=0))
+    max_memory_gb: float | None = _setting(None, parsers.gigabytes)
+    mixed_precision: bool | str = _setting(False, _precision)
+    tensor_cores: bool | None = _setting(None, parsers.switch)
+    memory_optimization: bool = _setting(False, parsers.switch)
+    batch_size_factor: float = _setting(1, parsers.factor)
+    cuda_graphs: bool = _setting(False, parsers.switch)
+    claim_freeze_s: float = _setting(300, _finite_seconds, live=False)
+    functions: per_function.Overrides = _setting(dict, per_function.read)
+
+    def __init__(self, **given: object) -> None:
+        arguments = _as_written(given, "an argument")
+        found = sources.from_file(_names()) | sources.from_environment(_names()) | arguments
+        self._sources: dict[str, str]
+        object.__setattr__(self, "_sources", {})
+        for name in _names():
+            self._take(name, found.get(name, Written(None, "", "")))
+
+    def _take(self, name: str, written: Written) -> None:
+        setting = self.__dataclass_fields__[name]
+        default, read = setting.metadata["default"], setting.metadata["read"]
+        if sources.is_empty(written.value):
+            value = default() if callable(default) else default
+        elif name == "functions":
+            value = read(written.value, written.where)
+        else:
+            try:
+                value = read(written.value)
+            except ValueError as error:
+                shown = f", not {written.value!r}" if setting.repr else ""
+                raise SettingsError(f"{written.where} {error}{shown}.") from None
+        object.__setattr__(self, name, value)
+        is_default = sources.is_empty(written.value) and written.source != CHANGED
+        self._sources[name] = "default" if is_default else written.source
+
+    def _with(self, changes: Mapping[str, object], source: str) -> Settings:
+        changed = copy.copy(self)
+        object.__setattr__(changed, "_sources", dict(self._sources))
+        for name, written in _as_written(changes, source).items():
+            changed._take(name, written)
+        return changed
+
+    def _is_live(self, name: str) -> bool:
+        return bool(self.__dataclass_fields__[name].metadata["live"])
+
+    def _claims_home(self) -> Path:
+        """Cards belong to the machine, so all the default homes share their claims."""
+        return self.home.parent if self.home.parent == _homes() else self.home
+
+    def _budget_mb(self) -> float | None:
+        return self.max_memory_gb and 1024 * self.max_memory_gb
+
+    def _tuning(self, on_zerogpu: bool) -> Tuning | None:
+        frees_cache, graphs = self.memory_optimization and not on_zerogpu, self.cuda_graphs and not on_zerogpu
+        budget_mb = None if self.disable else self._budget_mb()
+        tuning = Tuning(
+            budget_mb, self.mixed_precision, self.tensor_cores, frees_cache, self.batch_size_factor, graphs
+        )
+        return None if tuning == Tuning() else tuning
+
+    def _time_limit(self, priority: Priority) -> float:
+        limit: float = getattr(self, f"{priority}_time_limit_s")
+        return limit
+
+    def _memory_ceiling(self, priority: Priority) -> float | None:
+        ceiling: float | None = getattr(self, f"{priority}_memory_mb")
+        return ceiling
+
+    def _retention_s(self) -> float:
+        return 86_400 * self.retention_days
+
+    def _most_bytes(self) -> float:
+        return self.max_history_mb * 2**20
+
+
+def _names() -> list[str]:
+    return [setting.name for setting in fields(Settings)]
+
+
+def _as_written(given: Mapping[str, object], source: str) -> dict[str, Written]:
+    for key in given:
+        if key not in _names():
+            raise SettingsError(sources.unknown(key, key, _names()))
+    return {key: Written(value, key, source) for key, value in given.items()}

@@ -1,0 +1,1 @@
+"""One call: its states, its context, its record and its failure."""

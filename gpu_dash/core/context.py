@@ -1,0 +1,136 @@
+"""What a running function can know about its own call."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, TypeVar, cast
+
+from .call_state import Status, Terms
+from .records import Priority
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+CURRENT: ContextVar[GPUContext | None] = ContextVar("gpu_dash_context", default=None)
+
+_of_worker: GPUContext | None = None
+
+
+class GPUContext:
+    """Given to a decorated function that declares `gpu_context`, and yielded by `acquire_resources`.
+
+    @zerogpu_decorator(time_limit=30)
+    def embed(text, gpu_context):
+        return model(tokenize(text).to(gpu_context.device))
+    """
+
+    def __init__(self, terms: Terms, status: Status) -> None:
+        self._terms = terms
+        self._status = status
+        self._start_time = time.time()
+        self._marked_failed: str | None = None
+
+    @property
+    def device(self) -> str:
+        """The device in torch's spelling: `"cuda:0"` or `"cpu"`."""
+        return self._terms.device
+
+    @property
+    def device_id(self) -> int | None:
+        """The GPU's index, or `None` on a CPU."""
+        return int(self.device.partition(":")[2]) if self.is_gpu else None
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.device != "cpu"
+
+    @property
+    def priority(self) -> Priority:
+        return self._terms.priority
+
+    @property
+    def memory_allocated(self) -> float:
+        """The MB reserved for the call; 0 if it has no memory limit."""
+        return self._terms.memory_mb or 0
+
+    @property
+    def start_time(self) -> float:
+        """Unix time at which the function began to run."""
+        return self._start_time
+
+    @property
+    def elapsed_time(self) -> float:
+        started = self._status.started_at
+        return 0.0 if started is None else (self._status.ended_at or time.monotonic()) - started
+
+    @property
+    def remaining_time(self) -> float:
+        """Seconds until the time limit or, if sooner, the end of ZeroGPU's reservation; else `math.inf`."""
+        return max(0.0, self._status.allowed_s(self._terms.time_limit) - self.elapsed_time)
+
+    @property
+    def cancelled(self) -> bool:
+        """True once the call has been stopped or has raised. Helper threads poll it, and return."""
+        return self._status.stopping
+
+    def mark_failed(self, message: str) -> None:
+        """Record the call as an `error`, though the function catches its errors and returns."""
+        self._marked_failed = str(message)
+
+    def batch_size(self, base: float) -> int:
+        """`base` times the setting `batch_size_factor`, rounded, and at least 1."""
+        tuning = self._terms.tuning
+        return max(1, math.floor(base * (tuning.batch_size_factor if tuning else 1) + 0.5))
+
+    def graphed(self, function: F) -> F:
+        """`function` replayed from a CUDA graph, with `cuda_graphs` on a dedicated GPU; else itself.
+
+        with torch.inference_mode():
+            logits = gpu_context.graphed(model)(batch)
+        """
+        if not (self._terms.tuning and self._terms.tuning.cuda_graphs and self.is_gpu):
+            return function
+        from . import cuda_graphs
+
+        return cast(F, cuda_graphs.replaying(function, self.device))
+
+    def __repr__(self) -> str:
+        return f"<GPUContext of {self._terms.name} on {self.device}>"
+
+
+def current_context() -> GPUContext | None:
+    """The context of the call that this code runs in, or `None` outside one."""
+    return _of_worker or CURRENT.get()
+
+
+def enclosing_context() -> GPUContext | None:
+    """The context that a nested call runs inline in. A copied context variable can outlive its call."""
+    if _of_worker is not None:
+        return _of_worker
+    context = CURRENT.get()
+    return context if context is not None and context._status.ended_at is None else None
+
+
+class entered:
+    """Makes a context the current one, for a `with` block.
+
+    It is a class because `contextmanager` writes to an exception that passes through, and some are frozen.
+    """
+
+    def __init__(self, context: GPUContext) -> None:
+        self._context = context
+
+    def __enter__(self) -> None:
+        self._outer = CURRENT.get()
+        CURRENT.set(self._context)
+
+    def __exit__(self, *_: object) -> None:
+        CURRENT.set(self._outer)
+
+
+def set_worker_context(context: GPUContext) -> None:
+    """A worker runs one call at a time, so every thread in it belongs to that call."""
+    global _of_worker
+    _of_worker = context

@@ -1,0 +1,124 @@
+"""`gpu_context.graphed`: torch's own capture, done once for each shape of a function's arguments."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import logging
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..devices import cuda
+from . import failures
+
+_MOST_SHAPES = 8
+"""Of one function. Each graph keeps its working memory for good."""
+_WARM_UPS = 3
+_PLAIN = (bool, int, float, str, type(None))
+
+log = logging.getLogger("gpu_dash")
+
+_graphs: weakref.WeakKeyDictionary[object, tuple[list[int], dict[object, _Graph | None]]] = (
+    weakref.WeakKeyDictionary()
+)
+_capturing = threading.Lock()
+"""torch allows one capture at a time."""
+_thread = threading.local()
+
+
+class _Graph:
+    def __init__(self, function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> None:
+        self._inputs = [
+            value.clone() if torch.is_tensor(value) else value for value in (*args, *kwargs.values())
+        ]
+        self._in_use = threading.Lock()
+        args, kwargs = self._inputs[: len(args)], dict(zip(kwargs, self._inputs[len(args) :], strict=True))
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        # The outer block restores the thread's stream, which `graph` does not when a capture fails.
+        with torch.cuda.stream(side):
+            for _ in range(_WARM_UPS):
+                function(*args, **kwargs)
+            self._graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self._graph, stream=side, capture_error_mode="thread_local"):
+                self._output = function(*args, **kwargs)
+        torch.cuda.current_stream().wait_stream(side)
+
+    def replay(self, values: list[Any]) -> Any:
+        with self._in_use:
+            for own, value in zip(self._inputs, values, strict=True):
+                if torch.is_tensor(own):
+                    own.copy_(value)
+            self._graph.replay()
+            return copy.deepcopy(self._output)  # The next replay writes over it.
+
+
+def replaying(function: Callable[..., Any], device: str) -> Callable[..., Any]:
+    def replay(*args: Any, **kwargs: Any) -> Any:
+        values = [*args, *kwargs.values()]
+        shapes = tuple(_shape_of(value, device) for value in values)
+        if torch.is_grad_enabled() or None in shapes or getattr(_thread, "is_capturing", False):
+            return function(*args, **kwargs)
+        casts = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
+        matmul = torch.backends.cuda.matmul
+        tf32 = matmul.fp32_precision if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
+        modes = casts, tf32, torch.is_inference_mode_enabled(), getattr(_owner(function), "training", None)
+        key = getattr(function, "__func__", None), device, shapes, tuple(kwargs), modes
+        with torch.cuda.device(device):
+            graph = _graph_for(function, key, [*args], kwargs, device)
+            return function(*args, **kwargs) if graph is None else graph.replay(values)
+
+    return replay
+
+
+def _shape_of(value: Any, device: str) -> object:
+    """`None` for an argument whose value a graph could not follow."""
+    if torch.is_tensor(value):
+        return (value.shape, value.dtype) if value.device == torch.device(device) else None
+    return (type(value), value) if isinstance(value, _PLAIN) else None
+
+
+def _owner(function: Callable[..., Any]) -> Any:
+    """A method is a new object each time that it is looked up."""
+    return getattr(function, "__self__", function) if hasattr(function, "__func__") else function
+
+
+def _addresses(owner: Any) -> list[int]:
+    """A graph reads weights where they were when it was captured."""
+    if not isinstance(owner, torch.nn.Module):
+        return []
+    return [tensor.data_ptr() for tensor in itertools.chain(owner.parameters(), owner.buffers())]
+
+
+def _graph_for(
+    function: Callable[..., Any], key: object, args: list[Any], kwargs: dict[str, Any], device: str
+) -> _Graph | None:
+    owner = _owner(function)
+    try:
+        addresses, known = _graphs.get(owner, (None, {}))
+    except TypeError:  # Nothing can be kept for it.
+        return None
+    if addresses != (now := _addresses(owner)):
+        _graphs[owner] = now, (known := {})
+    # While a capture lasts, some releases of torch refuse random numbers to every other thread.
+    if key in known or len(known) >= _MOST_SHAPES or cuda.calls_on(device) > 1:
+        return known.get(key)
+    # Autocast's cache would be freed under the graph.
+    dtype, is_on = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
+    with _capturing, torch.autocast("cuda", dtype, is_on, cache_enabled=False):
+        try:
+            _thread.is_capturing = True
+            known[key] = known.get(key) or _Graph(function, args, kwargs)
+        except RuntimeError as error:
+            if failures.is_out_of_memory(error):
+                raise
+            known[key] = None
+            name = getattr(function, "__qualname__", type(function).__name__)
+            log.warning("%s cannot be captured as a CUDA graph, so it runs as usual: %s", name, error)
+        finally:
+            _thread.is_capturing = False
+    return known[key]

@@ -1,0 +1,155 @@
+"""Why a call failed, as plain data that can cross from a worker, and the error its caller gets."""
+
+from __future__ import annotations
+
+import os
+import traceback
+from types import FrameType
+from typing import NamedTuple
+
+from .. import errors
+from .records import Outcome
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_MAX_MESSAGE = 2000
+_MAX_FRAMES = 30
+_MAX_CAUSES = 3
+
+_OURS: dict[Outcome, tuple[type[errors.GPUDashError], str]] = {
+    "time_limit": (errors.TimeLimitExceeded, "Time limit"),
+    "memory_limit": (errors.MemoryLimitExceeded, "Memory limit"),
+    "busy": (errors.ResourcesUnavailable, "Busy"),
+    "cancelled": (errors.CallCancelled, "Cancelled"),
+    "worker_died": (errors.WorkerDied, "Worker stopped"),
+    "unpicklable": (errors.Unpicklable, "App error"),
+}
+
+
+class Failure(NamedTuple):
+    outcome: Outcome
+    error_type: str | None
+    message: str
+    traceback: str | None = None
+    toast: str | None = None
+    """What the visitor is told. Set only where the error is one of ours."""
+
+    def as_error(self) -> errors.GPUDashError:
+        kind, title = _OURS[self.outcome]
+        return errors.visible(kind, self.message, title, self.toast or self.message)
+
+
+def ours(outcome: Outcome, message: str, toast: str, frames: str | None = None) -> Failure:
+    return Failure(outcome, _OURS[outcome][0].__name__, message, frames, toast)
+
+
+def time_limit(name: str, seconds: float, advice: str, frames: str | None = None) -> Failure:
+    fact = f"ran past its {seconds:g} s time limit and was stopped."
+    return ours("time_limit", f"{name} {fact} {advice}", f"This request {fact}", frames)
+
+
+def memory_limit(name: str, limit_mb: float, advice: str, frames: str | None = None) -> Failure:
+    fact = f"went over its {limit_mb:g} MB memory limit and was stopped."
+    return ours("memory_limit", f"{name} {fact} {advice}", f"This request {fact}", frames)
+
+
+def over_budget(name: str, budget_mb: float, frames: str | None) -> Failure:
+    return ours(
+        "memory_limit",
+        f"{name} was stopped, as the process would have passed its budget of {budget_mb / 1024:g} GB, "
+        "weights and other calls included. Raise it with the setting max_memory_gb.",
+        "This request was stopped, as the app was running out of memory.",
+        frames,
+    )._replace(error_type="MemoryLimitExceeded (budget)")
+
+
+CARD_FAILED = "ResourcesUnavailable (card)"
+
+
+def card_failed(name: str, device: str, problem: str) -> Failure:
+    return busy(f"{device} is passed over for {name}: {problem}")._replace(error_type=CARD_FAILED)
+
+
+def container_full(name: str, limit_mb: float, free_mb: float) -> Failure:
+    return ours(
+        "memory_limit",
+        f"{name} was stopped to save the app: the container had {free_mb:.0f} MB of its {limit_mb:.0f} MB of "
+        "RAM left. It was the newest call of the lowest priority, and may not be the one that used the RAM. "
+        "Lower GPU_DASH_MAX_CONCURRENT, or keep less in RAM.",
+        "This request was stopped, as the app was running out of memory.",
+    )._replace(error_type="MemoryLimitExceeded (container)")
+
+
+def worker_died(name: str, how: str) -> Failure:
+    return ours("worker_died", f"The worker of {name} {how}.", "This request's worker stopped unexpectedly.")
+
+
+def busy(message: str) -> Failure:
+    return ours("busy", message, "The app has no room for this request right now. Try again in a moment.")
+
+
+def cancelled(name: str, why: str) -> Failure:
+    return ours("cancelled", f"{name} was cancelled: {why}.", "This request was cancelled.")
+
+
+def unpicklable(name: str, what: str, error: BaseException) -> Failure:
+    fact = f"{what} of {name} cannot be pickled, so it cannot cross to or from the worker process"
+    return ours("unpicklable", f"{fact}. {type(error).__name__}: {message_of(error)}", f"{fact}.")
+
+
+def raised(error: BaseException, outcome: Outcome = "error") -> Failure:
+    return Failure(outcome, type(error).__name__, message_of(error), frames_of(error))
+
+
+_OUT_OF_MEMORY = (
+    "CUDA out of memory",
+    "CUDA error: out of memory",
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    "NVML_SUCCESS == r",  # On MIG, torch trips this assertion while it words the error.
+    "DefaultCPUAllocator: can't allocate memory",
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and any(s in message_of(error) for s in _OUT_OF_MEMORY)
+
+
+def message_of(error: BaseException) -> str:
+    try:
+        message = getattr(error, "message", None)  # str() of a gr.Error adds quotes.
+        return clip(str(message if isinstance(message, str) else error))
+    except Exception:
+        return "(the error's message could not be read)"
+
+
+def clip(text: str) -> str:
+    """Make text short enough to keep, and free of the lone surrogates that UTF-8 cannot hold."""
+    text = text if len(text) <= _MAX_MESSAGE else text[:_MAX_MESSAGE] + "…"
+    return text.encode(errors="backslashreplace").decode()
+
+
+def frames_of(error: BaseException) -> str | None:
+    """Format the frames of an error and its causes, oldest first, without their messages."""
+    parts: list[str] = []
+    link: BaseException | None = error
+    while link is not None and len(parts) < _MAX_CAUSES:
+        parts.append(_format(traceback.extract_tb(link.__traceback__)) + type(link).__name__)
+        link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
+    return "\n\nwhich led to:\n\n".join(reversed(parts))
+
+
+def frames_at(frames: list[FrameType]) -> str | None:
+    """Format where a running function is."""
+    return (
+        _format(traceback.StackSummary.extract((frame, frame.f_lineno) for frame in frames)).rstrip() or None
+    )
+
+
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_PACKAGE)
+
+
+def _format(frames: list[traceback.FrameSummary]) -> str:
+    theirs = [frame for frame in frames if not is_ours(frame.filename)]
+    return "".join(traceback.format_list(theirs[-_MAX_FRAMES:])).encode(errors="backslashreplace").decode()

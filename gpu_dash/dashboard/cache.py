@@ -1,0 +1,155 @@
+"""What the tab shows of a range of history. Each is drawn once, however many people are looking."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from ..core.call_state import Terms
+from ..core.records import CallRecord
+from ..history import Store, StoredCall
+from ..insights import summaries
+from . import markup
+from .panels import advice, failures, tables, timeline
+from .panels.charts import Charts
+
+
+class Range(NamedTuple):
+    span_s: int
+    fresh_s: float
+    """How long its overview is used again, though calls have ended since."""
+
+
+RANGES = {
+    "15 min": Range(900, 1),
+    "1 hour": Range(3600, 5),
+    "6 hours": Range(21_600, 10),
+    "24 hours": Range(86_400, 10),
+    "7 days": Range(7 * 86_400, 15),
+    "30 days": Range(30 * 86_400, 15),
+    "90 days": Range(90 * 86_400, 15),
+}
+_QUIET_FRESH_S = 5
+_LONGEST_FRESH_S = 60
+_WATCHED_S = 3
+_JITTER_S = 0.05
+_MOST_KEPT = 32
+_WAIT_S = 2
+_RECENT_ROWS = 15
+_TIMELINE_CALLS = 60
+
+
+class Past(Protocol):
+    revision: int
+
+    def store(self) -> Store: ...
+    def recent(self, limit: int) -> list[CallRecord]: ...
+    def error_texts(self) -> dict[str, str | None]: ...
+
+
+class Overview(NamedTuple):
+    version: str
+    made_at: float
+    revision: int
+    panels: dict[bool, dict[str, str]]
+    """For a maintainer, and for anyone else."""
+    charts: dict[str, Any]
+
+
+class Overviews:
+    def __init__(
+        self, past: Past, declared: dict[str, Terms], has_gpu: Callable[[], bool], adviser: advice.Adviser
+    ) -> None:
+        self._adviser = adviser
+        self.names: list[str] = []
+        self.last_success_at: float | None = None
+        self._past, self._declared, self._has_gpu = past, declared, has_gpu
+        self._kept: dict[tuple[str, str | None], Overview] = {}
+        self._asked_at: dict[tuple[str, str | None], float] = {}
+        self._drawing = threading.Lock()
+        self._versions = itertools.count(int.from_bytes(os.urandom(4), "big"))
+
+    def fresh(self, span: str, function: str | None) -> Overview | None:
+        if (kept := self._kept.get((span, function))) is None:
+            return None
+        self._asked_at[span, function] = now = time.monotonic()
+        fresh_s = RANGES[span].fresh_s
+        if fresh_s > 1:  # The longer ranges that are being watched share the effort of one.
+            watched = sum(now - at < _WATCHED_S for at in self._asked_at.copy().values())
+            fresh_s = min(_LONGEST_FRESH_S, fresh_s * watched)
+        fresh_s = max(fresh_s, _QUIET_FRESH_S if kept.revision == self._past.revision else 0)
+        return kept if now < kept.made_at + fresh_s - _JITTER_S else None
+
+    def latest(self, span: str, function: str | None) -> Overview | None:
+        return self._kept.get((span, function))
+
+    def draw(self, span: str, function: str | None) -> None:
+        """While the disk hangs, one thread waits for it, and the rest give up."""
+        key = span, function
+        if self.fresh(*key) is None and self._drawing.acquire(timeout=0 if key in self._kept else _WAIT_S):
+            try:
+                if self.fresh(*key) is None and (drawn := markup.safely("history", lambda: self._draw(*key))):
+                    if len(self._kept) >= _MOST_KEPT:
+                        self._kept.clear()
+                        self._asked_at.clear()
+                    self._kept[key] = drawn
+            finally:
+                self._drawing.release()
+
+    def _draw(self, span: str, function: str | None) -> Overview:
+        made_at, revision, store = time.monotonic(), self._past.revision, self._past.store()
+        window = summaries.window(store, RANGES[span].span_s, time.time())
+        summary = summaries.summarise(store, window, function)
+        groups = summaries.failures(store, window, function)
+        texts = self._past.error_texts()
+        latest = summaries.last_of(store, failures.listed(groups))
+        latest = {key: with_text(call, texts) for key, call in latest.items()}
+        recent = [with_text(call, texts) for call in self._recent(store, function, window.since)]
+        declared = {name: terms for name, terms in self._declared.copy().items() if function in (None, name)}
+        self.names = sorted(store.function_names() | self._declared.copy().keys())[:500]
+        self.last_success_at = summaries.last_success_at(store)
+        shared = markup.panels(
+            {
+                "tiles": lambda: tables.tiles(summary.whole, span),
+                "cost": lambda: tables.cost_tiles(summary.whole, self._has_gpu()),
+                "functions": lambda: tables.functions(summary.by_function, declared),
+                "learnt": lambda: self._adviser.learnt(function),
+            }
+        )
+        panels = {
+            maintainer: shared
+            | markup.panels(
+                {
+                    "failures": functools.partial(failures.panel, groups, latest, maintainer),
+                    "recent": functools.partial(tables.recent, recent[:_RECENT_ROWS], maintainer),
+                }
+            )
+            for maintainer in (True, False)
+        }
+        # Advice quotes error types, places in the code and settings.
+        panels[True] |= markup.panels({"advice": lambda: self._adviser.advice(store, function)})
+        panels[False]["advice"] = markup.empty("Maintainers get advice here, on quota and memory.")
+        charts = Charts(window, summary, summaries.levels(store, window), summaries.starts(store, window))
+        names = ("calls", "percentiles", "phases", "peaks", "seconds", "device", "host")
+        figures = {name: markup.safely(f"{name} chart", getattr(charts, name)) for name in names}
+        figures["timeline"] = markup.safely("timeline", lambda: timeline.figure(recent))
+        predicted = store.predicted_calls(advice.PLOTTED_CALLS, function, window.since)
+        figures["predicted"] = markup.safely("predictions", lambda: advice.figure(predicted))
+        return Overview(str(next(self._versions)), made_at, revision, panels, figures)
+
+    def _recent(self, store: Store, function: str | None, since: float) -> list[StoredCall]:
+        """Memory has the calls that a failing disk has not taken."""
+        in_memory = (r for r in self._past.recent(_TIMELINE_CALLS) if function in (None, r.function))
+        calls = {record.id: StoredCall.of(record) for record in in_memory if record.started_at >= since}
+        calls |= {call.id: call for call in store.latest_calls(_TIMELINE_CALLS, function, since)}
+        return sorted(calls.values(), key=lambda call: -call.started_at)[:_TIMELINE_CALLS]
+
+
+def with_text(call: StoredCall, texts: dict[str, str | None]) -> StoredCall:
+    """Error messages are not stored, but this process remembers its own."""
+    return call._replace(error=texts[call.id]) if call.id in texts else call

@@ -1,0 +1,70 @@
+"""How outcomes and figures are spelled and coloured, the same everywhere in the tab."""
+
+from __future__ import annotations
+
+import math
+
+from ..core.records import Outcome
+
+DASH = "\N{EN DASH}"
+
+# The common outcomes take Okabe and Ito's colour-blind-safe set, and the rest Paul Tol's muted one.
+# A colour never stands without its name.
+COLOURS: dict[Outcome, str] = {
+    "ok": "#009e73",
+    "error": "#d55e00",
+    "time_limit": "#e69f00",
+    "memory_limit": "#cc79a7",
+    "busy": "#56b4e9",
+    "quota_exceeded": "#0072b2",
+    "cancelled": "#999999",
+    "rejected": "#ddcc77",
+    "out_of_memory": "#aa4499",
+    "illegal_duration": "#6655bb",
+    "no_gpu": "#44aa99",
+    "reservation_exceeded": "#999933",
+    "unpicklable": "#cc6677",
+    "worker_died": "#b02a4c",
+}
+
+SERIES = ("#7c6fe0", "#3d9bd1", "#c9862b", "#44aa99", "#cc6677", "#7a8b99")
+"""For things that are not outcomes: functions, devices and phases."""
+
+
+def colour(outcome: Outcome) -> str:
+    return COLOURS.get(outcome, COLOURS["error"])
+
+
+def outcome(value: Outcome) -> str:
+    return value.replace("_", " ").replace("gpu", "GPU")
+
+
+def device(value: str) -> str:
+    return "RAM" if value == "cpu" else value
+
+
+def seconds(value: float | None) -> str:
+    if value is None:
+        return DASH
+    if value == math.inf:
+        return "no limit"
+    if value < 0.9995:
+        return "under 1 ms" if 0 < value < 0.0005 else f"{value * 1000:.0f} ms"
+    return f"{value:.1f} s".replace(".0 ", " ") if value < 100 else f"{value:,.0f} s"
+
+
+def megabytes(value: float | None) -> str:
+    if value is None:
+        return DASH
+    return f"{value:,.0f} MB" if value < 10_240 else f"{value / 1024:,.1f} GB"
+
+
+def percent(share: float | None) -> str:
+    """Rounded down, so that it reads 100 % only when nothing is missing."""
+    return DASH if share is None else f"{math.floor(1000 * share + 1e-9) / 10:g} %"
+
+
+def period(seconds: int) -> str:
+    units = ((86_400, "day"), (3600, "h"), (60, "min"), (1, "s"))
+    size, unit = next((size, unit) for size, unit in units if seconds >= size)
+    return unit if seconds == size == 86_400 else f"{seconds / size:g} {unit}"

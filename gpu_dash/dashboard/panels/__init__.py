@@ -1,0 +1,1 @@
+"""Draws the panels of the Stats tab as HTML and Plotly figures."""

@@ -1,0 +1,46 @@
+"""`routes()`: metrics and health, for people with monitoring of their own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..manager import GPUResourceManager, get_gpu_manager
+from .auth import Access, Role
+
+_PREFIX = "/gradio_api/gpu-dash"
+"""With server-side rendering, only paths under /gradio_api reach Python."""
+_NOT_CACHED = {"Cache-Control": "no-store"}
+
+
+def routes(*, manager: GPUResourceManager | None = None) -> list[Any]:
+    """The routes `/gradio_api/gpu-dash/metrics` and `/gradio_api/gpu-dash/health`.
+
+        demo.launch(app_kwargs={"routes": routes()})
+
+    Metrics are for Prometheus, and need the token as a Bearer header. Health is open to anyone. It gives
+    the verdict in one word, with status 503 when that is "failing".
+    """
+    import asyncio
+
+    from starlette.responses import PlainTextResponse, Response
+    from starlette.routing import Route
+
+    from . import prometheus
+
+    engine = (manager or get_gpu_manager())._engine
+    access, exposition = Access(engine.settings), prometheus.of(engine)
+
+    async def serve_metrics(request: Any) -> Response:
+        if access.role(None, request) is not Role.MAINTAINER:
+            why = "Send the token as the header `Authorization: Bearer …`. GPU_DASH_TOKEN sets it."
+            return PlainTextResponse(why, 401, {"WWW-Authenticate": "Bearer"} | _NOT_CACHED)
+        return Response(await asyncio.to_thread(exposition.text), 200, _NOT_CACHED, prometheus.CONTENT_TYPE)
+
+    async def serve_health(_: Any) -> Response:
+        word = engine.verdict().word
+        return PlainTextResponse(word, 503 if word == "failing" else 200, _NOT_CACHED)
+
+    return [
+        Route(f"{_PREFIX}/metrics", serve_metrics, include_in_schema=False),
+        Route(f"{_PREFIX}/health", serve_health, include_in_schema=False),
+    ]

@@ -1,0 +1,91 @@
+"""What the real `spaces` client needs from a Space and a laptop lacks: a GPU, and Hugging Face's proxy.
+
+Scheduling, forking, pickling, progress and errors all remain the client's own code.
+"""
+
+from __future__ import annotations
+
+import base64
+import importlib
+import importlib.util
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+# The client decodes the middle part as a JWT's, and checks no signature.
+_VISITOR_TOKEN = b"emulated." + base64.urlsafe_b64encode(b'{"visitor": "local"}').rstrip(b"=") + b".unsigned"
+
+
+def pretend_gpu(cold_start_s: float) -> None:
+    """Import the client, and replace the parts of it that need a card."""
+    config = _load_card_config()
+    has_torch = importlib.util.find_spec("torch") is not None
+    if has_torch:
+        _import_client_on_cpu_torch()
+    client_torch: Any = importlib.import_module("spaces.zero.torch")
+    if config is not None:
+        vars(sys.modules["spaces.zero"])["config"] = config
+
+    client_torch.pack = client_torch.size  # Weights stay in RAM, and the Hub's cache is not pruned.
+    client_torch.unpatch = lambda: None
+    client_torch.init = lambda nvidia_uuid: time.sleep(cold_start_s)
+    if has_torch:
+        client_torch.move = _move_weights
+
+
+def _import_client_on_cpu_torch() -> None:
+    import torch
+
+    from . import fake_cuda  # noqa: F401 - it must see torch before the client patches it.
+
+    cuda_version = torch.version.cuda
+    torch.version.cuda = cuda_version or "12.8"
+    torch.cuda._is_in_bad_fork = _not_in_bad_fork
+    if not hasattr(torch._C, "_cuda_init"):
+        torch._C._cuda_init = None
+    importlib.import_module("spaces")
+    torch.version.cuda = cuda_version
+
+
+def _move_weights(callback: object = None) -> None:
+    from . import fake_cuda
+
+    shadows = importlib.import_module("spaces.zero.torch.patching").cuda_aliases
+    fake_cuda.start(list(shadows.items()))
+    shadows.clear()
+
+
+def _not_in_bad_fork() -> bool:
+    return False
+
+
+def _load_card_config() -> Any:
+    """The client asks the driver for its card while it is imported, so that module is loaded first."""
+    package = importlib.util.find_spec("spaces")
+    if package is None or package.origin is None:
+        raise SystemExit("gpu-dash emulate needs the spaces package: pip install spaces")
+    folder = Path(package.origin).parent / "zero"
+    spec = importlib.util.spec_from_file_location("spaces.zero.config", folder / "config.py")
+    if spec is None or spec.loader is None or not (folder / "configs.json").exists():
+        return None  # An older client, which knows one card only.
+    config: Any = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = config
+    spec.loader.exec_module(config)
+    newest = json.loads((folder / "configs.json").read_text())[-1]
+    config._read_gpu_information = lambda: f"Model: {newest['model']}"
+    return config
+
+
+def add_visitor_token() -> None:
+    """The proxy names the visitor in a header. A request that brings its own is another visitor."""
+    app_class: Any = importlib.import_module("gradio.routes").App
+    serve = app_class.__call__
+
+    async def serve_visitor(app: object, scope: dict[str, Any], receive: object, send: object) -> None:
+        if scope["type"] == "http" and all(name != b"x-ip-token" for name, _ in scope["headers"]):
+            scope["headers"] = [*scope["headers"], (b"x-ip-token", _VISITOR_TOKEN)]
+        await serve(app, scope, receive, send)
+
+    app_class.__call__ = serve_visitor

@@ -1,0 +1,1 @@
+"""Copies history to a folder that survives a restart, and reads it back."""

@@ -1,0 +1,31 @@
+"""Where history is kept. The emulator's is kept apart, as its times are not ZeroGPU's."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from ..config.settings import Settings
+from ..core import environment
+
+
+def of(settings: Settings, emulated: bool) -> tuple[Path, Path | None]:
+    """The local store's file, and the archive's folder if there is one."""
+    if emulated:
+        return (
+            settings.home / "history-emulated.sqlite3",
+            settings.archive_dir and settings.archive_dir / "emulated",
+        )
+    return settings.home / "history.sqlite3", settings.archive_dir
+
+
+def outlasts_restarts(folder: Path) -> bool:
+    """A Space keeps nothing that is on its own disk."""
+    return not environment.is_space() or folder.stat().st_dev != os.stat("/").st_dev
+
+
+def is_durable(settings: Settings) -> bool:
+    folder = settings.archive_dir
+    if folder is None or not folder.exists():
+        return not environment.is_space()
+    return outlasts_restarts(folder)

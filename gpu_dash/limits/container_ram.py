@@ -1,0 +1,93 @@
+"""Stopping one call before the kernel kills the whole container for the RAM that it uses.
+
+This is the one place where a call is stopped on a guess: pages cannot be traced to a call.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import weakref
+from typing import Protocol
+
+from ..core import failures
+from ..core.call import Call
+from ..core.records import PRIORITIES
+from ..devices import cgroups
+from ..devices.base import MB
+from ..devices.ram_meter import FASTEST_MB_PER_S
+from . import watchdog
+
+_MARGIN = 0.1
+_MOST_MARGIN = 1024 * MB
+
+
+class _HasCalls(Protocol):
+    def calls(self) -> list[Call]: ...
+
+
+class _ContainerGuard:
+    """Used by the thread that reads memory, and no other."""
+
+    def __init__(self) -> None:
+        self.groups: list[cgroups.Group] | None = None
+        self._best_free: dict[cgroups.Group, int] = {}
+        self._stopped: tuple[Call, int] | None = None
+
+    def check(self, now: float) -> float:
+        watchdog.meters.unwatch(self.check)  # First, so that a call which arrives meanwhile is not missed.
+        calls = [call for ref in list(_sources) if (source := ref()) for call in source.calls()]
+        if self.groups is None:
+            self.groups = cgroups.limited()
+        if not calls or not self.groups:
+            self._best_free, self._stopped = {}, None
+            return math.inf
+        watchdog.meters.watch(self.check)
+        if self._stopped is not None and self._stopped[0].released:
+            self._stopped = None  # Before the reading, which could otherwise still count that call's RAM.
+        spare = math.inf
+        for group in self.groups:
+            margin = int(min(group.limit * _MARGIN, _MOST_MARGIN))
+            free = group.free(exact_below=2 * margin)
+            # An app that idles close to its limit must still get to run its calls.
+            best = self._best_free[group] = max(free, self._best_free.get(group, 0))
+            if free < min(margin, best / 2):
+                self._stop_one(calls, group.limit, free)
+            spare = min(spare, free - margin)
+        return spare / MB / FASTEST_MB_PER_S / len(calls)
+
+    def _stop_one(self, calls: list[Call], limit: int, free: int) -> None:
+        if self._stopped is not None:
+            _, free_then = self._stopped
+            if free >= free_then / 2:
+                return  # Its memory is on the way back.
+        running = [call for call in calls if call.state == "running" and call.status.ended_at is None]
+        if running:
+            call = max(running, key=lambda call: (PRIORITIES.index(call.terms.priority), call.made_at))
+            if call.stop_at_once(failures.container_full(call.terms.name, limit / MB, free / MB)):
+                self._stopped = call, free
+
+
+_guard = _ContainerGuard()
+_sources: set[weakref.ref[_HasCalls]] = set()
+
+
+def include(source: _HasCalls) -> None:
+    """Count these calls in. Every manager's compete for the same RAM."""
+    _sources.add(weakref.ref(source, _sources.discard))
+
+
+def wake() -> None:
+    """A call has been admitted."""
+    if _guard.groups != []:
+        watchdog.meters.watch(_guard.check)
+
+
+def _forget_parent() -> None:
+    global _guard
+    _guard = _ContainerGuard()
+    _sources.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parent)

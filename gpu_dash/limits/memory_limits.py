@@ -1,0 +1,191 @@
+"""One running call's memory limit: when to read its meter, and what a reading or an error means."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable
+
+from ..core import failures
+from ..core.call_state import Status, Terms
+from ..core.failures import Failure
+from ..devices import child_ram
+from ..devices.base import Meter
+from ..devices.block_owners import CONVOLUTION_FILE, Tag
+from ..devices.cuda import CudaMeter
+from ..devices.ram_meter import FASTEST_MB_PER_S, RamMeter
+from .interrupt import Interrupter
+
+_STEADY_AFTER_S = 0.5
+_STEADY_WITHIN_MB = 16
+
+_READINGS_TO_REFUSE = 2
+"""A workspace that a library takes for one operation is gone by the second reading."""
+_READINGS_TO_RECOVER = 3
+"""How long a function that has been refused gets to free the memory."""
+_REFUSE_WITHIN_S = 0.025
+"""A function that is waiting cannot be refused, and is stopped after this long."""
+_REFUSE_ALONE_WITHIN_S = 1.0
+"""A call that runs alone is in no other's way, so it can be waited for."""
+_SMALLER_TRY = 0.9
+
+
+class MemoryLimit:
+    """Its methods are called by one thread at a time."""
+
+    def __init__(self, terms: Terms, status: Status, meter: Meter) -> None:
+        self.meter = meter
+        self._terms = terms
+        self._status = status
+
+    def sample(self, at_once: bool = False) -> None:
+        """Read the meter and publish its figures."""
+        meter, status = self.meter, self._status
+        try:
+            status.used_mb, status.peak_mb = self._read(at_once)
+        except Exception:  # A failed CUDA context, most likely: the function's own error will say so.
+            return
+        status.shared, status.loaded_mb, status.total_mb = meter.shared, meter.loaded_mb, meter.total_mb
+
+    def exceeded(self, frames: str | None = None) -> Failure:
+        terms = self._terms
+        return failures.memory_limit(terms.name, terms.memory_mb or 0, terms.memory_advice, frames)
+
+    def _read(self, at_once: bool) -> tuple[float | None, float | None]:
+        raise NotImplementedError
+
+    def must_stop(self, now: float) -> bool:
+        """Act on the last reading of a running call, and say whether the call must be stopped."""
+        return self.is_over()
+
+    def is_over(self) -> bool:
+        """Whether the last reading is over the limit."""
+        raise NotImplementedError
+
+    def can_wait_s(self, now: float) -> float:
+        """How long the call can go without a reading."""
+        raise NotImplementedError
+
+    def refusal(self, out_of_memory: BaseException | None) -> Failure | None:
+        """The failure of a call that was refused memory by a limit of ours, if it was."""
+        raise NotImplementedError
+
+
+class RamLimit(MemoryLimit):
+    """In an `isolated` worker, the programs that the call starts count too."""
+
+    meter: RamMeter
+
+    def __init__(self, terms: Terms, status: Status, isolated: bool) -> None:
+        self._children = child_ram.ChildrenMeter() if isolated else None
+        super().__init__(terms, status, RamMeter(terms.memory_mb if isolated else None))
+        self._level_mb = 0.0
+        self._level_since: float | None = None
+
+    def _read(self, at_once: bool) -> tuple[float | None, float | None]:
+        meter = self.meter
+        meter.sample()
+        if self._children is None or meter.used_mb is None:
+            return meter.used_mb, meter.peak_mb
+        self._children.sample()
+        used_mb = meter.used_mb + self._children.used_mb
+        return used_mb, max(used_mb, self._status.peak_mb or 0)
+
+    def is_over(self) -> bool:
+        return (self._status.peak_mb or 0) > (self._terms.memory_mb or math.inf)
+
+    def can_wait_s(self, now: float) -> float:
+        """RAM is only sampled, so it is watched closely while it moves or is near its cap."""
+        used_mb = self._status.used_mb or 0
+        if self._level_since is None or abs(used_mb - self._level_mb) > _STEADY_WITHIN_MB:
+            self._level_mb, self._level_since = used_mb, now
+        if now < self._level_since + _STEADY_AFTER_S:
+            return 0
+        return ((self._terms.memory_mb or math.inf) - used_mb) / FASTEST_MB_PER_S
+
+    def refusal(self, out_of_memory: BaseException | None) -> Failure | None:
+        return self.exceeded() if out_of_memory is not None and self.meter.refused(out_of_memory) else None
+
+
+class VramLimit(MemoryLimit):
+    """Where the allocator has no cap for the call, this raises the allocator's error in the call's place."""
+
+    meter: CudaMeter
+
+    def __init__(
+        self,
+        terms: Terms,
+        status: Status,
+        index: int,
+        tags: tuple[Tag, ...],
+        isolated: bool,
+        working_threads: Callable[[], list[Interrupter]],
+    ) -> None:
+        self._budget_mb = terms.tuning.budget_mb if terms.tuning else None
+        super().__init__(terms, status, CudaMeter(index, tags, terms.memory_mb, self._budget_mb, isolated))
+        self._working_threads = working_threads
+        self._refusing: list[Interrupter] = []
+        self._refusing_since = self._refused_mb = 0.0
+        self._refused_at_reading: int | None = None
+        self._has_refused = self._read_in_convolution = False
+
+    def _read(self, at_once: bool) -> tuple[float | None, float | None]:
+        was_in_convolution = self.is_over() and self._is_in_convolution()
+        self.meter.sample(at_once)
+        self._read_in_convolution = self.is_over() and (was_in_convolution or self._is_in_convolution())
+        return self.meter.used_mb, self.meter.peak_mb
+
+    def is_over(self) -> bool:
+        """Not by the peak, which counts a workspace that cuDNN would have done without."""
+        return self.meter.readings_over > 0
+
+    def must_stop(self, now: float) -> bool:
+        readings, used_mb = self.meter.readings_over, self.meter.used_mb or 0
+        if self._refusing and (not readings or used_mb < _SMALLER_TRY * self._refused_mb):
+            self._withdraw()
+        if readings < _READINGS_TO_REFUSE:
+            return False
+        if self._refused_at_reading is not None:
+            return readings >= self._refused_at_reading + _READINGS_TO_RECOVER
+        if any(thread.raised_at >= self._refusing_since for thread in self._refusing):
+            self._refused_at_reading = readings
+            return False
+        if not self._refusing:
+            if self._read_in_convolution and self.meter.may_be_over_by_a_workspace:
+                return False  # cuDNN holds a large one for as long as it tries out its algorithms.
+            self._refusing_since, self._refused_mb = now, used_mb
+        self._refusing = self._working_threads()
+        for thread in self._refusing:
+            thread.throw(self._out_of_memory)
+        return now >= self._refusing_since + (
+            _REFUSE_WITHIN_S if self.meter.shared else _REFUSE_ALONE_WITHIN_S
+        )
+
+    def can_wait_s(self, now: float) -> float:
+        is_sampled = self.meter.shared or (self._terms.memory_mb is not None and not self.meter.is_capped)
+        return 0 if is_sampled or self.is_over() else math.inf
+
+    def refusal(self, out_of_memory: BaseException | None) -> Failure | None:
+        if self._has_refused or self.meter.refused(out_of_memory):
+            return self.exceeded()
+        if self._budget_mb and self.meter.met_budget(out_of_memory):
+            return failures.over_budget(self._terms.name, self._budget_mb, None)
+        return None
+
+    def _is_in_convolution(self) -> bool:
+        innermost = (frame for thread in self._working_threads() for frame in thread.frames()[-1:])
+        return any(frame.f_code.co_filename.endswith(CONVOLUTION_FILE) for frame in innermost)
+
+    def _withdraw(self) -> None:
+        for thread in self._refusing:
+            thread.withdraw(self._out_of_memory)
+        self._refusing, self._refused_at_reading = [], None
+
+    def _out_of_memory(self) -> BaseException:
+        self._has_refused = True
+        terms = self._terms
+        error: BaseException = sys.modules["torch"].cuda.OutOfMemoryError(
+            f"CUDA out of memory. {terms.name} holds {self._refused_mb:.0f} MB, and its limit is "
+            f"{terms.memory_mb:g} MB."
+        )
+        return error

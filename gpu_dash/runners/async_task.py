@@ -1,0 +1,173 @@
+"""Awaiting an `async` function on its caller's event loop, where the objects that it awaits belong.
+
+It is stopped in two ways at once: its task is cancelled, in case it is waiting, and its thread is
+interrupted, in case it is computing. The thread is armed only during the function's own steps.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+import types
+from collections.abc import Generator
+from types import FrameType
+from typing import Any
+
+from ..core import failures
+from ..core.call import Ending
+from ..core.call_state import Terms
+from ..core.context import CURRENT
+from ..core.mailbox import Mailbox
+from ..core.signature import Function
+from ..limits import precision, torch_state, watchdog
+from ..limits.guard import Guard
+from ..limits.interrupt import RESEND_S, Interrupt, Interrupter
+from .base import Job, Start
+
+
+class LoopRunner:
+    def __init__(self, function: Function) -> None:
+        self._function = function
+
+    def prepare(self, job: Job) -> Start:
+        return Start(_AwaitedCall(self._function, job).admit)
+
+
+class _AwaitedCall:
+    """It has a task of its own, so the caller is released even if the function ignores cancellation."""
+
+    def __init__(self, function: Function, job: Job) -> None:
+        self._function = function
+        self._job = job
+        self._admitted = False
+        self._admission: Mailbox[None] = Mailbox()
+        self._guard: Guard | None = None
+        self._task = asyncio.get_running_loop().create_task(self._run())
+        self._task.add_done_callback(self._end)
+        watchdog.watch(self._check)
+
+    def admit(self) -> None:
+        self._admitted = True
+        self._admission.put(None)
+        if self._task.done():
+            self._job.finish(self._job.call, Ending())
+
+    def _check(self, now: float) -> float:
+        call = self._job.call
+        if self._task.get_loop().is_closed():
+            if self._guard is not None:
+                self._guard.end()
+            self._end(self._task)
+        elif not self._admitted and (call.settled or call.fallback_reason):
+            self._admission.put(None)
+        return watchdog.DOZE_S
+
+    async def _run(self) -> None:
+        await self._admission.arrival()
+        if not self._admitted:
+            return
+        job, function = self._job, self._function
+        interrupter = _TaskInterrupter(self._task, job.call.terms)
+        self._guard = guard = Guard(job.call.terms, job.call.status, job.call.fail, interrupter)
+        CURRENT.set(guard.context)
+        modes = torch_state.capture()
+        try:
+            guard.begin(function.streams)
+            if not job.call.settled:
+                running = interrupter.running = function.bind(job.args, job.kwargs, guard.context)()
+                if function.streams:
+                    await self._stream(running, guard, interrupter)
+                else:
+                    guard.value = await interrupter.await_armed(running)
+        except GeneratorExit:
+            raise  # Collected after its loop was closed.
+        except KeyboardInterrupt as error:
+            stop = failures.cancelled(job.call.terms.name, "its caller was interrupted")
+            job.call.settle(Ending(stop._replace(toast=None), error=error))
+        except BaseException as error:
+            if isinstance(error, asyncio.CancelledError) and not job.call.status.stopping:
+                job.call.cancel("its task was cancelled")
+            guard.note(error)
+        if interrupter.has_struck:
+            torch_state.restore(modes)
+        guard.end()
+
+    async def _stream(self, items: Any, guard: Guard, interrupter: _TaskInterrupter) -> None:
+        call = self._job.call
+        try:
+            while not call.status.stopping:
+                call.emit(await interrupter.await_armed(items.asend(None)))
+                await call.resume.arrival()
+                call.resume.get()
+        except StopAsyncIteration:
+            pass
+        finally:
+            guard.before_closing()
+            await interrupter.await_armed(items.aclose())
+
+    def _end(self, task: asyncio.Task[None]) -> None:
+        watchdog.unwatch(self._check)
+        call, guard, self._guard = self._job.call, self._guard, None
+        if call.fallback_reason:
+            return
+        if task.cancelled() or not task.done():
+            call.cancel("its event loop was stopped")
+        elif (error := task.exception()) is not None:  # One of ours, as `_run` catches the function's.
+            call.settle(Ending(failures.raised(error), error=error))
+            if guard is not None:
+                guard.end()
+        if self._admitted:
+            ending = (
+                Ending()
+                if guard is None
+                else Ending(call.status.failure(), guard.take_value(), guard.take_error())
+            )
+            self._job.finish(call, ending)()
+
+
+class _TaskInterrupter(Interrupter):
+    def __init__(self, task: asyncio.Task[None], terms: Terms) -> None:
+        super().__init__()
+        self._terms = terms
+        self.running: Any = None
+        self._task = task
+
+    def send(self) -> None:
+        if self.armed:
+            super().send()
+        elif (now := time.monotonic()) >= self._resend_at and not self._hold.applies(self.frames(), now):
+            self._resend_at = now + RESEND_S
+            with contextlib.suppress(RuntimeError):  # Its loop has been closed.
+                self._task.get_loop().call_soon_threadsafe(self._task.cancel)
+
+    def cpu_s(self) -> float | None:
+        return super().cpu_s() if self.armed else 0.0  # Other tasks use the thread meanwhile.
+
+    def frames(self) -> list[FrameType]:
+        if self.armed:
+            return super().frames()
+        frames, link = [], self.running
+        while (frame := getattr(link, "cr_frame", None) or getattr(link, "ag_frame", None)) is not None:
+            frames.append(frame)
+            link = getattr(link, "cr_await", None) or getattr(link, "ag_await", None)
+        return frames
+
+    @types.coroutine
+    def await_armed(self, steps: Any) -> Generator[Any, Any, Any]:
+        step, value = steps.send, None
+        while True:
+            try:
+                with precision.autocast(self._terms):  # Step by step, as other tasks share the thread.
+                    awaited = self.run(step, value)
+            except StopIteration as end:
+                return end.value
+            except Interrupt:
+                # If it landed just outside the function, that has still to run its `finally` blocks.
+                with contextlib.suppress(BaseException):
+                    self.run(steps.close)
+                raise
+            try:
+                step, value = steps.send, (yield awaited)
+            except BaseException as error:
+                step, value = steps.throw, error

@@ -1,0 +1,81 @@
+"""An `async` function as a plain one, for a worker or a pooled thread, where no event loop runs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from ...core.context import GPUContext
+from ...core.signature import Args, Function, Kwargs
+from ...limits.watchdog import TICK_S
+
+if TYPE_CHECKING:
+    import asyncio
+
+_CANCEL_AGAIN_S = 0.15
+
+_kept: list[asyncio.AbstractEventLoop] = []
+
+
+def bind(
+    function: Function, args: Args, kwargs: Kwargs, context: GPUContext, keep_loop: bool = False
+) -> Callable[[], Any]:
+    """A worker keeps its loop, since a client made at module level stays tied to the first that it meets."""
+    bound = function.bind(args, kwargs, context)
+    if not function.is_async:
+        return bound
+    return partial(stream if function.streams else result, bound, keep_loop)
+
+
+def result(bound: Callable[[], Any], keep_loop: bool = False) -> Any:
+    async def one_item() -> Any:
+        yield await bound()
+
+    (value,) = stream(one_item, keep_loop)
+    return value
+
+
+def stream(bound: Callable[[], Any], keep_loop: bool = False) -> Generator[Any, None, None]:
+    """One task runs the whole stream, as timeouts and task groups need. The loop pauses at each item."""
+    import asyncio
+
+    loop = _kept.pop() if keep_loop and _kept else asyncio.new_event_loop()
+    items: list[Any] = []
+    alarm: asyncio.TimerHandle
+
+    async def pump() -> None:
+        async with contextlib.aclosing(bound()) as source:
+            async for item in source:
+                items.append(item)
+                loop.stop()
+                await asyncio.sleep(0)
+
+    def stay_awake() -> None:
+        nonlocal alarm
+        alarm = loop.call_later(TICK_S, stay_awake)  # An interrupt cannot land while the loop sleeps.
+
+    def pause(_task: object) -> None:
+        loop.stop()
+
+    task = loop.create_task(pump())
+    task.add_done_callback(pause)
+    alarm = loop.call_later(TICK_S, stay_awake)
+    try:
+        while not task.done():
+            loop.run_forever()
+            if items:
+                yield items.pop()
+        task.result()
+    finally:
+        task.remove_done_callback(pause)
+        try:
+            while left := [other for other in asyncio.all_tasks(loop) if other.cancel()]:
+                loop.run_until_complete(asyncio.wait(left, timeout=_CANCEL_AGAIN_S))
+        finally:
+            alarm.cancel()
+            if keep_loop:
+                _kept.append(loop)
+            else:
+                loop.close()

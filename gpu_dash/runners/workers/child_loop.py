@@ -1,0 +1,78 @@
+"""The loop of an `isolate=True` worker: take an order, run it, and send back what came of it."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from contextvars import Context
+from typing import Any
+
+import psutil
+
+from ...compat import gradio_internals
+from ...core.call_state import Terms
+from ...core.signature import Function
+from ...limits import descendants, torch_state
+from . import child, serialization
+from .channel import Channel
+from .child import Order
+
+ITEM, EVENT, RESULT, END, ERROR, LAST_END, LAST_ERROR, RETIRE = range(8)
+"""The kinds of message. A call ends with any from RESULT on, and its worker with any from LAST_END on."""
+
+
+def write_order(order: Order, modes: torch_state.Modes | None) -> bytes:
+    """As plain tuples, since pickling a class by name costs more than all the rest."""
+    return pickle.dumps(
+        (order.call_id, order.slot, tuple(order.terms), order.arguments, modes and tuple(modes))
+    )
+
+
+def _read_order(message: bytes) -> tuple[Order, torch_state.Modes | None]:
+    call_id, slot, terms, arguments, modes = pickle.loads(message)
+    return Order(call_id, slot, Terms(*terms), arguments, None), modes and torch_state.Modes(*modes)
+
+
+def serve(function: Function, channel: Channel) -> None:
+    while True:
+        Context().run(_serve_one, function, channel, *_read_order(channel.receive()[1]))
+
+
+def _serve_one(function: Function, channel: Channel, order: Order, modes: torch_state.Modes | None) -> None:
+    over = False
+
+    def relay(*event: Any) -> None:
+        if not over:  # A helper thread may outlive its call.
+            channel.send(EVENT, serialization.dumps(event))
+
+    gradio_internals.relay_to(relay)
+    kind, body = END, b""
+    try:
+        with torch_state.enter(modes):
+            for data in child.serve(function, order, isolated=True):
+                if function.streams:
+                    channel.send(ITEM, data)
+                else:
+                    kind, body = RESULT, data
+    except child.Broken:
+        if kind == RESULT:
+            channel.send(ITEM, body)
+        kind, body = LAST_END, b""
+    except child.Retire:
+        kind = RETIRE
+    except child.Raised as raised:
+        kind = LAST_ERROR if raised.broke_cuda or child.helpers_run_on(raised.earlier_threads) else ERROR
+        body = serialization.dumps_error(raised.error)
+    over = True
+    _flush()
+    if kind >= LAST_END:
+        descendants.kill_below(psutil.Process())
+    channel.send(kind, body)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        try:  # noqa: SIM105 - this is on every call's path.
+            stream.flush()
+        except (AttributeError, OSError, ValueError):
+            pass

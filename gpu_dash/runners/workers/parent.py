@@ -1,0 +1,167 @@
+"""The parent's side of a call that runs in a worker: sending it, watching it, and killing it if need be."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import pickle
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import psutil
+
+from ...compat import gradio_internals
+from ...core import failures
+from ...core.call import Ending
+from ...core.failures import Failure
+from ...core.signature import Function
+from ...limits import descendants, watchdog
+from ...limits.guard import CLOSE_GRACE_S
+from ..base import Job, Refused
+from . import serialization, shared_status
+from .child import Order
+from .serialization import Parcel, Reducer
+
+KILL_AFTER_S = 0.5
+_KILL_AFTER_END_S = 5.0
+"""A worker whose function has ended may be sending, and is given longer."""
+START_LIMIT_S = 300.0
+"""Far more than a cold start takes. A fork copies locks that other threads hold, so it can hang at once."""
+
+
+class RemoteCall:
+    def __init__(
+        self,
+        function: Function,
+        job: Job,
+        reducer: Reducer | None = None,
+        unpack: Callable[[Parcel], Any] = serialization.unpack,
+    ) -> None:
+        self._function = function
+        self._job = job
+        self._call = job.call
+        self._reducer = reducer
+        self._unpack = unpack
+        self._killed = False
+        self._starting: tuple[int, float] | None = None
+        try:
+            # In one pickle, so that a `progress` argument stays the object that tqdm reports to.
+            self._pickled = serialization.dumps((job.args, job.kwargs, gradio_internals.capture()), reducer)
+        except Exception as error:
+            raise Refused(self._blame_argument() or self._unpicklable("An argument", error)) from None
+
+    def run(
+        self,
+        send: Callable[[Order], Iterator[Parcel]],
+        explain: Callable[[Exception, Failure | None], Ending],
+    ) -> Ending:
+        """`send` gets the order to a worker. `explain` is given what it raised, and the worker's report."""
+        call, own_board = self._call, shared_status.own()
+        status = own_board.take()
+        if status is None:
+            return Ending(
+                failures.busy(f"{call.terms.name} was refused: {shared_status.SLOTS} calls are running.")
+            )
+        call.use_status(status, in_worker=True)
+        watchdog.watch(self._check)
+        try:
+            if call.settled:
+                return Ending()
+            order = Order(call.id, status.slot, call.terms, self._pickled, self._job.duration_s)
+            return self._receive(send(order))
+        except Exception as error:
+            return self._ending_of(error, explain)
+        finally:
+            watchdog.unwatch(self._check)
+            own_board.give_back(status)
+
+    def await_start(self, pid: int) -> None:
+        """The time limit runs only once the function does, so the wait for that has a limit of its own."""
+        self._starting = pid, time.monotonic() + START_LIMIT_S
+
+    def _ending_of(self, error: Exception, explain: Callable[[Exception, Failure | None], Ending]) -> Ending:
+        report = None
+        try:
+            report = self._report()
+            return Ending(report) if report and report.toast else explain(error, report)
+        except Exception as fault:  # Explaining runs methods of the app's own exception.
+            return Ending(report or failures.raised(fault), error=fault)
+
+    def _receive(self, sent: Iterator[Parcel]) -> Ending:
+        call, value = self._call, None
+        for parcel in sent:
+            if call.settled:
+                serialization.discard(parcel)
+                continue
+            try:
+                value = self._unpack(parcel)
+            except (Exception, SystemExit) as error:
+                call.fail(self._unpicklable("The result", error))
+                continue
+            if self._function.streams:
+                call.emit(value)
+        return Ending(self._report(), None if self._function.streams else value)
+
+    def _report(self) -> Failure | None:
+        status = self._call.status
+        failure = status.failure()
+        if failure is not None and failure.outcome == "unpicklable" and status.started_at is None:
+            return self._blame_argument() or failure
+        return failure
+
+    def _check(self, now: float) -> float:
+        """The worker's own watchdog cannot run while C code holds the GIL, so the last word is here."""
+        call, status, terms = self._call, self._call.status, self._call.terms
+        if self._killed or not call.in_worker:
+            return math.inf
+        if status.started_at is None and (starting := self._starting) and now >= starting[1]:
+            late = failures.worker_died(terms.name, f"had not started it after {START_LIMIT_S:g} s")
+            self._end(starting[0], late)
+            return math.inf
+        if status.pid is None:
+            return math.inf
+        grace_s = CLOSE_GRACE_S if self._function.streams else 0
+        stopped_at = min(
+            (status.started_at or math.inf) + terms.time_limit,
+            status.failed_at or math.inf,
+            (status.cancelled_at or math.inf) + grace_s,
+        )
+        kill_at = stopped_at + KILL_AFTER_S
+        if status.ended_at is not None:
+            kill_at = max(stopped_at, status.ended_at) + _KILL_AFTER_END_S if status.stopping else math.inf
+        if now >= kill_at:
+            overdue = failures.time_limit(terms.name, terms.time_limit, terms.time_advice)
+            self._end(call.status.pid, status.failure() or overdue)
+        return kill_at - now
+
+    def _end(self, pid: float | None, failure: Failure) -> None:
+        self._killed = True
+        worker = descendants.child(pid)
+        status = self._call.status
+        if failure.toast is None:  # The function's own error dies with the worker.
+            how = f"hung after its function had failed with {failure.error_type}: {failure.message}"
+            failure = failures.worker_died(self._call.terms.name, how)._replace(traceback=failure.traceback)
+        # When a worker turns a call down, `run` has yet to name the argument, or to try another card.
+        if status.started_at is not None or status.failed_at is None:
+            self._call.fail(failure)
+        kill(worker)
+
+    def _blame_argument(self) -> Failure | None:
+        for name, value in self._function.name_arguments(self._job.args, self._job.kwargs).items():
+            try:
+                pickle.loads(serialization.dumps(value, self._reducer))
+            except (Exception, SystemExit) as error:
+                return self._unpicklable(f"Argument {name} ({type(value).__name__})", error)
+        return None
+
+    def _unpicklable(self, what: str, error: BaseException) -> Failure:
+        return failures.unpicklable(self._call.terms.name, what, error)
+
+
+def kill(worker: psutil.Process | None) -> None:
+    """Kill a worker of this process, and every program that it has started."""
+    with contextlib.suppress(psutil.Error):  # psutil also notices an id that has been reused.
+        if worker is not None and worker.ppid() == os.getpid():
+            descendants.kill_with_theirs([worker])

@@ -1,0 +1,138 @@
+"""Arguments and results on their way to and from a worker.
+
+`spaces` hangs, with the GPU still held, if a value fails to unpickle or if the worker is killed part-way
+through sending it. So values are pickled here, and a large one travels in a temporary file: all that
+enters the pipe is a message short enough to be written whole or not at all.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import io
+import os
+import pickle
+import tempfile
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ...compat import gradio_internals
+from ...core import failures
+
+_ATOMIC_BYTES = 2048
+"""A pipe takes 4,096 bytes in one piece. The rest is left for the envelope."""
+
+Parcel = bytes | str
+"""A pickle, or the path of a file that holds one."""
+Reducer = Callable[[object], Any]
+
+
+def dumps(value: object, reducer: Reducer | None = None) -> bytes:
+    gradio_internals.make_progress_picklable()
+    if reducer is None:
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    data = io.BytesIO()
+    _Pickler(data, reducer).dump(value)
+    return data.getvalue()
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, reducer: Reducer) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._reducer = reducer
+
+    def reducer_override(self, value: object) -> Any:
+        return self._reducer(value)
+
+
+def dumps_error(error: BaseException) -> bytes:
+    """As much of an exception as will unpickle, so that `except` clauses and toasts still work.
+
+    One whose constructor has arguments of its own is rebuilt without it, as the nearest importable class.
+    """
+    kinds = [kind for kind in type(error).__mro__ if issubclass(kind, Exception) and kind is not Exception]
+    for form in (error, *(_Rebuilt(kind, error) for kind in kinds)):
+        with contextlib.suppress(BaseException):  # A `__reduce__` can raise anything.
+            copy = pickle.loads(data := dumps(form))
+            if isinstance(copy, BaseException) and _text_of(copy) == _text_of(error):
+                return data
+    return dumps(RuntimeError(f"{type(error).__name__}: {failures.message_of(error)}"))
+
+
+def loads_error(data: bytes, text: str) -> BaseException:
+    """Return the pickled exception, or a RuntimeError of this text if it does not unpickle here."""
+    with contextlib.suppress(Exception, SystemExit):  # Its module may be one that only the worker can import.
+        if isinstance(error := pickle.loads(data), BaseException):
+            return error
+    return RuntimeError(text)
+
+
+def _text_of(error: BaseException) -> str | None:
+    with contextlib.suppress(Exception):
+        return str(error)
+    return None
+
+
+class _Rebuilt(NamedTuple):
+    kind: type[Exception]
+    error: BaseException
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return _rebuild, (self.kind, self.error.args, vars(self.error))
+
+
+def _rebuild(kind: type[Exception], args: tuple[Any, ...], members: dict[str, Any]) -> Exception:
+    error = kind.__new__(kind, *args)
+    vars(error).update(members)
+    return error
+
+
+def pack(data: bytes, call_id: str) -> Parcel:
+    if len(data) <= _ATOMIC_BYTES:
+        return data
+    try:
+        return write(data, call_id)
+    except OSError:  # A full disk must not fail the call.
+        return data
+
+
+def write(data: bytes, call_id: str) -> str:
+    """Write a new file that belongs to this call, and return its path."""
+    descriptor, path = tempfile.mkstemp(prefix=_prefix(call_id))
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(data)
+    except OSError:
+        discard(path)
+        raise
+    return path
+
+
+def path_of(call_id: str, name: str) -> str:
+    """Return a path for a file of this call, which `sweep` removes with the rest."""
+    return os.path.join(tempfile.gettempdir(), _prefix(call_id) + name)
+
+
+def unpack(parcel: Parcel) -> Any:
+    if isinstance(parcel, bytes):
+        return pickle.loads(parcel)
+    with open(parcel, "rb") as file:
+        os.unlink(parcel)
+        return pickle.load(file)
+
+
+def discard(parcel: Parcel | None) -> None:
+    if isinstance(parcel, str):
+        with contextlib.suppress(OSError):
+            os.unlink(parcel)
+
+
+def sweep(call_id: str) -> None:
+    """Remove what a call that ended early left on its way."""
+    with contextlib.suppress(OSError):
+        for path in glob.glob(os.path.join(glob.escape(tempfile.gettempdir()), _prefix(call_id) + "*")):
+            discard(path)
+
+
+def _prefix(call_id: str) -> str:
+    return f"gpu-dash-{call_id}-"

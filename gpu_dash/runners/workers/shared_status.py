@@ -1,0 +1,114 @@
+"""Shared memory, made before any fork, through which workers report on their calls.
+
+It needs no lock and no reply, so live figures exist and a killed worker still leaves its last word.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import mmap
+import os
+import struct
+from collections import deque
+from typing import Any
+
+from ...core.call_state import Status
+from ...core.failures import Failure
+
+SLOTS = 1024
+_SLOT_BYTES = 64 * 1024
+_FIGURES = [name for name in Status.__annotations__ if not name.startswith("_")]
+_UNSET = struct.pack("d", math.nan) * len(_FIGURES)
+_CELL_BYTES = len(_UNSET)
+_LENGTH = struct.Struct("I")
+_MAX_TRACEBACK = 6000
+"""Characters. With a clipped message, the longest report fits its slot even at six bytes to each."""
+
+
+class SharedStatus(Status):
+    def __init__(self, slot: int, memory: memoryview) -> None:
+        self.slot = slot
+        self.cells: Any = memory[:_CELL_BYTES].cast("d")
+        self._report: memoryview | None = memory[_CELL_BYTES:]
+
+    def fail(self, failure: Failure, now: float) -> None:
+        if self._report is not None:
+            frames = failure.traceback and failure.traceback[-_MAX_TRACEBACK:]
+            data = json.dumps(failure._replace(traceback=frames), ensure_ascii=False).encode(errors="replace")
+            self._report[_LENGTH.size : _LENGTH.size + len(data)] = data
+            _LENGTH.pack_into(self._report, 0, len(data))
+        super().fail(failure, now)
+
+    def failure(self) -> Failure | None:
+        report = self._report
+        if self._failure is None and report is not None and self.failed_at is not None:
+            (length,) = _LENGTH.unpack_from(report)
+            self._failure = Failure(*json.loads(bytes(report[_LENGTH.size : _LENGTH.size + length])))
+        return self._failure
+
+    def detach(self) -> None:
+        """Keep a private copy, as the slot will serve another call."""
+        self.failure()
+        self.cells, self._report = self.cells.tolist(), None
+
+
+def _cell(index: int) -> property:
+    """One figure of a SharedStatus. `None` is stored as NaN."""
+
+    def get(status: SharedStatus) -> float | None:
+        value = status.cells[index]
+        return None if value != value else value
+
+    def put(status: SharedStatus, value: float | None) -> None:
+        status.cells[index] = math.nan if value is None else value
+
+    return property(get, put)
+
+
+for _index, _name in enumerate(_FIGURES):
+    setattr(SharedStatus, _name, _cell(_index))
+
+
+class Board:
+    def __init__(self) -> None:
+        self._memory = memoryview(mmap.mmap(-1, SLOTS * _SLOT_BYTES))
+        self._free = deque(range(SLOTS))
+
+    def take(self) -> SharedStatus | None:
+        try:
+            slot = self._free.popleft()
+        except IndexError:
+            return None
+        self._memory[slot * _SLOT_BYTES : slot * _SLOT_BYTES + _CELL_BYTES] = _UNSET
+        return self.attach(slot)
+
+    def attach(self, slot: int) -> SharedStatus:
+        return SharedStatus(slot, self._memory[slot * _SLOT_BYTES : (slot + 1) * _SLOT_BYTES])
+
+    def give_back(self, status: SharedStatus) -> None:
+        status.detach()
+        # Last in line, so that a late write to the slot meets no other call.
+        self._free.append(status.slot)
+
+
+_boards: dict[str, Board] = {}
+
+
+def own() -> Board:
+    """The board of the calls that this process makes. Call this before forking."""
+    return _boards.get("own") or _boards.setdefault("own", Board())
+
+
+def inherited() -> Board:
+    """In a worker, its parent's board. Only the parent knows which slots are free."""
+    return _boards["inherited"]
+
+
+def _inherit() -> None:
+    if "own" in _boards:
+        _boards["inherited"] = _boards.pop("own")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_inherit)

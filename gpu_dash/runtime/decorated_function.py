@@ -1,0 +1,208 @@
+"""A decorated function: its options, its runner, and the steps from a call to its admission."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+
+from ..compat import gradio_internals, spaces_internals
+from ..config import options
+from ..config.options import Options
+from ..config.settings import Settings
+from ..core import failures
+from ..core.call import Call, Ending
+from ..core.call_state import Plan, Status, Terms
+from ..core.context import GPUContext, enclosing_context
+from ..core.signature import Args, Function, Kwargs
+from ..errors import SettingsError
+from ..limits import precision, watchdog
+from ..runners import fallback
+from ..runners.base import Job, Refused, Runner, Start
+from ..runners.process import ProcessRunner
+from ..runners.thread import ThreadRunner
+from ..runners.zerogpu import ZeroGPURunner
+from ..scheduling.dispatcher import FALLBACK_POOL
+from .engine import Engine
+from .reservations import Reservations
+
+_MAX_NAME = 200
+
+log = logging.getLogger("gpu_dash")
+
+
+class Task:
+    def __init__(self, function: Function, given: Options, engine: Engine) -> None:
+        self.function = function
+        self._name = failures.clip((given.name or function.name)[:_MAX_NAME])
+        self._given, self._options = given, given.under(engine.settings, self._name)
+        self._engine = engine
+        self.check(engine.settings)
+        for option, index in (("device", given.device), ("device_id", engine.settings.device_id)):
+            if isinstance(index, int):
+                engine.gpu(index, option)  # So that it fails now, and not at each call.
+        self._check = None if given.check is None else self._companion("check", given.check)
+        self._fallback = (
+            None
+            if given.fallback is None
+            else self._fallback_runner(self._companion("fallback", given.fallback))
+        )
+        self._runner = self._choose_runner()
+        self.adopt_settings()
+
+    def check(self, settings: Settings) -> None:
+        given = self._given.under(settings, self._name)
+        options.check_ceiling(f"{self._name}: memory_mb", given.memory_mb, given.priority, settings)
+        needs = given.limit_mb(settings) or 0, settings._budget_mb() or math.inf
+        had = (
+            self._options.limit_mb(self._engine.settings) or 0,
+            self._engine.settings._budget_mb() or math.inf,
+        )
+        if needs != had and needs[0] > needs[1] and self._engine.gpus:
+            raise SettingsError(
+                f"{self._name} reserves {needs[0]:g} MB, which is more than max_memory_gb allows."
+            )
+
+    def adopt_settings(self) -> None:
+        engine, settings = self._engine, self._engine.settings
+        self._options = given = self._given.under(settings, self._name)
+        self._reservations = Reservations(self._name, self.function, given, engine)
+        fixed_s = given.duration if isinstance(given.duration, int) else None
+        limits = given.limit_s(settings, fixed_s), given.limit_mb(settings)
+        self._terms = Terms(
+            self._name, given.priority, "", *limits, tuning=settings._tuning(engine.on_zerogpu)
+        )
+        precision.prepare(self._terms.tuning)
+        self._settings = settings
+        engine.roster.add(self._terms, self)
+
+    def plan(self) -> Plan:
+        return self._reservations.plan()
+
+    def _terms_now(self) -> Terms:
+        engine, device = self._engine, self._given.device
+        if self._settings is not engine.settings:
+            self.adopt_settings()
+        if not self._terms.device:  # Devices are first read for a call, not at decoration.
+            is_placed = device == "auto" and bool(engine.gpus) and not engine.on_zerogpu
+            name = engine.gpu(device, "device") if isinstance(device, int) else engine.default_device
+            self._terms = self._terms._replace(device=name, is_placed=is_placed)
+        return self._terms
+
+    def _choose_runner(self) -> Runner:
+        if self._engine.on_zerogpu:
+            return ZeroGPURunner(self.function, self._options.size)
+        if self._options.isolate and not self._engine.settings.disable:
+            return ProcessRunner(self.function)
+        if self.function.is_async:
+            from ..runners.async_task import LoopRunner  # Other programs are spared the import of asyncio.
+
+            return LoopRunner(self.function)
+        return ThreadRunner(self.function)
+
+    def _companion(self, option: str, target: Callable[..., object]) -> Function:
+        """A check that failed on every call would pass for the visitors' fault."""
+        if not self.function.could_share_arguments(companion := Function(target)):
+            raise SettingsError(
+                f"{option} must take the same arguments as {self._name}, with `self` if that is a method."
+            )
+        return companion
+
+    def _fallback_runner(self, function: Function) -> Runner:
+        if function.streams and not self.function.streams:
+            raise SettingsError(f"fallback must return a result, as {self._name} does, and not yield.")
+        return fallback.FallbackRunner(function, self.function.streams)
+
+    def inline_context(self, args: Args, kwargs: Kwargs) -> GPUContext | None:
+        """The context to run in, if the function is simply to be called where its caller is."""
+        engine, context = self._engine, enclosing_context()
+        if context is None and (
+            spaces_internals.in_worker() if engine.on_zerogpu else engine.settings.disable
+        ):
+            terms = self._terms._replace(device="cuda:0") if engine.on_zerogpu else self._terms_now()
+            if terms.is_placed:
+                terms = terms._replace(device=engine.emptiest_gpu())
+            status = Status()
+            status.started_at = time.monotonic()
+            context = GPUContext(terms._replace(time_limit=math.inf, memory_mb=None), status)
+        if context is not None and self._check is not None:
+            self._check.bind(args, kwargs, None)()
+        return context
+
+    def open(self) -> Call:
+        return self._engine.open(self._terms_now())
+
+    def submit(self, call: Call, args: Args, kwargs: Kwargs) -> None:
+        """Have the call run, or settle it. Either way its caller then waits on it."""
+        engine = self._engine
+        try:
+            if self._check is not None:
+                self._check.bind(args, kwargs, None)()
+        except Exception as error:
+            call.settle(Ending(failures.raised(error, "rejected"), error=error))
+            return
+        event = gradio_internals.current_event()
+        if event is not None:
+            self._stop_with_visitor(call, event)
+        if call.settled:
+            return
+        try:
+            queue_size = None if event is None else gradio_internals.queue_size()
+            if event is not None:
+                engine.announce(queue_size)
+            job = Job(
+                call, args, kwargs, self._reservations.choose(call, args, kwargs, queue_size), self._finish
+            )
+            if self._fallback is not None:
+                call.instead = partial(self._fall_back, call, self._fallback.prepare(job))
+            start = self._runner.prepare(job)
+        except Refused as refusal:
+            call.fail(refusal.failure)
+        except Exception as error:
+            call.settle(Ending(failures.raised(error), error=error))
+        else:
+            wait_s = engine.settings.max_wait_s
+            if call.terms.is_placed:
+                in_worker = isinstance(self._runner, ProcessRunner)
+                call.place = partial(engine.placement.submit, call, start.elsewhere, wait_s, not in_worker)
+                call.place()
+            else:
+                engine.dispatcher.submit(call, *start, devices=(call.terms.device,), wait_s=wait_s)
+
+    def _finish(self, call: Call, ending: Ending) -> Callable[[], object]:
+        self._engine.dispatcher.release(call)
+        if (
+            ending.failure is not None
+            and ending.failure.error_type == failures.CARD_FAILED
+            and (place := call.place)
+        ):
+            log.warning("%s", ending.failure.message)
+            call.failed_devices += (call.terms.device,)
+            call.start_over()
+            return place
+        refused = ending.failure is not None and ending.failure.outcome in fallback.REASONS
+        return partial(call.refuse if refused else call.settle, ending)
+
+    def _fall_back(self, call: Call, start: Start) -> None:
+        call.start_over()
+        if (tuning := call.terms.tuning) is not None:  # It is a GPU's, and would slow most CPUs.
+            call.terms = call.terms._replace(tuning=tuning._replace(mixed_precision=False))
+        wait_s = time.monotonic() - call.made_at + self._engine.settings.max_wait_s
+        self._engine.dispatcher.submit(call, start.elsewhere, devices=(FALLBACK_POOL,), wait_s=wait_s)
+
+    def _stop_with_visitor(self, call: Call, event: gradio_internals.Event) -> None:
+        """Gradio's Stop only abandons the thread of a plain function, so we have to notice it ourselves."""
+
+        def check(now: float) -> float:
+            if event.was_stopped():
+                call.cancel("the visitor stopped it")
+            elif self._engine.settings.stop_on_disconnect and event.has_lost_its_visitor():
+                call.cancel("the visitor left")
+            if call.settled:
+                watchdog.unwatch(check)
+            return 0 if call.settled else math.inf
+
+        check(0)
+        watchdog.watch(check)

@@ -1,0 +1,208 @@
+"""What stands behind a manager: its devices, its dispatcher and its history, each set up on first use."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import TypeVar
+
+from ..compat import gradio_internals, spaces_internals
+from ..config import device_checks
+from ..config.settings import DEFAULT_SLOTS, Settings
+from ..core import environment
+from ..core.call import Call
+from ..core.call_state import Terms
+from ..devices import cuda, host, inventory
+from ..devices.base import Reading
+from ..durations.learner import Learner
+from ..durations.learning import Learning
+from ..errors import SettingsError
+from ..history import History, Sample
+from ..insights import advice, health
+from ..limits import container_ram
+from ..scheduling.dispatcher import Dispatcher
+from ..scheduling.placement import Placement
+from . import shutdown
+from .registry import Roster
+
+T = TypeVar("T")
+
+
+class Engine:
+    def __init__(self, settings: Settings, enable_gpu: bool) -> None:
+        self.settings = settings
+        self.on_zerogpu = enable_gpu and environment.is_zerogpu()
+        self._enable_gpu = enable_gpu
+        self.roster = Roster()
+        self.queue_size: int | None = None
+        self.reset()
+        shutdown.include(self, keeps_history=not settings.disable)
+
+    def reset(self) -> None:
+        self._setting_up = threading.Lock()
+        self._dispatcher: Dispatcher | None = None
+        self._gpus: tuple[str, ...] = ()
+        self._counting = threading.Lock()
+        self.total_requests = 0
+        self._names: dict[str, str] = {}
+        self._placement: Placement | None = None
+        self._requests_sampled = 0
+        self._unannounced = threading.Lock()
+        self.learning = Learning()
+        self.history = History(self.settings, _weakly(self.samples), self.learning.catch_up)
+
+    @property
+    def max_concurrent(self) -> int | None:
+        if self.settings.disable:
+            return None
+        return self.settings.max_concurrent or (None if self.on_zerogpu else DEFAULT_SLOTS)
+
+    @property
+    def dispatcher(self) -> Dispatcher:
+        if self._dispatcher is None:
+            with self._setting_up:
+                if self._dispatcher is None:
+                    readings = self._read_devices([])
+                    self._names = {reading.device: reading.name for reading in readings}
+                    self._gpus = tuple(device for device in self._names if device != "cpu")
+                    dispatcher = Dispatcher(list(self._names))
+                    self.configure(dispatcher, readings)
+                    self._dispatcher = dispatcher
+                    if not self.settings.disable:
+                        container_ram.include(dispatcher)
+        return self._dispatcher
+
+    def configure(self, dispatcher: Dispatcher, readings: list[Reading]) -> None:
+        settings, slots = self.settings, self.max_concurrent
+        budget_mb = None if settings.disable else settings._budget_mb()
+        dispatcher.configure(
+            slots or math.inf, slots or DEFAULT_SLOTS, settings.max_waiting, budget_mb or math.inf
+        )
+        self._measure(dispatcher, readings)
+
+    def _measure(self, dispatcher: Dispatcher, readings: list[Reading]) -> None:
+        # ZeroGPU gives each call a GPU of its own, so there is no memory to share out.
+        dispatcher.measure([r for r in readings if r.device == "cpu" or not self.on_zerogpu])
+
+    @property
+    def placement(self) -> Placement:
+        dispatcher = self.dispatcher
+        with self._setting_up:
+            self._placement = self._placement or Placement(dispatcher, self.settings, _weakly(self.readings))
+            return self._placement
+
+    @property
+    def gpus(self) -> tuple[str, ...]:
+        return self._gpus if self.dispatcher else ()
+
+    def gpu(self, index: int, option: str) -> str:
+        """Where there is no choice of GPU the index is passed over, as the same file has to run there."""
+        if self.on_zerogpu or not self.gpus:
+            return self.gpus[0] if self.gpus else "cpu"
+        if index >= len(self.gpus):
+            raise SettingsError(" ".join(device_checks.no_such_gpu(option, index, len(self.gpus))))
+        return self.gpus[index]
+
+    @property
+    def default_device(self) -> str:
+        return self.gpu(self.settings.device_id or 0, "device_id")
+
+    def emptiest_gpu(self) -> str:
+        known = {r.device: r.free_mb for r in self.readings() if r.device != "cpu" and r.free_mb is not None}
+        return max(known, key=known.__getitem__, default=self.default_device)
+
+    @property
+    def card(self) -> str:
+        """The model of the default device."""
+        device = self.default_device
+        return spaces_internals.card() if self.on_zerogpu else self._names[device]
+
+    def app(self) -> advice.App:
+        """What this process knows that the store may not."""
+        plans, archiver = self.roster.plans(), self.history.archiver
+        functions = {
+            name: plan and advice.Declared(self.roster.terms[name], plan) for name, plan in plans.items()
+        }
+        is_durable = archiver.is_mounted if archiver else not environment.is_space()
+        return advice.App(self.settings, is_durable, functions, self.queue_size if self.on_zerogpu else None)
+
+    def learners(self) -> dict[str, Learner]:
+        """Of the functions that have `duration="auto"`."""
+        conditions = {name: plan.conditions for name, plan in self.roster.plans().items() if plan}
+        return {
+            name: self.learning.of(name, own.setup or "")
+            for name, own in conditions.items()
+            if own.duration_kind == "auto"
+        }
+
+    def announce(self, queue_size: int | None) -> None:
+        """The app is being served. The first time, log the advice."""
+        self.queue_size = queue_size
+        if not self.settings.disable and self._unannounced.acquire(blocking=False):
+            self.roster.warn_of_strangers(self.settings)
+            advice.log_soon(self.history, self.app)
+
+    def start(self) -> None:
+        """Start the threads that work in the background, if they have not been."""
+        if self.history.start() and self.settings.webhook_url is not None:
+            from ..insights import webhook
+
+            webhook.start(self.settings.webhook_url, _weakly(self.verdict))
+
+    def open(self, terms: Terms) -> Call:
+        if self.settings.disable:
+            return Call(terms._replace(time_limit=math.inf, memory_mb=None), "python", lambda *_: None)
+        self.start()
+        with self._counting:
+            self.total_requests += 1
+        return Call(terms, gradio_internals.request_source(), self.history.add)
+
+    def calls(self) -> list[Call]:
+        return [] if self._dispatcher is None else self._dispatcher.calls()
+
+    def verdict(self) -> health.Verdict:
+        """It reads neither a disk nor a GPU's driver, so it answers while those hang."""
+        history, slots = self.history, self.max_concurrent or math.inf
+        return health.judge(
+            history.judged(), history.recent(1), self.calls(), slots, host.read(), time.time()
+        )
+
+    def readings(self) -> list[Reading]:
+        """Read every device now, GPUs first, and tell admission what is free."""
+        readings = self._read_devices(self.calls())
+        self._measure(self.dispatcher, readings)
+        return readings
+
+    def samples(self) -> list[Sample]:
+        """Called once a second, which suits the chores too."""
+        if self._placement is not None:
+            self._placement.keep_up()
+        was_idle, self._requests_sampled = self._requests_sampled == self.total_requests, self.total_requests
+        if self.settings.memory_optimization and was_idle and not self.on_zerogpu and not self.calls():
+            cuda.free_cache()
+        now = time.time()
+        return [
+            Sample(now, reading.device, reading.used_mb, self.dispatcher.reserved_mb(reading.device))
+            for reading in self.readings()
+        ]
+
+    def _read_devices(self, calls: list[Call]) -> list[Reading]:
+        if self.on_zerogpu:
+            return [self._read_workers(calls), host.read()]
+        return [*(inventory.read_gpus() if self._enable_gpu else []), host.read()]
+
+    def _read_workers(self, calls: list[Call]) -> Reading:
+        """The web process's view of CUDA is made up by `spaces`, so only workers can tell."""
+        statuses = [call.status for call in calls if call.in_worker and call.status.started_at is not None]
+        used_mb = sum((status.loaded_mb or 0) + (status.used_mb or 0) for status in statuses)
+        total_mb = sum(status.total_mb or 0 for status in statuses) or None
+        return Reading("cuda:0", environment.label(), total_mb, used_mb, own_mb=used_mb)
+
+
+def _weakly(method: Callable[[], T]) -> Callable[[], T | None]:
+    """A thread must not keep a dropped manager alive: it ends when this gives `None`."""
+    reference = weakref.WeakMethod(method)
+    return lambda: None if (alive := reference()) is None else alive()

@@ -1,0 +1,90 @@
+"""What each call of a function asks ZeroGPU for, and the conditions that are stored beside its record."""
+
+from __future__ import annotations
+
+import functools
+import logging
+
+from ..compat import spaces_internals
+from ..config import options
+from ..config.options import Options
+from ..core.call import Call
+from ..core.call_state import Conditions, Plan
+from ..core.signature import Args, Function, Kwargs
+from ..durations import features, fingerprint, learning
+from .engine import Engine
+
+log = logging.getLogger("gpu_dash")
+
+
+class Reservations:
+    def __init__(self, name: str, function: Function, given: Options, engine: Engine) -> None:
+        self._name, self._function, self._options, self._engine = name, function, given, engine
+        self._callable = Function(given.duration) if callable(given.duration) else None
+        self._fixed_s = given.duration if isinstance(given.duration, int) else None
+        self._learns = given.duration == "auto" and not engine.settings.disable
+        self._plans: dict[str | None, Plan] = {}
+        if self._learns:
+            from ..durations import fitting  # noqa: F401 - a worker could be forked halfway through it, later.
+
+    def plan(self) -> Plan:
+        """Not at decoration: helpers may be defined after it, and the default size is chosen at launch."""
+        engine = self._engine
+        size = (self._options.size or spaces_internals.default_size()) if engine.on_zerogpu else None
+        if (plan := self._plans.get(size)) is None:
+            setup = fingerprint.name(fingerprint.code_of(self._function.target), engine.card, size)
+            kind = "callable" if self._callable else "auto" if self._learns else None
+            scale = requested_s = None
+            if engine.on_zerogpu:
+                scale = spaces_internals.duration_scale(size)
+                if self._callable is None:
+                    requested_s = spaces_internals.requested_seconds(
+                        self._options.reservation_s(self._fixed_s), size
+                    )
+            conditions = Conditions(setup, kind or ("fixed" if self._fixed_s else "default"), scale)
+            plan = self._plans[size] = Plan(conditions, size, requested_s)
+            if self._learns:
+                engine.learning.of(self._name, setup)  # So that it has read the history before it is asked.
+        return plan
+
+    def choose(self, call: Call, args: Args, kwargs: Kwargs, queue_size: int | None) -> int | None:
+        """The call's `duration`, or `None` to leave it to the platform."""
+        given, settings = self._options, self._engine.settings
+        duration_s = self._fixed_s if self._callable is None else self._ask(self._callable, args, kwargs)
+        if settings.disable:
+            return given.reservation_s(duration_s)
+        if self._callable is not None and duration_s is not None:
+            call.terms = call.terms._replace(time_limit=given.limit_s(settings, duration_s))
+        duration_s = given.reservation_s(duration_s)
+        try:
+            conditions = self.plan().conditions
+            call.conditions = conditions if queue_size is None else conditions._replace(queue_size=queue_size)
+            return self._learnt(call, args, kwargs, duration_s) if self._learns else duration_s
+        except Exception as error:
+            if self._learns:
+                learning.warn_once(self._name, type(error).__name__)
+            log.debug("The conditions of a call could not be noted.", exc_info=True)
+            return duration_s
+
+    def _learnt(self, call: Call, args: Args, kwargs: Kwargs, default_s: int | None) -> int | None:
+        conditions = call.conditions
+        learner = self._engine.learning.of(self._name, conditions.setup or "")
+        arguments = self._function.by_parameter(args, kwargs)
+        forecast = learner.forecast(features.of(arguments), call.terms.time_limit)
+        call.conditions = conditions._replace(figures=forecast.figures, predicted_s=forecast.predicted_s)
+        call.on_record = functools.partial(learner.note, predicted_s=forecast.predicted_s)
+        scale = conditions.duration_scale
+        return default_s if scale is None else forecast.duration_s(scale, default_s)
+
+    def _ask(self, duration: Function, args: Args, kwargs: Kwargs) -> int | None:
+        if not self._engine.on_zerogpu and self._options.time_limit is not None:
+            return None  # Nothing here depends on it.
+        try:
+            value = duration.bind(args, kwargs, None)()
+            return None if value is None else options.read("The duration", value, options.duration)
+        except Exception as error:
+            if self._engine.on_zerogpu:
+                raise
+            # spaces.GPU never calls it off ZeroGPU, so it must not fail a call here.
+            log.warning("The duration callable of %s would fail on ZeroGPU: %r", self._name, error)
+            return None

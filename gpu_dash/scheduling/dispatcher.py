@@ -1,0 +1,225 @@
+"""The calls in flight of one manager: lets them in, starts them, and takes their room back."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..core import failures
+from ..core.call import Call, Ending
+from ..devices import cuda
+from ..devices.base import Reading
+from ..limits import container_ram, watchdog
+from . import claims
+from .admission import Admission, LineFull, NeverFits, Pool, Request
+
+FALLBACK_POOL = "fallback"
+"""The CPU, with slots of its own: a fallback must not wait in the line that it was turned away from."""
+
+
+class _Entry(NamedTuple):
+    call: Call
+    request: Request
+    start: Callable[[], None]
+    give_up_at: float
+
+
+class Dispatcher:
+    def __init__(self, devices: list[str]) -> None:
+        self.claims: list[claims.Claim] = []
+        """Other processes', as last read."""
+        self._admission = Admission({name: Pool(0) for name in (*devices, FALLBACK_POOL)}, 0)
+        self._lock = threading.Lock()
+        self._entries: dict[str, _Entry] = {}
+        self._cards: list[Reading] = []
+        self._budget_mb = math.inf
+        self._weights_mb: dict[str, float] = {}
+
+    def submit(
+        self,
+        call: Call,
+        start: Callable[[], None],
+        run_here: Callable[[], None] | None = None,
+        *,
+        devices: tuple[str, ...],
+        wait_s: float,
+        must_fit: bool = False,
+    ) -> None:
+        """Have `start` called once there is room, or settle the call as busy. `release` must follow it.
+
+        `start` must not block. If there is room at once, `run_here` is called in its place, and may.
+        """
+        terms = call.terms
+        request = Request(call.id, terms.priority, terms.memory_mb or 0, devices, call.made_at, must_fit)
+        try:
+            with self._lock:
+                admitted = self._admission.arrive(request)
+                self._entries[call.id] = _Entry(call, request, start, call.made_at + wait_s)
+                if request.granted is None:
+                    watchdog.watch(self._check_waiting)
+        except NeverFits:
+            largest = max(self._admission.pools[device].total_mb for device in devices)
+            why = f"reserves {request.memory_mb:g} MB, but the device has {largest:.0f} MB in all."
+            if request.memory_mb <= largest:
+                why = f"reserves {request.memory_mb:g} MB, more than max_memory_gb leaves beside the weights."
+            self._refuse(call, f"{why} Ask for less, or lower its priority's ceiling in the settings.")
+        except LineFull:
+            self._refuse(call, "was refused, as too many calls are waiting. GPU_DASH_MAX_WAITING sets that.")
+        else:
+            if run_here is not None and admitted == [request]:
+                _admit(call, request)
+                run_here()
+            else:
+                self._start(admitted)
+
+    def release(self, call: Call) -> None:
+        with self._lock:
+            entry = self._entries.pop(call.id, None)
+            admitted = [] if entry is None else self._admission.leave(entry.request)
+        call.released = True
+        self._start(admitted)
+        if call.on_release is not None:
+            with contextlib.suppress(RuntimeError):  # No thread can be started.
+                call.on_release()
+
+    def measure(self, readings: list[Reading]) -> None:
+        cards = [reading for reading in readings if reading.device != "cpu"]
+        with self._lock:
+            allocated = {card.device: self._allocated_mb(card.device) for card in cards}
+        seen = {card.device: claims.occupancy(card, self.claims, allocated[card.device]) for card in cards}
+        with self._lock:
+            self._cards = cards
+            for reading in readings:
+                for name in self._pools_on(reading.device):
+                    if reading.total_mb is not None:
+                        free_mb = reading.total_mb if reading.free_mb is None else reading.free_mb
+                        self._admission.measure(name, reading.total_mb, free_mb)
+                    if reading.device in seen:
+                        pool = self._admission.pools[name]
+                        pool.see(seen[name])
+                        if not pool.holders:
+                            self._weights_mb[name] = cuda.allocated_mb(cuda.index_of(name))
+                        pool.budget_mb = self._budget_mb - self._weights_mb.get(name, 0)
+            self._free_stuck_slots()
+            admitted = self._admission.admit()
+        self._start(admitted)
+
+    def configure(self, slots: float, fallback_slots: float, max_waiting: int, budget_mb: float) -> None:
+        """It takes effect with the next `measure`."""
+        with self._lock:
+            self._admission.max_waiting, self._budget_mb = max_waiting, budget_mb
+            for name, pool in self._admission.pools.items():
+                pool.slots = fallback_slots if name == FALLBACK_POOL else slots
+
+    def readable(self) -> list[str]:
+        """The GPUs on which work can be placed."""
+        with self._lock:
+            return [name for name, pool in self._admission.pools.items() if pool.occupancy is not None]
+
+    def is_placing(self) -> bool:
+        with self._lock:
+            return any(entry.request.must_fit for entry in self._entries.values())
+
+    def still_fits(self, call: Call) -> bool:
+        with self._lock:
+            request = None if (entry := self._entries.get(call.id)) is None else entry.request
+            return bool(
+                request and request.granted and self._admission.pools[request.granted].still_fits(request)
+            )
+
+    def owed(self) -> list[tuple[Reading, float]]:
+        """For each card on which a call has been placed, what its calls have reserved and not yet taken."""
+        with self._lock:
+            pools = [(card, self._admission.pools.get(card.device)) for card in self._cards]
+            return [
+                (card, pool.reserved_mb - self._allocated_mb(card.device))
+                for card, pool in pools
+                if pool is not None and any(holder.must_fit for holder in pool.holders)
+            ]
+
+    def _allocated_mb(self, device: str) -> float:
+        """How much of the reservations on a card is in NVML's figure already."""
+        held = [entry for entry in self._entries.values() if entry.request.granted == device]
+        if not held:
+            return 0
+        here = [entry.request.memory_mb for entry in held if not entry.call.in_worker]
+        # Calls in this process are measured together, so one with no reservation hides what the rest hold.
+        here_mb = min(sum(here), cuda.in_calls_mb(cuda.index_of(device))) if here and all(here) else 0
+        in_workers = (min(e.request.memory_mb, e.call.status.used_mb or 0) for e in held if e.call.in_worker)
+        return here_mb + sum(in_workers)
+
+    def calls(self) -> list[Call]:
+        """Every call that waits or holds room, oldest first."""
+        with self._lock:
+            return [entry.call for entry in self._entries.values()]
+
+    def reserved_mb(self, device: str) -> float:
+        with self._lock:
+            return sum(self._admission.pools[pool].reserved_mb for pool in self._pools_on(device))
+
+    def _pools_on(self, device: str) -> list[str]:
+        return [pool for pool in self._admission.pools if _device_of(pool) == device]
+
+    def _start(self, admitted: list[Request]) -> None:
+        for request in admitted:
+            entry = self._entries.get(request.id)
+            if entry is None:
+                continue  # Its caller has already given the room back.
+            call = entry.call
+            _admit(call, request)
+            try:
+                entry.start()
+            except Exception as error:  # No new thread could be started, say.
+                self.release(call)
+                call.settle(Ending(failures.raised(error), error=error))
+
+    def _free_stuck_slots(self) -> bool:
+        """Take back the slots of stuck calls, and say whether there were any."""
+        holders = (holder for pool in self._admission.pools.values() for holder in pool.holders)
+        stuck = [h for h in holders if h.holds_slot and self._entries[h.id].call.status.stuck_at is not None]
+        for request in stuck:
+            request.holds_slot = False
+        return bool(stuck)
+
+    def _check_waiting(self, now: float) -> None:
+        gone = []
+        with self._lock:
+            admitted = self._admission.admit() if self._free_stuck_slots() else []
+            for request in list(self._admission.waiting):
+                entry = self._entries[request.id]
+                if request.granted is None and (entry.call.settled or now >= entry.give_up_at):
+                    del self._entries[request.id]
+                    admitted += self._admission.leave(request)
+                    gone.append(entry)
+            if not self._admission.waiting:
+                watchdog.unwatch(self._check_waiting)
+        self._start(admitted)
+        for call, request, _, give_up_at in gone:
+            waited = f"found no room within {round(give_up_at - call.made_at, 3):g} s."
+            cure = "GPU_DASH_MAX_WAIT_S and GPU_DASH_MAX_CONCURRENT change that."
+            if request.must_fit:
+                cure = f"It needs {request.memory_mb:g} MB and a slot. "
+                cure += "GPU_DASH_MAX_WAIT_S, or a block's wait=…, gives it longer."
+            self._refuse(call, f"{waited} {cure}")
+
+    def _refuse(self, call: Call, why: str) -> None:
+        if stuck := [other.terms.name for other in self.calls() if other.admitted and other.settled]:
+            why += (
+                f" Room is held by stopped calls that have not ended: {len(stuck)}, such as {stuck[0]}. "
+                "Their tracebacks in the Stats tab show what they wait for."
+            )
+        call.refuse(Ending(failures.busy(f"{call.terms.name} {why}")))
+
+
+def _admit(call: Call, request: Request) -> None:
+    if request.granted is not None and (device := _device_of(request.granted)) != call.terms.device:
+        call.terms = call.terms._replace(device=device)
+    call.admitted = True
+    container_ram.wake()
+
+
+def _device_of(pool: str) -> str:
+    return "cpu" if pool == FALLBACK_POOL else pool
