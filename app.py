@@ -1,14 +1,5 @@
 """A Space whose functions run under limits. The same file runs on ZeroGPU, on a GPU and on a CPU."""
 
-from gpu_dash import (
-    GPUContext,
-    GPUDashError,
-    get_gpu_manager,
-    routes,
-    stats_tab,
-    zerogpu_decorator,  # isort: split
-)
-
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -19,6 +10,8 @@ from typing import Any
 import gradio as gr
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextIteratorStreamer
+
+from gpu_dash import GPUContext, GPUDashError, get_gpu_manager, routes, stats_tab, zerogpu_decorator
 
 MODEL = os.environ.get("DEMO_MODEL") or "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICE = get_gpu_manager().get_device_string()

@@ -1,17 +1,13 @@
 """A streaming chat. Stop and the time limit also end the thread that generates."""
 
-from gpu_dash import (
-    get_gpu_manager,
-    stats_tab,
-    zerogpu_decorator,  # isort: split
-)
-
 from collections.abc import Iterator
 from threading import Thread
 from typing import Any
 
 import gradio as gr
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextIteratorStreamer
+
+from gpu_dash import get_gpu_manager, stats_tab, zerogpu_decorator
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -1,13 +1,9 @@
 """A classifier whose method is decorated. Empty input is turned away before it costs quota."""
 
-from gpu_dash import (
-    get_gpu_manager,
-    stats_tab,
-    zerogpu_decorator,  # isort: split
-)
-
 import gradio as gr
 from transformers import pipeline
+
+from gpu_dash import get_gpu_manager, stats_tab, zerogpu_decorator
 
 
 class Classifier:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..history import export
 from ..insights import summaries
-from . import markup, sign_in
+from . import auth, markup
 from .auth import Access, Role
 from .cache import RANGES, Overview, Overviews, Past, with_text
 
@@ -44,7 +44,7 @@ class View:
         maintainer = role is Role.MAINTAINER
         answer: dict[str, Any] = {"role": role.value}
         if not maintainer:
-            answer |= {"help": self._access.how_to_get_in(), "sign_in": sign_in.is_offered()}
+            answer |= {"help": self._access.how_to_get_in(), "sign_in": auth.is_offered()}
         if role is Role.STRANGER:
             return answer
         span = asked["range"] if asked.get("range") in list(RANGES) else next(iter(RANGES))

@@ -7,7 +7,7 @@ from functools import cache, partial
 
 from ..config.settings import Settings
 from ..core.records import CallRecord
-from ..durations import learning
+from ..durations import learner
 from ..errors import GPUDashError
 from ..history import Store
 from ..history.snapshot import Snapshot
@@ -49,7 +49,7 @@ def serve(snapshot: Snapshot, settings: Settings, host: str, port: int | None) -
         "storage": "".join(map(markup.warning, snapshot.problems)),
     }
     adviser = Adviser(
-        lambda: App(settings, is_durable=True), cache(partial(learning.from_store, snapshot.store))
+        lambda: App(settings, is_durable=True), cache(partial(learner.from_store, snapshot.store))
     )
     view = View(
         access, past, Overviews(past, {}, lambda: False, adviser), Present(lambda _: panels, lambda _: False)

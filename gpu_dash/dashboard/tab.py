@@ -13,7 +13,7 @@ from urllib.parse import quote
 from ..compat import gradio_internals, spaces_internals
 from ..errors import GPUDashError
 from ..manager import GPUResourceManager, get_gpu_manager
-from . import sign_in
+from . import auth
 from .auth import Access
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ def attach(blocks: Any, label: str, view: View, **page_options: object) -> Any:
         gr.HTML(f'<div class="gpu-dash" id="{name}"></div>', padding=False)
         # Never shown. The script posts to this event itself, and only while the tab is in view.
         wire = gr.Textbox(visible=False)
-        if sign_in.is_offered():
+        if auth.is_offered():
             gradio_internals.enable_sign_in()
     wire.submit(
         _handler(view, gr.Request),

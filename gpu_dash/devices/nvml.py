@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import os
+import subprocess
+import sys
 from typing import Any, NamedTuple
 
-from . import order
 from .base import MB, Reading
 
 
@@ -70,7 +71,7 @@ def _visible(wanted: str | None) -> list[_Found]:
     cards = [_identify(_ask("nvmlDeviceGetHandleByIndex", index)) for index in range(count)]
     is_by_index = wanted is None or any(entry.strip().isdecimal() for entry in wanted.split(","))
     if is_by_index and len({card.name for card in cards}) > 1:
-        uuids = order.of_cuda()
+        uuids = of_cuda()
         cards.sort(key=lambda card: uuids.index(card.uuid) if card.uuid in uuids else len(uuids))
     if wanted is None:
         return cards
@@ -123,3 +124,30 @@ def _read(device: str, found: _Found) -> Reading:
         capability=ask("CudaComputeCapability"),
         processes=tuple((p.pid, (p.usedGpuMemory or 0) / MB) for p in ask("ComputeRunningProcesses") or ()),
     )
+
+
+_SCRIPT = """
+import ctypes, sys, uuid
+cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+count, device, name = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
+if not (cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))):
+    for index in range(count.value):
+        if not (cuda.cuDeviceGet(ctypes.byref(device), index) or cuda.cuDeviceGetUuid(name, device)):
+            print(f"GPU-{uuid.UUID(bytes=name.raw)}")
+"""
+_WAIT_S = 20
+
+
+def of_cuda() -> list[str]:
+    """The UUIDs of all cards, visible or not. Empty if the order is NVML's, or cannot be learnt."""
+    if os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
+        return []
+    unmasked = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    try:
+        command = [sys.executable, "-I", "-S", "-c", _SCRIPT]
+        asked = subprocess.run(
+            command, env=unmasked, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_WAIT_S
+        )
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return asked.stdout.split()

@@ -19,7 +19,7 @@ from ..core.call_state import Status, Terms, Tuning
 from ..core.context import GPUContext
 from ..core.failures import Failure
 from ..devices import block_owners, retained_memory
-from . import descendants, precision, watchdog
+from . import descendants, torch_state, watchdog
 from .helper_threads import HelperThreads
 from .interrupt import Interrupt, Interrupter
 from .memory_limits import MemoryLimit, RamLimit, VramLimit
@@ -81,7 +81,7 @@ class Guard:
             self.begin(streams)
             if self._status.stopping:
                 return
-            with precision.autocast(self._terms):
+            with torch_state.autocast(self._terms):
                 if streams:
                     yield from self._stream(self.interrupter.run(function))
                 else:
@@ -109,7 +109,7 @@ class Guard:
         """Start the limits. For a `with` block, `block` is the frame that it runs in."""
         self._grace_s = CLOSE_GRACE_S if streams else 0.0
         terms = self._terms
-        precision.set_tensor_cores((terms.tuning or _UNTUNED).tensor_cores)
+        torch_state.set_tensor_cores((terms.tuning or _UNTUNED).tensor_cores)
         try:
             self._memory = self._limit_memory(block)
         except Exception:

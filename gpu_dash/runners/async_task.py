@@ -20,7 +20,7 @@ from ..core.call_state import Terms
 from ..core.context import CURRENT
 from ..core.mailbox import Mailbox
 from ..core.signature import Function
-from ..limits import precision, torch_state, watchdog
+from ..limits import torch_state, watchdog
 from ..limits.guard import Guard
 from ..limits.interrupt import RESEND_S, Interrupt, Interrupter
 from .base import Job, Start
@@ -158,7 +158,7 @@ class _TaskInterrupter(Interrupter):
         step, value = steps.send, None
         while True:
             try:
-                with precision.autocast(self._terms):  # Step by step, as other tasks share the thread.
+                with torch_state.autocast(self._terms):  # Step by step, as other tasks share the thread.
                     awaited = self.run(step, value)
             except StopIteration as end:
                 return end.value

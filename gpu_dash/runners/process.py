@@ -23,7 +23,7 @@ from ..devices import cuda
 from ..errors import GPUDashError, SettingsError
 from ..limits import torch_state, watchdog
 from .base import Job, Start
-from .workers import child_loop, seeds, serialization
+from .workers import after_fork, child_loop, serialization
 from .workers.child import Broken, Order, Retire
 from .workers.fork import Fork
 from .workers.parent import KILL_AFTER_S, RemoteCall
@@ -131,7 +131,7 @@ class ProcessRunner:
     def _fork(self) -> Fork:
         if (obstacle := _obstacle()) is not None:
             raise GPUDashError(obstacle)
-        seeds.draw_at_fork()
+        after_fork.draw_at_fork()
         return Fork(partial(child_loop.serve, self._function))
 
 

@@ -23,7 +23,7 @@ from ..core.signature import Function
 from ..limits import descendants, watchdog
 from . import zerogpu_weights
 from .base import Job, Start
-from .workers import child, file_descriptors, overrun, parent, seeds, serialization, shared_tensors
+from .workers import after_fork, child, file_descriptors, overrun, parent, serialization, shared_tensors
 from .workers.child import Order
 from .workers.serialization import Parcel
 
@@ -103,7 +103,7 @@ class ZeroGPURunner:
         call.requested_s = spaces_internals.requested_seconds(order.duration_s, self._size)
         request = spaces_internals.follow_request(lambda: not call.settled)
         request.on_grant, request.on_fork = partial(_note_grant, call), remote_call.await_start
-        seeds.draw_at_fork()
+        after_fork.draw_at_fork()
         watch = _DeathWatch(job, request)
         programs = overrun.Programs(call.status)
         watchdog.watch(watch.check)

@@ -18,7 +18,7 @@ from ..core.call_state import Plan, Status, Terms
 from ..core.context import GPUContext, enclosing_context
 from ..core.signature import Args, Function, Kwargs
 from ..errors import SettingsError
-from ..limits import precision, watchdog
+from ..limits import torch_state, watchdog
 from ..runners import fallback
 from ..runners.base import Job, Refused, Runner, Start
 from ..runners.process import ProcessRunner
@@ -74,7 +74,7 @@ class Task:
         self._terms = Terms(
             self._name, given.priority, "", *limits, tuning=settings._tuning(engine.on_zerogpu)
         )
-        precision.prepare(self._terms.tuning)
+        torch_state.prepare(self._terms.tuning)
         self._settings = settings
         engine.roster.add(self._terms, self)
 

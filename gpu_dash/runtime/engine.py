@@ -17,8 +17,7 @@ from ..core.call import Call
 from ..core.call_state import Terms
 from ..devices import cuda, host, inventory
 from ..devices.base import Reading
-from ..durations.learner import Learner
-from ..durations.learning import Learning
+from ..durations.learner import Learner, Learning
 from ..errors import SettingsError
 from ..history import History, Sample
 from ..insights import advice, health

@@ -11,7 +11,7 @@ from ..config.options import Options
 from ..core.call import Call
 from ..core.call_state import Conditions, Plan
 from ..core.signature import Args, Function, Kwargs
-from ..durations import features, fingerprint, learning
+from ..durations import features, fingerprint, learner
 from .engine import Engine
 
 log = logging.getLogger("gpu_dash")
@@ -62,7 +62,7 @@ class Reservations:
             return self._learnt(call, args, kwargs, duration_s) if self._learns else duration_s
         except Exception as error:
             if self._learns:
-                learning.warn_once(self._name, type(error).__name__)
+                learner.warn_once(self._name, type(error).__name__)
             log.debug("The conditions of a call could not be noted.", exc_info=True)
             return duration_s
 

@@ -71,13 +71,14 @@ def test_the_tab_and_the_metrics_show_the_sensors_that_a_card_has(driver):
         import re, sys
         sys.modules["torch"] = None
         from gpu_dash import get_gpu_manager
-        from gpu_dash.dashboard import live, metrics
+        from gpu_dash.dashboard import prometheus
+        from gpu_dash.dashboard.panels import live
         engine = get_gpu_manager()._engine
         small, large, sealed = live.panels(engine, True, None)["devices"].split("<h4>")[1:4]
         assert "37 % busy · 54 °C · 72 W · 8,192 MB in all" in small
         assert re.search("other processes <b>1,024 MB.*free <b>7,168 MB", small)
         assert "<small>54 °C · 48.0 GB" in large and "<small>size unknown" in sealed and "free" not in sealed
-        watts = re.findall(r"power_watts{.*", metrics.of(engine).text().decode())
+        watts = re.findall(r"power_watts{.*", prometheus.of(engine).text().decode())
         assert watts == ['power_watts{device="cuda:0"} 71.5']
         """,
     )

@@ -9,7 +9,7 @@ from support.work import MB, vram
 
 from gpu_dash import MemoryLimitExceeded, TimeLimitExceeded, get_gpu_manager, zerogpu_decorator
 from gpu_dash.cli.doctor import machine
-from gpu_dash.devices import cuda, nvml, order
+from gpu_dash.devices import cuda, nvml
 
 pytestmark = pytest.mark.gpu
 
@@ -95,7 +95,7 @@ def test_a_placed_call_computes_on_the_card_that_nvml_named(isolate):
 
 def test_cudas_driver_gives_the_order_of_the_cards(torch, monkeypatch):
     monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
-    uuids = order.of_cuda()
+    uuids = nvml.of_cuda()
     assert uuids and all(len(uuid) == 40 for uuid in uuids)
 
 

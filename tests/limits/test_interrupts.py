@@ -296,7 +296,7 @@ def codes_in(code):
         "asyncio.base_events",
         "shutil",
         "gpu_dash.runners.workers.async_bridge",
-        "gpu_dash.runtime.shapes",
+        "gpu_dash.decorator",
     ],
 )
 def test_the_clean_up_lines_read_from_bytecode_are_those_in_the_source(module):

@@ -16,8 +16,7 @@ from ...devices import host, nvml
 from ...devices.base import Reading
 from ...errors import SettingsError
 from .. import common as shared
-from . import machine
-from .findings import Finding
+from . import Finding, machine
 
 _CARD_FACTS = ("device", "name", "uuid", "capability", "total_mb", "free_mb")
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from ...devices import inventory, nvml
 from ...devices.base import Reading
-from .findings import Finding
+from . import Finding
 
 # In a process of its own, since a broken CUDA can crash or hang the one that asks.
 _ASK_TORCH = """

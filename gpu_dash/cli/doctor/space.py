@@ -12,7 +12,7 @@ import yaml
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from .findings import Finding
+from . import Finding
 
 _PYTHONS = ("3.10", "3.12")
 _TORCH = ("2.8", "2.9", "2.10", "2.11")

@@ -17,7 +17,7 @@ from ...core.signature import Function
 from ...devices import cuda
 from ...limits.guard import Guard
 from ...limits.watchdog import TICK_S
-from . import after_fork, async_bridge, cuda_health, overrun, seeds, serialization, shared_status
+from . import after_fork, async_bridge, cuda_health, overrun, serialization, shared_status
 from .serialization import Parcel
 
 _HELPERS_GRACE_S = 0.25
@@ -72,7 +72,7 @@ def serve(
     if _forked_at:
         status.forked_at = _forked_at.pop()
         after_fork.disown()
-        seeds.apply()
+        after_fork.apply()
     status.pid = os.getpid()
     try:
         try:

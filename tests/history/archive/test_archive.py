@@ -132,7 +132,8 @@ def test_what_a_killed_process_left_is_in_the_store_and_is_archived_at_the_next_
 def test_two_processes_may_share(bucket, tmp_path, shared):
     app = script("""
         from gpu_dash import zerogpu_decorator
-        from gpu_dash.history import archive, archiver, recorder
+        from gpu_dash.history import recorder
+        from gpu_dash.history.archive import folder as archive, sync as archiver
         import time
         archiver.SYNC_EVERY_S = recorder.WRITE_EVERY_S = 0.01
         archive._CROWD = 4

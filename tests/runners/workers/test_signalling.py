@@ -12,7 +12,6 @@ from support.processes import alive, environment
 from support.waiting import eventually
 
 from gpu_dash import Settings
-from gpu_dash.emulator import supervisor as emulator
 from gpu_dash.jobs import supervisor
 from gpu_dash.jobs.job_files import Note, Shelved
 from gpu_dash.jobs.scheduler import Runner
