@@ -71,7 +71,7 @@ class Auto(Default):
         self.learner, self._forecast = Learner(), Forecast("")
 
     def ask(self, arguments: dict[str, Any], true_s: float) -> float:
-        self._forecast = self.learner.forecast(features.of(arguments), None)
+        self._forecast = self.learner.forecast(features.extract(arguments), None)
         return round((self._forecast.duration_s(SCALE, None) or quota.PLATFORM_DURATION_S) * SCALE)
 
     def note(self, call: StoredCall) -> None:

@@ -16,7 +16,7 @@ from pathlib import Path
 from gpu_dash import GPUResourceManager, stats_tab, zerogpu_decorator
 from gpu_dash.core import environment
 from gpu_dash.dashboard.api import Present, View
-from gpu_dash.dashboard.auth import Access
+from gpu_dash.dashboard.auth import Authorizer
 from gpu_dash.dashboard.cache import RANGES, Overviews
 from gpu_dash.dashboard.panels import live
 from gpu_dash.dashboard.panels.advice import Adviser
@@ -39,9 +39,9 @@ def view_of(manager: GPUResourceManager) -> View:
     engine = manager._engine
     present = Present(lambda maintainer: live.panels(engine, maintainer, None), manager.cancel)
     overviews = Overviews(
-        engine.history, engine.roster.terms, lambda: True, Adviser(engine.app, engine.learners)
+        engine.history, engine.registry.specs, lambda: True, Adviser(engine.app, engine.learners)
     )
-    return View(Access(engine.settings), engine.history, overviews, present)
+    return View(Authorizer(engine.settings), engine.history, overviews, present)
 
 
 def refresh(manager: GPUResourceManager) -> int:
@@ -93,7 +93,7 @@ def restore() -> None:
         for state in ("as written", "merged"):
             with contextlib.closing(Store(None)) as store:
                 files, began = len(os.listdir(folder)), time.perf_counter()
-                list(archive.take_in(store, since=0))
+                list(archive.restore(store, since=0))
                 say(f"Restoring {files:,} files, {state}: {time.perf_counter() - began:.1f} s")
                 assert store.query("SELECT count(*) FROM calls") == [(len(calls),)]
                 for _ in range(2):

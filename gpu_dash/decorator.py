@@ -11,10 +11,10 @@ from .compat import spaces_internals
 from .config.options import Duration, Options, Seconds
 from .core.context import GPUContext, enclosing_context, entered
 from .core.records import Priority
-from .core.signature import Function
+from .core.signature import UserFunction
 from .errors import SettingsError
 from .manager import GPUResourceManager, get_gpu_manager
-from .runtime.decorated_function import Task
+from .runtime.decorated_function import DecoratedFunction
 
 R = TypeVar("R")
 
@@ -114,29 +114,31 @@ def zerogpu_decorator(
                 f"zerogpu_decorator takes a function, and its options by keyword, but it was given "
                 f"{target!r}. Say which you mean: duration=…, time_limit=…, memory_mb=… or size=…."
             )
-        wrapper = wrap(Task(Function(target), options, (manager or get_gpu_manager())._engine))
+        wrapper = wrap(
+            DecoratedFunction(UserFunction(target), options, (manager or get_gpu_manager())._engine)
+        )
         spaces_internals.exempt_from_auto_wrap(wrapper)
         return wrapper
 
     return decorate if function is None else decorate(function)
 
 
-def wrap(task: Task) -> Callable[..., Any]:
-    function = task.function
+def wrap(decorated: DecoratedFunction) -> Callable[..., Any]:
+    function = decorated.function
     shapes = (_plain, _stream) if not function.is_async else (_awaited, _async_stream)
-    wrapper = shapes[function.streams](task)
+    wrapper = shapes[function.streams](decorated)
     function.disguise(wrapper)
     return wrapper
 
 
-def _plain(task: Task) -> Callable[..., Any]:
+def _plain(decorated: DecoratedFunction) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if (context := task.inline_context(args, kwargs)) is not None:
+        if (context := decorated.inline_context(args, kwargs)) is not None:
             with _noticing_failure(context), entered(context):
-                return task.function.bind(args, kwargs, context)()
-        call = task.open()
+                return decorated.function.bind(args, kwargs, context)()
+        call = decorated.open()
         try:
-            task.submit(call, args, kwargs)
+            decorated.submit(call, args, kwargs)
             call.receive()
             return call.conclude()
         finally:
@@ -145,10 +147,13 @@ def _plain(task: Task) -> Callable[..., Any]:
     return wrapper
 
 
-def _stream(task: Task) -> Callable[..., Any]:
+def _stream(decorated: DecoratedFunction) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Generator[Any, None, Any]:
-        if (context := task.inline_context(args, kwargs)) is not None:
-            with closing(task.function.bind(args, kwargs, context)()) as items, _noticing_failure(context):
+        if (context := decorated.inline_context(args, kwargs)) is not None:
+            with (
+                closing(decorated.function.bind(args, kwargs, context)()) as items,
+                _noticing_failure(context),
+            ):
                 while True:
                     with entered(context):
                         try:
@@ -156,9 +161,9 @@ def _stream(task: Task) -> Callable[..., Any]:
                         except StopIteration as end:
                             return end.value
                     yield value
-        call = task.open()
+        call = decorated.open()
         try:
-            task.submit(call, args, kwargs)
+            decorated.submit(call, args, kwargs)
             while (item := call.receive()) is not None:
                 yield item.value
                 call.resume.put(None)
@@ -169,14 +174,14 @@ def _stream(task: Task) -> Callable[..., Any]:
     return wrapper
 
 
-def _awaited(task: Task) -> Callable[..., Any]:
+def _awaited(decorated: DecoratedFunction) -> Callable[..., Any]:
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if (context := task.inline_context(args, kwargs)) is not None:
+        if (context := decorated.inline_context(args, kwargs)) is not None:
             with _noticing_failure(context), entered(context):
-                return await task.function.bind(args, kwargs, context)()
-        call = task.open()
+                return await decorated.function.bind(args, kwargs, context)()
+        call = decorated.open()
         try:
-            task.submit(call, args, kwargs)
+            decorated.submit(call, args, kwargs)
             await call.await_item()
             return call.conclude(linger=False)
         finally:
@@ -185,10 +190,10 @@ def _awaited(task: Task) -> Callable[..., Any]:
     return wrapper
 
 
-def _async_stream(task: Task) -> Callable[..., Any]:
+def _async_stream(decorated: DecoratedFunction) -> Callable[..., Any]:
     async def wrapper(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        if (context := task.inline_context(args, kwargs)) is not None:
-            async with aclosing(task.function.bind(args, kwargs, context)()) as items:
+        if (context := decorated.inline_context(args, kwargs)) is not None:
+            async with aclosing(decorated.function.bind(args, kwargs, context)()) as items:
                 with _noticing_failure(context):
                     while True:
                         with entered(context):
@@ -197,9 +202,9 @@ def _async_stream(task: Task) -> Callable[..., Any]:
                             except StopAsyncIteration:
                                 return
                         yield value
-        call = task.open()
+        call = decorated.open()
         try:
-            task.submit(call, args, kwargs)
+            decorated.submit(call, args, kwargs)
             while (item := await call.await_item()) is not None:
                 yield item.value
                 call.resume.put(None)

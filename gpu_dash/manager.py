@@ -119,12 +119,12 @@ class GPUResourceManager:
             "is_zerogpu": environment.is_zerogpu(),
             "active_contexts": len(active),
             "waiting": len(calls) - len(active),
-            "total_memory_used_mb": sum(call.terms.memory_mb or 0 for call in active),
+            "total_memory_used_mb": sum(call.spec.memory_mb or 0 for call in active),
             "total_requests": engine.total_requests,
             "max_concurrent": engine.max_concurrent,
-            "active_priorities": [call.terms.priority for call in active],
+            "active_priorities": [call.spec.priority for call in active],
             "oldest_context_age_s": max((now - call.made_at for call in active), default=None),
-            "calls": [{"id": call.id, "function": call.terms.name, "state": call.state} for call in calls],
+            "calls": [{"id": call.id, "function": call.spec.name, "state": call.state} for call in calls],
             "dropped_records": engine.history.dropped,
         }
 

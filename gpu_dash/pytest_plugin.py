@@ -27,14 +27,14 @@ from .devices import cuda
 from .errors import GPUDashError, SettingsError
 from .scheduling import capacity
 from .scheduling.claims import Claim
-from .scheduling.gpu_picker import POLL_S, Cards
+from .scheduling.gpu_picker import POLL_S, GPUPicker
 
 _CONTEXT_MB = 512
 """About what each worker's CUDA context takes."""
 _COUNT_FILE = "_GPU_DASH_COUNT_FILE"
 
 _DEVICE = pytest.StashKey[str]()
-_CLAIM = pytest.StashKey[tuple[Cards, Claim]]()
+_CLAIM = pytest.StashKey[tuple[GPUPicker, Claim]]()
 _SETTINGS = pytest.StashKey[Settings]()
 _LEFT_OUT = pytest.StashKey[int]()
 
@@ -103,9 +103,9 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         items[:] = [item for item in items if item not in large]
 
 
-def _cards_for(test: _Test, settings: Settings) -> Cards:
+def _cards_for(test: _Test, settings: Settings) -> GPUPicker:
     # Workers keep their contexts between tests, which must not bar a test that needs most of a card.
-    return Cards(settings, None if test.any_card else [str(settings.device_id or 0)], trusting=True)
+    return GPUPicker(settings, None if test.any_card else [str(settings.device_id or 0)], trusting=True)
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:

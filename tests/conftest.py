@@ -44,7 +44,7 @@ def pytest_collection_modifyitems(config, items):
         marks = {mark.name for mark in item.iter_markers()}
         if not environment.is_emulated():
             return "zerogpu" not in marks
-        if "pretend_gpu" in marks and not environment.has_pretend_gpu():
+        if "fake_gpu" in marks and not environment.has_fake_gpu():
             return False
         return bool(marks & {"zerogpu", "everywhere"})
 
@@ -74,7 +74,7 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(scope="session", autouse=True)
 def platforms_duration_factor():
     """The tests expect the factor of ZeroGPU's newest card. On a local card, the client would use 1."""
-    if environment.is_emulated() and not environment.has_pretend_gpu():
+    if environment.is_emulated() and not environment.has_fake_gpu():
         from spaces.zero.config import get_config
 
         get_config()["duration_factor"] = 1.5

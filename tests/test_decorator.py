@@ -97,7 +97,7 @@ def test_a_positional_option_is_refused(positional):
 
 def limits(gpu_context):
     if environment.is_emulated():  # There the reservation may end first.
-        return gpu_context._terms.time_limit, gpu_context.memory_allocated
+        return gpu_context._spec.time_limit, gpu_context.memory_allocated
     return round(gpu_context.remaining_time + gpu_context.elapsed_time), gpu_context.memory_allocated
 
 

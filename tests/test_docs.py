@@ -77,7 +77,7 @@ def test_it_lists_every_metric(machine, tmp_path):
     zerogpu_decorator(len, manager=manager)("")
     manager._engine.history.save()
     served = re.findall(
-        r"^# TYPE gpu_dash_(\w+)", prometheus.of(manager._engine).text().decode(), re.MULTILINE
+        r"^# TYPE gpu_dash_(\w+)", prometheus.metrics_for(manager._engine).text().decode(), re.MULTILINE
     )
     assert first_cells(section("Metrics")) == {name for name in served if not name.endswith("_created")}
 
@@ -126,7 +126,7 @@ def test_a_python_sample_runs_and_so_does_each_function_that_it_decorates(code, 
     names |= {name: getattr(gpu_dash, name) for name in gpu_dash.__all__}
     exec(code, names)
 
-    for name in manager._engine.roster.terms:
+    for name in manager._engine.registry.specs:
         parameters = inspect.signature(names[name]).parameters
         names[name](*("a cat" if given in ("prompt", "text") else torch.ones(1) for given in parameters))
     assert [record.outcome for record in manager.recent_calls()] == ["ok"] * code.count("@zerogpu_decorator")

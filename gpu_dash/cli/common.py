@@ -63,7 +63,7 @@ def history(arguments: argparse.Namespace) -> Iterator[tuple[Settings, snapshot.
     given = {"home": arguments.home, "archive_dir": arguments.archive}
     settings = Settings(**{name: value for name, value in given.items() if value})
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that the copy is deleted.
-    with snapshot.taken(*paths.of(settings, arguments.emulated)) as taken:
+    with snapshot.taken(*paths.store_and_archive(settings, arguments.emulated)) as taken:
         for problem in taken.problems:
             say(problem)
         yield settings, taken

@@ -93,7 +93,7 @@ def _usable_cards(parser: argparse.ArgumentParser) -> tuple[str, ...]:
         )
     if (torch := machine.ask_torch()) is None:
         parser.error("--device cuda needs a CUDA build of torch, and torch is not installed.")
-    for finding in machine.of_torch(torch, nvml.driver(), cards):
+    for finding in machine.check_torch(torch, nvml.driver(), cards):
         if finding.level == "problem":
             parser.error(f"--device cuda cannot run: {finding.text} {finding.cure}")
     return tuple(str(card.uuid) for card in cards)

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from ..config.settings import DEFAULT_SLOTS, Settings
 from ..errors import GPUDashError
-from ..jobs.scheduler import Runner
-from ..scheduling.gpu_picker import POLL_S, Cards
+from ..jobs.scheduler import JobScheduler
+from ..scheduling.gpu_picker import POLL_S, GPUPicker
 from . import common as shared
 from .common import say
 
@@ -42,7 +42,7 @@ def _jobs(arguments: argparse.Namespace) -> int:
     if not folder.is_dir():
         raise GPUDashError(f"There is no folder {folder}.")
     only = None if arguments.gpus is None else [name.strip() for name in arguments.gpus.split(",")]
-    cards = Cards(settings, only, settings.max_concurrent or DEFAULT_SLOTS)
+    cards = GPUPicker(settings, only, settings.max_concurrent or DEFAULT_SLOTS)
     try:
         with contextlib.ExitStack() as stack:
             try:
@@ -50,14 +50,14 @@ def _jobs(arguments: argparse.Namespace) -> int:
             except filelock.Timeout:
                 raise GPUDashError(f"Another `gpu-dash jobs` is already running {folder}.") from None
             say(f"Running the scripts of {folder} on {', '.join(cards.readings)}.")
-            return _loop(Runner(folder, cards, settings, arguments.hold, say), arguments.once)
+            return _loop(JobScheduler(folder, cards, settings, arguments.hold, say), arguments.once)
     except OSError as error:
         raise GPUDashError(
             f"{error}. Jobs that are running go on, and the next runner takes them over."
         ) from None
 
 
-def _loop(runner: Runner, once: bool) -> int:
+def _loop(runner: JobScheduler, once: bool) -> int:
     stops: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, _: stops.append(number))

@@ -14,7 +14,7 @@ import time
 
 from ..config.settings import Settings
 from ..errors import GPUDashError, ResourcesUnavailable
-from ..scheduling.gpu_picker import POLL_S, Cards, environment_for
+from ..scheduling.gpu_picker import POLL_S, GPUPicker, environment_for
 from . import common as shared
 from .common import say
 
@@ -56,7 +56,7 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
 
 
 def _wait_for_card(settings: Settings, memory_mb: float, wait_s: float) -> str:
-    cards, give_up_at, has_said = Cards(settings), time.monotonic() + wait_s, False
+    cards, give_up_at, has_said = GPUPicker(settings), time.monotonic() + wait_s, False
     if problem := cards.too_large(memory_mb):
         raise ResourcesUnavailable(problem)
     while (claimed := cards.try_to_claim("run", memory_mb, settings.claim_freeze_s)) is None:

@@ -50,7 +50,7 @@ def in_worker() -> bool:
     return private_name("spaces.zero.wrappers", "forked", "calls nested in spaces.GPU") is True
 
 
-def hollow_tensors() -> Any:
+def cuda_placeholders() -> Any:
     """A mapping from each tensor on `cuda` to its real values, or to `None` once those are packed."""
     if "torch" not in sys.modules:
         return {}
@@ -209,7 +209,7 @@ def _hook_api() -> None:
 def exempt_from_auto_wrap(function: Callable[..., Any]) -> None:
     """With SPACES_GRADIO_AUTO_WRAP, Gradio passes every handler to `spaces.GPU`, ours too."""
     if environment.is_zerogpu() and private_name("spaces.gradio", "gradio_auto_wrap_enabled", "auto-wrap"):
-        _warn_of_auto_wrap()
+        _warn_about_auto_wrap()
         cache = private_name("spaces.zero.decorator", "decorated_cache", "keeping clear of auto-wrap")
         if cache is not None:
             with optional("keeping clear of auto-wrap"):
@@ -217,7 +217,7 @@ def exempt_from_auto_wrap(function: Callable[..., Any]) -> None:
 
 
 @functools.cache
-def _warn_of_auto_wrap() -> None:
+def _warn_about_auto_wrap() -> None:
     logging.getLogger("gpu_dash").warning(
         "SPACES_GRADIO_AUTO_WRAP gives every plain handler a GPU. Decorated functions that such a handler "
         "calls run inside its worker, with no limits and no record. Remove the variable to change that."

@@ -133,7 +133,7 @@ class Options:
 
     def under(self, settings: Settings, name: str) -> Options:
         """With what the settings say of this function."""
-        changes: dict[str, Any] = dict(per_function.of(settings.functions, name))
+        changes: dict[str, Any] = dict(per_function.overrides_for(settings.functions, name))
         if "duration" in changes:
             changes["duration"] = _duration_option(changes["duration"])
         return replace(self, **changes) if changes else self

@@ -67,6 +67,6 @@ def _leaves(table: Mapping[object, object], path: tuple[str, ...]) -> Iterator[t
             yield ".".join(path), str(key), value
 
 
-def of(overrides: Overrides, name: str) -> dict[str, object]:
+def overrides_for(overrides: Overrides, name: str) -> dict[str, object]:
     alike = (limits for written, limits in overrides.items() if written.lower() == name.lower())
     return overrides.get(name) or next(alike, {})

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from . import environment, failures
-from .call_state import Conditions, Status, Terms
+from .call_state import CallSpec, Conditions, Status
 from .failures import Failure
 from .mailbox import Mailbox
 from .records import CallRecord, Outcome, Source
@@ -44,7 +44,7 @@ _ROUSE = Item(None)
 _NO_CONDITIONS = Conditions()
 
 
-class Ending(NamedTuple):
+class CallResult(NamedTuple):
     failure: Failure | None = None
     value: Any = None
     error: BaseException | None = None
@@ -58,9 +58,11 @@ class Call:
     since the garbage collector can close a stream on any thread, at any point.
     """
 
-    def __init__(self, terms: Terms, source: Source, keep: Callable[[CallRecord, Terms, Any], None]) -> None:
+    def __init__(
+        self, spec: CallSpec, source: Source, keep: Callable[[CallRecord, CallSpec, Any], None]
+    ) -> None:
         self.id = f"{next(_ids):016x}"
-        self.terms = terms
+        self.spec = spec
         self.source = source
         self.started_at = time.time()
         self.made_at = time.monotonic()
@@ -84,7 +86,7 @@ class Call:
         self.resume: Mailbox[None] = Mailbox()
         """Lets a stream that is parked at a `yield` take its next step, or notice that it is stopped."""
         self._inbox: Mailbox[Item | None] = Mailbox()
-        self._ending = Ending()
+        self._result = CallResult()
         self._first_output_at: float | None = None
         self.granted_at: float | None = None
         self._unsettled = threading.Lock()
@@ -125,40 +127,40 @@ class Call:
         """The end is near. A thread takes about as long to wake as the book-keeping that is left."""
         self._inbox.put(_ROUSE)
 
-    def settle(self, ending: Ending) -> bool:
+    def settle(self, result: CallResult) -> bool:
         """Make the call's one record and wake its caller. The first ending wins."""
         if not self._unsettled.acquire(blocking=False):
             return False
-        self.record = self._record(ending.failure)
+        self.record = self._record(result.failure)
         self.instead = self.place = None
-        if ending.failure is not None and not self.status.stopping:
+        if result.failure is not None and not self.status.stopping:
             self.status.cancelled_at = time.monotonic()
         try:
-            self._keep(self.record, self.terms, self._more(self.record))
+            self._keep(self.record, self.spec, self._more(self.record))
             if self.on_record is not None:
                 self.on_record(self.record)
         except Exception:
-            log.exception("A call of %s could not be recorded in full.", self.terms.name)
-        self._ending = ending
+            log.exception("A call of %s could not be recorded in full.", self.spec.name)
+        self._result = result
         self._inbox.put(None)
         self.resume.put(None)
         return True
 
     def fail(self, failure: Failure) -> bool:
-        return self.settle(Ending(failure))
+        return self.settle(CallResult(failure))
 
-    def refuse(self, ending: Ending) -> None:
+    def refuse(self, result: CallResult) -> None:
         """There is no room or no GPU: fall back once if the call can, or else end it."""
         instead, self.instead = self.instead, None
-        if instead is None or ending.failure is None or self.settled:
+        if instead is None or result.failure is None or self.settled:
             self.released = True
-            self.settle(ending)
+            self.settle(result)
         else:
-            self.fallback_reason = ending.failure.outcome
+            self.fallback_reason = result.failure.outcome
             instead()
 
     def cancel(self, why: str) -> bool:
-        return not self.settled and self.fail(failures.cancelled(self.terms.name, why))
+        return not self.settled and self.fail(failures.cancelled(self.spec.name, why))
 
     def stop_at_once(self, failure: Failure) -> bool:
         """Stop it as if its time to clean up had already run out."""
@@ -202,7 +204,7 @@ class Call:
 
     def conclude(self, linger: bool = True) -> Any:
         """Return or raise what the caller is due."""
-        (failure, value, error), self._ending = self._ending, Ending()
+        (failure, value, error), self._result = self._result, CallResult()
         if failure is not None and failure.toast is not None:
             self.wait_for_release(time.monotonic() + (self._linger_s() if linger else 0))
             error = failure.as_error()
@@ -225,7 +227,7 @@ class Call:
         return *self.conditions, status.loaded_mb, total_mb, status.kept_mb, overhead_s
 
     def _record(self, failure: Failure | None) -> CallRecord:
-        now, status, terms = time.monotonic(), self.status, self.terms
+        now, status, spec = time.monotonic(), self.status, self.spec
         started, forked = status.started_at, status.forked_at
         startup_s = None
         if self.in_worker and started is not None:
@@ -234,10 +236,10 @@ class Call:
         record = object.__new__(CallRecord)  # A frozen class's own constructor is several times as slow.
         vars(record).update(
             id=self.id,
-            function=terms.name,
+            function=spec.name,
             outcome="ok" if failure is None else failure.outcome,
-            priority=terms.priority,
-            device=terms.device if self.admitted else None,
+            priority=spec.priority,
+            device=spec.device if self.admitted else None,
             size=self.size,
             started_at=self.started_at,
             wait_s=max(0.0, (forked or started or now) - self.made_at),

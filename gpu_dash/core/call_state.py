@@ -19,7 +19,7 @@ class Tuning(NamedTuple):
     cuda_graphs: bool = False
 
 
-class Terms(NamedTuple):
+class CallSpec(NamedTuple):
     """What a call was granted."""
 
     name: str
@@ -49,7 +49,7 @@ class Conditions(NamedTuple):
     predicted_s: float | None = None
 
 
-class Plan(NamedTuple):
+class ReservationPlan(NamedTuple):
     """What is known of a function's reservations before any call."""
 
     conditions: Conditions

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
-from .call_state import Status, Terms
+from .call_state import CallSpec, Status
 from .records import Priority
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -26,8 +26,8 @@ class GPUContext:
         return model(tokenize(text).to(gpu_context.device))
     """
 
-    def __init__(self, terms: Terms, status: Status) -> None:
-        self._terms = terms
+    def __init__(self, spec: CallSpec, status: Status) -> None:
+        self._spec = spec
         self._status = status
         self._start_time = time.time()
         self._marked_failed: str | None = None
@@ -35,7 +35,7 @@ class GPUContext:
     @property
     def device(self) -> str:
         """The device in torch's spelling: `"cuda:0"` or `"cpu"`."""
-        return self._terms.device
+        return self._spec.device
 
     @property
     def device_id(self) -> int | None:
@@ -48,12 +48,12 @@ class GPUContext:
 
     @property
     def priority(self) -> Priority:
-        return self._terms.priority
+        return self._spec.priority
 
     @property
     def memory_allocated(self) -> float:
         """The MB reserved for the call; 0 if it has no memory limit."""
-        return self._terms.memory_mb or 0
+        return self._spec.memory_mb or 0
 
     @property
     def start_time(self) -> float:
@@ -68,7 +68,7 @@ class GPUContext:
     @property
     def remaining_time(self) -> float:
         """Seconds until the time limit or, if sooner, the end of ZeroGPU's reservation; else `math.inf`."""
-        return max(0.0, self._status.allowed_s(self._terms.time_limit) - self.elapsed_time)
+        return max(0.0, self._status.allowed_s(self._spec.time_limit) - self.elapsed_time)
 
     @property
     def cancelled(self) -> bool:
@@ -81,7 +81,7 @@ class GPUContext:
 
     def batch_size(self, base: float) -> int:
         """`base` times the setting `batch_size_factor`, rounded, and at least 1."""
-        tuning = self._terms.tuning
+        tuning = self._spec.tuning
         return max(1, math.floor(base * (tuning.batch_size_factor if tuning else 1) + 0.5))
 
     def graphed(self, function: F) -> F:
@@ -90,14 +90,14 @@ class GPUContext:
         with torch.inference_mode():
             logits = gpu_context.graphed(model)(batch)
         """
-        if not (self._terms.tuning and self._terms.tuning.cuda_graphs and self.is_gpu):
+        if not (self._spec.tuning and self._spec.tuning.cuda_graphs and self.is_gpu):
             return function
         from . import cuda_graphs
 
         return cast(F, cuda_graphs.replaying(function, self.device))
 
     def __repr__(self) -> str:
-        return f"<GPUContext of {self._terms.name} on {self.device}>"
+        return f"<GPUContext of {self._spec.name} on {self.device}>"
 
 
 def current_context() -> GPUContext | None:

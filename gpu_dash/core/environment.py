@@ -20,7 +20,7 @@ def is_emulated() -> bool:
     return is_zerogpu() and EMULATOR_VARIABLE in os.environ
 
 
-def has_pretend_gpu() -> bool:
+def has_fake_gpu() -> bool:
     """Whether the emulator's CPU stands in for the GPU. With `--device cuda`, the card is real."""
     return is_emulated() and REAL_CARD_VARIABLE not in os.environ
 

@@ -19,7 +19,7 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 
-class Function:
+class UserFunction:
     def __init__(self, target: Callable[..., Any]) -> None:
         self.target = target
         inner = _behind_partials(target)
@@ -59,7 +59,7 @@ class Function:
         names += [f"number {position + 1}" for position in range(len(names), len(args))]
         return dict(zip(names, args, strict=False)) | kwargs
 
-    def could_share_arguments(self, other: Function) -> bool:
+    def could_share_arguments(self, other: UserFunction) -> bool:
         """False only if their numbers of parameters rule it out."""
         (least, most), (others_least, others_most) = self._counts(), other._counts()
         return least <= others_most and others_least <= most

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ..history import export
 from ..insights import summaries
 from . import auth, markup
-from .auth import Access, Role
+from .auth import Authorizer, Role
 from .cache import RANGES, Overview, Overviews, Past, with_text
 
 _LIVE_FRESH_S = 0.95
@@ -29,7 +29,7 @@ class Present(NamedTuple):
 
 
 class View:
-    def __init__(self, access: Access, past: Past, overviews: Overviews, present: Present) -> None:
+    def __init__(self, access: Authorizer, past: Past, overviews: Overviews, present: Present) -> None:
         self._access, self._past, self._overviews, self._present = access, past, overviews, present
         self._live: dict[bool, tuple[float, dict[str, str]]] = {}
         self._drawing_live: set[bool] = set()

@@ -27,7 +27,7 @@ class Role(enum.Enum):
     MAINTAINER = "maintainer"
 
 
-class Access:
+class Authorizer:
     def __init__(self, settings: Settings, public: bool = False) -> None:
         self._public = public
         # A Space's log can be public, so no token is made there: nobody could be told it safely.

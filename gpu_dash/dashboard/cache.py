@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from ..core.call_state import Terms
+from ..core.call_state import CallSpec
 from ..core.records import CallRecord
 from ..history import Store, StoredCall
 from ..insights import summaries
@@ -63,7 +63,7 @@ class Overview(NamedTuple):
 
 class Overviews:
     def __init__(
-        self, past: Past, declared: dict[str, Terms], has_gpu: Callable[[], bool], adviser: advice.Adviser
+        self, past: Past, declared: dict[str, CallSpec], has_gpu: Callable[[], bool], adviser: advice.Adviser
     ) -> None:
         self._adviser = adviser
         self.names: list[str] = []
@@ -110,7 +110,7 @@ class Overviews:
         latest = summaries.last_of(store, failures.listed(groups))
         latest = {key: with_text(call, texts) for key, call in latest.items()}
         recent = [with_text(call, texts) for call in self._recent(store, function, window.since)]
-        declared = {name: terms for name, terms in self._declared.copy().items() if function in (None, name)}
+        declared = {name: spec for name, spec in self._declared.copy().items() if function in (None, name)}
         self.names = sorted(store.function_names() | self._declared.copy().keys())[:500]
         self.last_success_at = summaries.last_success_at(store)
         shared = markup.panels(
@@ -145,7 +145,9 @@ class Overviews:
     def _recent(self, store: Store, function: str | None, since: float) -> list[StoredCall]:
         """Memory has the calls that a failing disk has not taken."""
         in_memory = (r for r in self._past.recent(_TIMELINE_CALLS) if function in (None, r.function))
-        calls = {record.id: StoredCall.of(record) for record in in_memory if record.started_at >= since}
+        calls = {
+            record.id: StoredCall.from_record(record) for record in in_memory if record.started_at >= since
+        }
         calls |= {call.id: call for call in store.latest_calls(_TIMELINE_CALLS, function, since)}
         return sorted(calls.values(), key=lambda call: -call.started_at)[:_TIMELINE_CALLS]
 

@@ -31,16 +31,16 @@ _OF_DEVICES = (
     ("power_watts", "The GPU's power draw.", "watts", 1),
 )
 
-_made: weakref.WeakKeyDictionary[Engine, Exposition] = weakref.WeakKeyDictionary()
+_made: weakref.WeakKeyDictionary[Engine, Metrics] = weakref.WeakKeyDictionary()
 
 
-def of(engine: Engine) -> Exposition:
+def metrics_for(engine: Engine) -> Metrics:
     if engine not in _made:
-        _made[engine] = Exposition(engine)
+        _made[engine] = Metrics(engine)
     return _made[engine]
 
 
-class Exposition:
+class Metrics:
     """It has a registry of its own, so an app's own metrics are neither shown nor disturbed."""
 
     def __init__(self, engine: Engine) -> None:
@@ -65,7 +65,7 @@ class Exposition:
 
     def text(self) -> bytes:
         self._engine.history.tell()
-        for name in self._engine.roster.terms.copy():
+        for name in self._engine.registry.specs.copy():
             self._label(name)
         return generate_latest(self)
 

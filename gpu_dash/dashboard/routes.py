@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..manager import GPUResourceManager, get_gpu_manager
-from .auth import Access, Role
+from .auth import Authorizer, Role
 
 _PREFIX = "/gradio_api/gpu-dash"
 """With server-side rendering, only paths under /gradio_api reach Python."""
@@ -28,7 +28,7 @@ def routes(*, manager: GPUResourceManager | None = None) -> list[Any]:
     from . import prometheus
 
     engine = (manager or get_gpu_manager())._engine
-    access, exposition = Access(engine.settings), prometheus.of(engine)
+    access, exposition = Authorizer(engine.settings), prometheus.metrics_for(engine)
 
     async def serve_metrics(request: Any) -> Response:
         if access.role(None, request) is not Role.MAINTAINER:

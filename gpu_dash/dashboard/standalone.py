@@ -14,7 +14,7 @@ from ..history.snapshot import Snapshot
 from ..insights.advice import App
 from . import markup, tab
 from .api import Present, View
-from .auth import Access
+from .auth import Authorizer
 from .cache import RANGES, Overviews
 from .panels import live
 from .panels.advice import Adviser
@@ -41,7 +41,7 @@ class _Stored:
 def serve(snapshot: Snapshot, settings: Settings, host: str, port: int | None) -> None:
     import gradio as gr
 
-    past, access, now = _Stored(snapshot.store), Access(settings), time.time()
+    past, access, now = _Stored(snapshot.store), Authorizer(settings), time.time()
     last_at = next((call.started_at for call in snapshot.store.latest_calls(1)), None)
     last = "It has no calls." if last_at is None else f"The last call was {markup.ago(last_at)}."
     panels = {

@@ -14,7 +14,7 @@ from ..compat import gradio_internals, spaces_internals
 from ..errors import GPUDashError
 from ..manager import GPUResourceManager, get_gpu_manager
 from . import auth
-from .auth import Access
+from .auth import Authorizer
 
 if TYPE_CHECKING:
     from .api import View
@@ -53,9 +53,9 @@ def stats_tab(
         raise TypeError(f"public must be True or False, not {public!r}.")
     manager = manager or get_gpu_manager()
     engine = manager._engine
-    access = Access(engine.settings, public)
+    access = Authorizer(engine.settings, public)
     overviews = Overviews(
-        engine.history, engine.roster.terms, lambda: bool(engine.gpus), Adviser(engine.app, engine.learners)
+        engine.history, engine.registry.specs, lambda: bool(engine.gpus), Adviser(engine.app, engine.learners)
     )
     present = Present(
         lambda maintainer: live.panels(engine, maintainer, overviews.last_success_at),
@@ -75,7 +75,7 @@ def stats_tab(
     return tab
 
 
-def print_link(label: str, url: str | None, access: Access) -> None:
+def print_link(label: str, url: str | None, access: Authorizer) -> None:
     if access.made_token is not None:
         link = f"{url or '<the address of the app>'}#gpu-dash-token={quote(access.made_token)}"
         print(f"* {label}, as a maintainer: {link}", flush=True)

@@ -71,7 +71,7 @@ def _visible(wanted: str | None) -> list[_Found]:
     cards = [_identify(_ask("nvmlDeviceGetHandleByIndex", index)) for index in range(count)]
     is_by_index = wanted is None or any(entry.strip().isdecimal() for entry in wanted.split(","))
     if is_by_index and len({card.name for card in cards}) > 1:
-        uuids = of_cuda()
+        uuids = cuda_device_order()
         cards.sort(key=lambda card: uuids.index(card.uuid) if card.uuid in uuids else len(uuids))
     if wanted is None:
         return cards
@@ -138,7 +138,7 @@ if not (cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))):
 _WAIT_S = 20
 
 
-def of_cuda() -> list[str]:
+def cuda_device_order() -> list[str]:
     """The UUIDs of all cards, visible or not. Empty if the order is NVML's, or cannot be learnt."""
     if os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
         return []

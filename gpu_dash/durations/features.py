@@ -24,7 +24,7 @@ _ITEMS_READ = 32
 _DEPTH = 4
 
 
-def of(arguments: Mapping[str, Any]) -> Figures:
+def extract(arguments: Mapping[str, Any]) -> Figures:
     """What is left out, such as `None`, counts as 0."""
     figures: Figures = {}
     for name, value in arguments.items():
@@ -35,7 +35,7 @@ def of(arguments: Mapping[str, Any]) -> Figures:
             figures[f"seconds({name})"] = seconds
         elif isinstance(value, list | tuple | dict | set | frozenset):
             figures[f"len({name})"] = len(value)
-            figures |= of({f"{name}[{place}]": number for place, number in _numbers_in(value)})
+            figures |= extract({f"{name}[{place}]": number for place, number in _numbers_in(value)})
             if size := _size(value, _ITEMS_READ, _DEPTH):
                 figures[f"size({name})"] = size
         elif (measured := _measure(value)) is not None:

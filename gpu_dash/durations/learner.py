@@ -121,13 +121,13 @@ _REST_PER_FIT = 20
 log = logging.getLogger("gpu_dash")
 
 
-class Learning:
+class LearnerRegistry:
     def __init__(self) -> None:
         self._learners: OrderedDict[tuple[str, str], Learner] = OrderedDict()
         self._restored: object = None
         self._fit_at = 0.0
 
-    def of(self, function: str, setup: str) -> Learner:
+    def learner_for(self, function: str, setup: str) -> Learner:
         if (learner := self._learners.get((function, setup))) is None:
             learner = self._learners.setdefault((function, setup), Learner())
             if len(self._learners) > _MOST_LEARNERS:
@@ -138,7 +138,7 @@ class Learning:
         """For the history thread. `store` gives one that has every call so far."""
         if not self._learners or time.monotonic() < self._fit_at:
             return
-        began, restored = time.thread_time(), (id(current := store()), current.taken_in)
+        began, restored = time.thread_time(), (id(current := store()), current.restored_calls)
         is_news, self._restored = restored != self._restored, restored
         for (function, setup), learner in self._learners.copy().items():
             if learner.is_due or is_news:

@@ -6,15 +6,15 @@ import os
 import runpy
 import sys
 
-from ..core.environment import EMULATOR_VARIABLE, has_pretend_gpu
+from ..core.environment import EMULATOR_VARIABLE, has_fake_gpu
 from . import offload, patches
 
 
 def main(arguments: list[str]) -> None:
     # Only now: on ZeroGPU, importing this package imports `spaces`, which must wait for the stand-ins.
     os.environ["SPACES_ZERO_GPU"] = "true"
-    if has_pretend_gpu():
-        patches.pretend_gpu(cold_start_s=float(os.environ[EMULATOR_VARIABLE]))
+    if has_fake_gpu():
+        patches.fake_gpu(cold_start_s=float(os.environ[EMULATOR_VARIABLE]))
     else:
         offload.check_client()  # It imports `spaces`, which cannot hook `launch` if Gradio imports it first.
     patches.add_visitor_token()

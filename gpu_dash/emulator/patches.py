@@ -18,7 +18,7 @@ from typing import Any
 _VISITOR_TOKEN = b"emulated." + base64.urlsafe_b64encode(b'{"visitor": "local"}').rstrip(b"=") + b".unsigned"
 
 
-def pretend_gpu(cold_start_s: float) -> None:
+def fake_gpu(cold_start_s: float) -> None:
     """Import the client, and replace the parts of it that need a card."""
     config = _load_card_config()
     has_torch = importlib.util.find_spec("torch") is not None

@@ -13,11 +13,11 @@ import weakref
 _FORK_WAIT_S = 0.5
 """A thread that has been in SQLite for longer is waiting for a disk, and holds none of its mutexes."""
 
-_gates: weakref.WeakValueDictionary[int, Gate] = weakref.WeakValueDictionary()
+_gates: weakref.WeakValueDictionary[int, ForkLock] = weakref.WeakValueDictionary()
 _forking = threading.local()
 
 
-class Gate:
+class ForkLock:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.entered_at: list[float] = []

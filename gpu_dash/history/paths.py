@@ -9,7 +9,7 @@ from ..config.settings import Settings
 from ..core import environment
 
 
-def of(settings: Settings, emulated: bool) -> tuple[Path, Path | None]:
+def store_and_archive(settings: Settings, emulated: bool) -> tuple[Path, Path | None]:
     """The local store's file, and the archive's folder if there is one."""
     if emulated:
         return (

@@ -12,11 +12,11 @@ from collections.abc import Callable
 
 from ..config.settings import Settings
 from ..core import environment
-from ..core.call_state import Terms
+from ..core.call_state import CallSpec
 from ..core.records import BLAMELESS, CallRecord
 from . import paths
 from .archive.sync import Archiver
-from .recovery import Local
+from .recovery import LocalStore
 from .rows import Batch, Sample, StoredCall, levels_of
 from .store import Store
 
@@ -29,7 +29,7 @@ _BUFFER = 20_000
 _PROBE = 100
 _MOST_BYTES_IN_MEMORY = 32 * 2**20
 
-_Ended = tuple[CallRecord, Terms, tuple[object, ...]]
+_Ended = tuple[CallRecord, CallSpec, tuple[object, ...]]
 
 log = logging.getLogger("gpu_dash")
 
@@ -53,8 +53,8 @@ class History:
         self.writing_since: float | None = None
         self.disk_mb: tuple[float, float] | None = None
         """Used and total, of the disk that holds the home folder."""
-        path, folder = paths.of(settings, environment.is_emulated())
-        self.local = Local(path)
+        path, folder = paths.store_and_archive(settings, environment.is_emulated())
+        self.local = LocalStore(path)
         self.archiver = None if folder is None else Archiver(folder, settings, self.local, self._unstored)
         self._settings = settings
         self._sample, self._after_write = sample, after_write
@@ -81,7 +81,7 @@ class History:
                 self.archiver.start()
         return first
 
-    def add(self, record: CallRecord, terms: Terms, more: tuple[object, ...] = ()) -> None:
+    def add(self, record: CallRecord, spec: CallSpec, more: tuple[object, ...] = ()) -> None:
         """Takes no lock, so it is safe anywhere. `more` is a StoredCall's fields after the limits."""
         self._recent.append(record)
         if record.outcome not in BLAMELESS:
@@ -91,7 +91,7 @@ class History:
         if self._follower is not None:
             self._unheard.append(record)
         if len(self._unwritten) < _BUFFER:
-            self._unwritten.append((record, terms, more))
+            self._unwritten.append((record, spec, more))
         else:
             self.dropped += 1
         self.revision += 1
@@ -178,7 +178,8 @@ class History:
 
     def _as_stored(self, waiting: list[_Ended]) -> list[StoredCall]:
         calls = [
-            StoredCall.of(record, terms.time_limit, terms.memory_mb, *more) for record, terms, more in waiting
+            StoredCall.from_record(record, spec.time_limit, spec.memory_mb, *more)
+            for record, spec, more in waiting
         ]
         if self._settings.store_error_text:
             return calls

@@ -19,7 +19,7 @@ RETRY_S = 10.0
 log = logging.getLogger("gpu_dash")
 
 
-class Local:
+class LocalStore:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.clock = clock_for(path)

@@ -67,7 +67,7 @@ class StoredCall(NamedTuple):
         return Conditions._make(getattr(self, name) for name in Conditions._fields)
 
     @classmethod
-    def of(
+    def from_record(
         cls, record: CallRecord, time_limit: float = math.inf, memory_mb: float | None = None, *more: Any
     ) -> StoredCall:
         return cls(*_record_values(record), None if time_limit == math.inf else time_limit, memory_mb, *more)  # type: ignore[call-arg]

@@ -46,7 +46,7 @@ def taken(path: Path, folder: Path | None) -> Iterator[Snapshot]:
             if folder is not None:
                 archive = Archive(folder)
                 try:
-                    for _ in archive.take_in(store, since=0, may_move=False):
+                    for _ in archive.restore(store, since=0, may_move=False):
                         pass
                 except OSError as error:
                     problems.append(f"The archive in {folder} cannot be read: {error.strerror}.")

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from . import rollups, schema
-from .fork_lock import Gate
+from .fork_lock import ForkLock
 from .rollups import Tally
 from .rows import DAY_S, KEPT_S, Batch, Level, StoredCall
 
@@ -45,9 +45,9 @@ class Store:
     def __init__(self, path: Path | None) -> None:
         self.damage: str | None = None
         """Set once any statement has found the file damaged."""
-        self.taken_in = 0
+        self.restored_calls = 0
         """How many calls have come from the archive."""
-        self._lock = Gate()
+        self._lock = ForkLock()
         with self._lock:
             self._db = schema.connect(path)
 
@@ -172,7 +172,7 @@ class Store:
                 for (known,) in self.table("id", f"calls WHERE id IN {_LISTED}", list=json.dumps([*calls])):
                     del calls[known]
                 self._insert("INSERT INTO calls", [*calls.values()], last=int(archived))
-                self.taken_in += len(calls) * archived
+                self.restored_calls += len(calls) * archived
                 self._add_tallies(rollups.tallies(calls.values(), now))
                 self._add_failures(rollups.failures(calls.values(), now))
             levels = [

@@ -86,7 +86,7 @@ def _failing(judged: Sequence[CallRecord], overdue: list[Call], slots: float) ->
     """A streak lasts until a success, however long that takes: silence is no recovery."""
     if len(streak := _streak(judged)) >= _FAILING_STREAK:
         yield f"The last {len(streak):,} calls failed, {_mostly(streak)}."
-    held = collections.Counter(call.terms.device for call in overdue if call.status.stuck_at is None)
+    held = collections.Counter(call.spec.device for call in overdue if call.status.stuck_at is None)
     if any(count >= slots for count in held.values()):
         yield "Every slot is held by a call that will not end."
 
@@ -106,7 +106,7 @@ def _faults(lately: list[CallRecord]) -> Iterator[str]:
 def _overdue(overdue: list[Call]) -> Iterator[str]:
     if overdue:
         call = max(overdue, key=_stuck_s)
-        yield f"{call.terms.name} was stopped {_stuck_s(call):,.0f} s ago, but has not ended."
+        yield f"{call.spec.name} was stopped {_stuck_s(call):,.0f} s ago, but has not ended."
 
 
 def _ram(ram: Reading) -> Iterator[str]:

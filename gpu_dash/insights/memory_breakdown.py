@@ -9,7 +9,7 @@ from ..core.call import Call
 from ..devices.base import Reading
 
 
-class Shares(NamedTuple):
+class MemoryBreakdown(NamedTuple):
     """In MB. What cannot be known is `None`."""
 
     loaded: float | None
@@ -19,18 +19,18 @@ class Shares(NamedTuple):
     free: float | None
 
 
-def of(reading: Reading, calls: Sequence[Call], on_zerogpu: bool) -> Shares:
-    own = [call for call in calls if call.terms.device == reading.device and call.status.ended_at is None]
+def for_device(reading: Reading, calls: Sequence[Call], on_zerogpu: bool) -> MemoryBreakdown:
+    own = [call for call in calls if call.spec.device == reading.device and call.status.ended_at is None]
     measured = [(call, call.status.used_mb) for call in own if call.status.used_mb is not None]
-    shares = [(call.terms.name, used_mb) for call, used_mb in measured]
+    shares = [(call.spec.name, used_mb) for call, used_mb in measured]
     app_mb = reading.own_mb
     if app_mb is None:
-        return Shares(None, shares, None, None)
+        return MemoryBreakdown(None, shares, None, None)
     if not (on_zerogpu and reading.device != "cpu"):  # Only ZeroGPU's reading has its workers counted in.
         app_mb += sum((call.status.loaded_mb or 0) + used_mb for call, used_mb in measured if call.in_worker)
     loaded = max(0.0, app_mb - sum(used_mb for _, used_mb in shares))
     if reading.used_mb is None or reading.total_mb is None:
-        return Shares(loaded, shares, None, None)
+        return MemoryBreakdown(loaded, shares, None, None)
     used_mb = max(reading.used_mb, app_mb)
     others = None if on_zerogpu and reading.device != "cpu" else used_mb - app_mb
-    return Shares(loaded, shares, others, max(0.0, reading.total_mb - used_mb))
+    return MemoryBreakdown(loaded, shares, others, max(0.0, reading.total_mb - used_mb))

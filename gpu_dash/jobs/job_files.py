@@ -20,7 +20,7 @@ _SPARE_BYTES = 16
 _LONGEST_SUFFIX = 16
 
 
-class Note(NamedTuple):
+class RunningInfo(NamedTuple):
     keeper: Process
     uuid: str
     memory_mb: float | None
@@ -28,7 +28,7 @@ class Note(NamedTuple):
     script: Process | None = None
 
 
-class Shelved:
+class JobFiles:
     """While it runs, the script has a folder to itself: Python would let one job import another."""
 
     def __init__(self, folder: Path, name: str) -> None:
@@ -39,7 +39,7 @@ class Shelved:
         self._note = folder / RUNNING / f".{name}.json"
 
     @classmethod
-    def take(cls, path: Path) -> Shelved:
+    def take(cls, path: Path) -> JobFiles:
         """Move a script to `running/`, under a name that no earlier job has."""
 
         def is_free(name: str) -> bool:
@@ -62,7 +62,7 @@ class Shelved:
         return job
 
     @classmethod
-    def running(cls, folder: Path) -> list[Shelved]:
+    def running(cls, folder: Path) -> list[JobFiles]:
         jobs = [cls(folder, path.name) for path in sorted((folder / RUNNING).glob("*"))]
         return [job for job in jobs if job.shelf() == RUNNING]
 
@@ -71,21 +71,21 @@ class Shelved:
         with contextlib.suppress(OSError), self.log.open("a", encoding="utf-8", errors="replace") as log:
             log.write(f"[gpu-dash {time.strftime('%Y-%m-%d %H:%M:%S')}] {text}\n")
 
-    def write_note(self, note: Note) -> None:
+    def write_note(self, note: RunningInfo) -> None:
         draft = self._note.with_suffix(f".{os.getpid()}")
         draft.write_text(json.dumps(note))
         draft.replace(self._note)
 
-    def note(self) -> Note | None:
+    def note(self) -> RunningInfo | None:
         try:
             keeper, uuid, memory_mb, started_at, script = json.loads(self._note.read_bytes())
-            return Note(_process(*keeper), uuid, memory_mb, started_at, script and _process(*script))
+            return RunningInfo(_process(*keeper), uuid, memory_mb, started_at, script and _process(*script))
         except (OSError, ValueError, TypeError, OverflowError):
             return None
 
     def put_away(self, shelf: str, why: str) -> None:
         self.say(why)
-        make_shelves(self.folder)
+        make_folders(self.folder)
         target = self.folder / shelf
         # The script goes first, as its place is what says how the job ended.
         for path in (self.script, self.log):
@@ -106,7 +106,7 @@ class Shelved:
         return next((shelf for shelf, name in ends if os.path.lexists(self.folder / shelf / name)), None)
 
 
-def make_shelves(folder: Path) -> dict[str, str]:
+def make_folders(folder: Path) -> dict[str, str]:
     """Make `running/`, `done/` and `failed/`. Returns the new name of each file that was in their way."""
     renamed = {}
     for path in (folder / shelf for shelf in SHELVES):

@@ -23,9 +23,9 @@ from ..history import paths
 from ..runners.workers.signalling import signal_group
 from ..scheduling.admission import Request
 from ..scheduling.claims import Claim, Process
-from ..scheduling.gpu_picker import Cards, environment_for
+from ..scheduling.gpu_picker import GPUPicker, environment_for
 from . import scripts, supervisor
-from .job_files import DONE, FAILED, RUNNING, Note, Shelved, make_shelves
+from .job_files import DONE, FAILED, RUNNING, JobFiles, RunningInfo, make_folders
 from .scripts import Header, Inbox
 
 _LEAST_MB = 1024
@@ -45,17 +45,17 @@ _INTERRUPTED = (
 
 @dataclass
 class _Running:
-    job: Shelved
-    note: Note
+    job: JobFiles
+    note: RunningInfo
     request: Request
     process: subprocess.Popen[bytes] | None = None
     """`None` for one that an earlier runner started."""
     claims: Sequence[Claim] = ()
 
 
-class Runner:
+class JobScheduler:
     def __init__(
-        self, folder: Path, cards: Cards, settings: Settings, hold_s: float, say: Callable[[str], None]
+        self, folder: Path, cards: GPUPicker, settings: Settings, hold_s: float, say: Callable[[str], None]
     ) -> None:
         self.inbox = Inbox(folder)
         self.running: list[_Running] = []
@@ -70,12 +70,12 @@ class Runner:
             hold_s,
             say,
         )
-        self._me = Process.of(os.getpid())
+        self._me = Process.from_pid(os.getpid())
 
     def take_over(self) -> None:
         """Go on with what an earlier runner left."""
         self._make_shelves()
-        for job in Shelved.running(self._folder):
+        for job in JobFiles.running(self._folder):
             if (note := job.note()) is None or not note.keeper.alive():
                 self._bury(job)
                 continue
@@ -135,13 +135,13 @@ class Runner:
                     process.terminate()
 
     def _make_shelves(self) -> None:
-        for name, new_name in make_shelves(self._folder).items():
+        for name, new_name in make_folders(self._folder).items():
             self._say(f"{name} is renamed to {new_name}, as the folder {name}/ needs its name.")
 
-    def _take(self, path: Path) -> Shelved | None:
+    def _take(self, path: Path) -> JobFiles | None:
         """Move a script to `running/`. One that cannot be moved stays, and holds up no other."""
         try:
-            return Shelved.take(path)
+            return JobFiles.take(path)
         except FileNotFoundError:
             return None
         except OSError as error:
@@ -185,8 +185,8 @@ class Runner:
         if not self.inbox.is_unchanged(path) or (job := self._take(path)) is None:
             return False
         settings = self._settings
-        store = None if settings.disable else str(paths.of(settings, emulated=False)[0])
-        orders = supervisor.Orders(
+        store = None if settings.disable else str(paths.store_and_archive(settings, emulated=False)[0])
+        orders = supervisor.JobSpec(
             str(self._folder),
             job.name,
             path.name,
@@ -207,14 +207,14 @@ class Runner:
             )
         assert process.stdin is not None
         with process.stdin:  # The keeper does nothing before it has its orders.
-            note = Note(Process.of(process.pid), card.uuid or "", header.memory_mb, time.time())
+            note = RunningInfo(Process.from_pid(process.pid), card.uuid or "", header.memory_mb, time.time())
             job.write_note(note)
             self.running.append(_Running(job, note, request, process, self._claim(card, note)))
             process.stdin.write(json.dumps(orders).encode())
         self._say(f"{job.name} started on {card.device} ({card.name}).")
         return True
 
-    def _claim(self, card: Reading, note: Note) -> list[Claim]:
+    def _claim(self, card: Reading, note: RunningInfo) -> list[Claim]:
         memory_mb, until = (
             note.memory_mb or card.free_mb or 0,
             note.started_at + self._settings.claim_freeze_s,
@@ -232,7 +232,7 @@ class Runner:
         total_mb = self._cards.admission.pools[device].total_mb
         return Claim(f"hold{device[5:]}", card.uuid or "", total_mb, until, self._me, None)
 
-    def _bury(self, job: Shelved) -> None:
+    def _bury(self, job: JobFiles) -> None:
         """Its keeper has ended."""
         if (shelf := job.shelf()) == RUNNING:
             if (note := job.note()) is not None and note.script is not None and note.script.alive():
@@ -246,7 +246,7 @@ class Runner:
                 else f"{job.name} failed. See {FAILED}/{job.log.name}."
             )
 
-    def _fail(self, job: Shelved, why: str) -> None:
+    def _fail(self, job: JobFiles, why: str) -> None:
         job.put_away(FAILED, why)
         self.failed += 1
         self._say(f"{job.name} failed. {why}")

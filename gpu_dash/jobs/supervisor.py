@@ -23,13 +23,13 @@ from ..history.rows import Batch
 from ..runners.workers.signalling import signal_group, wait_for_exit
 from ..scheduling.claims import Process
 from . import scripts
-from .job_files import DONE, FAILED, Shelved
+from .job_files import DONE, FAILED, JobFiles
 
 GRACE_S = 5.0
 _LOOK_EVERY_S = 0.25
 
 
-class Orders(NamedTuple):
+class JobSpec(NamedTuple):
     folder: str
     name: str
     dropped_as: str
@@ -54,8 +54,8 @@ def main() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it were ignored, the kernel would reap the script.
     if not (text := sys.stdin.read()):
         return  # The runner died before it had noted us, and its successor will fail the job.
-    orders = Orders(*json.loads(text))
-    job, began = Shelved(Path(orders.folder), orders.name), time.monotonic()
+    orders = JobSpec(*json.loads(text))
+    job, began = JobFiles(Path(orders.folder), orders.name), time.monotonic()
     job.say(f"Started on {orders.device}, {os.environ['CUDA_VISIBLE_DEVICES']}.")
     try:
         end = _run(job, orders.time_limit or math.inf, stops)
@@ -69,7 +69,7 @@ def main() -> None:
     job.put_away(DONE if end.outcome == "ok" else FAILED, f"{end.why} It ran for {run_s:.1f} s.")
 
 
-def _run(job: Shelved, limit_s: float, stops: list[int]) -> _End:
+def _run(job: JobFiles, limit_s: float, stops: list[int]) -> _End:
     if stops:
         return _End("cancelled", "CallCancelled", "It was stopped by a signal.")
     with job.log.open("ab") as log:
@@ -81,7 +81,7 @@ def _run(job: Shelved, limit_s: float, stops: list[int]) -> _End:
             env=os.environ | {"PYTHONUNBUFFERED": "1"},
             start_new_session=True,
         )
-    deadline, script, peak_mb = time.monotonic() + limit_s, Process.of(process.pid), 0.0
+    deadline, script, peak_mb = time.monotonic() + limit_s, Process.from_pid(process.pid), 0.0
     has_ended = False
     try:
         with contextlib.suppress(OSError):
@@ -107,7 +107,7 @@ def _run(job: Shelved, limit_s: float, stops: list[int]) -> _End:
     return _End("time_limit", "TimeLimitExceeded", why, peak_mb or None)
 
 
-def _command(job: Shelved) -> list[str]:
+def _command(job: JobFiles) -> list[str]:
     """Return the job's command. A shell cannot read Windows line ends, so it gets a copy without them."""
     *interpreter, script = scripts.command_for(job.script) or [str(job.script)]
     if scripts.is_shell(interpreter) and scripts.has_crlf(job.script):
@@ -127,7 +127,7 @@ def _ended(status: int) -> _End:
     )
 
 
-def _record(orders: Orders, end: _End, run_s: float) -> None:
+def _record(orders: JobSpec, end: _End, run_s: float) -> None:
     if orders.store is None:
         return
     record = CallRecord(
@@ -143,4 +143,4 @@ def _record(orders: Orders, end: _End, run_s: float) -> None:
         error_type=end.error_type,
     )
     with contextlib.closing(Store(Path(orders.store))) as store:
-        store.add(Batch([StoredCall.of(record, orders.time_limit or math.inf)]))
+        store.add(Batch([StoredCall.from_record(record, orders.time_limit or math.inf)]))

@@ -63,8 +63,8 @@ class _ContainerGuard:
                 return  # Its memory is on the way back.
         running = [call for call in calls if call.state == "running" and call.status.ended_at is None]
         if running:
-            call = max(running, key=lambda call: (PRIORITIES.index(call.terms.priority), call.made_at))
-            if call.stop_at_once(failures.container_full(call.terms.name, limit / MB, free / MB)):
+            call = max(running, key=lambda call: (PRIORITIES.index(call.spec.priority), call.made_at))
+            if call.stop_at_once(failures.container_full(call.spec.name, limit / MB, free / MB)):
                 self._stopped = call, free
 
 

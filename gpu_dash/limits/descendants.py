@@ -1,4 +1,4 @@
-"""Ending the programs that a worker has started, such as ffmpeg, and the programs that those started."""
+"""CallResult the programs that a worker has started, such as ffmpeg, and the programs that those started."""
 
 from __future__ import annotations
 

@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from ..core import environment, failures
-from ..core.call_state import Status, Terms, Tuning
+from ..core.call_state import CallSpec, Status, Tuning
 from ..core.context import GPUContext
 from ..core.failures import Failure
 from ..devices import block_owners, retained_memory
@@ -48,19 +48,19 @@ class Guard:
 
     def __init__(
         self,
-        terms: Terms,
+        spec: CallSpec,
         status: Status,
         on_breach: Callable[[Failure], object] | None = None,
         interrupter: Interrupter | None = None,
         isolated: bool = False,
     ) -> None:
-        self.context = GPUContext(terms, status)
+        self.context = GPUContext(spec, status)
         self.interrupter = interrupter or Interrupter()
         self.helpers = HelperThreads(self.interrupter)
         self.value: Any = None
         self._programs = Programs()
         self._error: BaseException | None = None
-        self._terms = terms
+        self._spec = spec
         self._status = status
         self._on_breach = on_breach
         self._isolated = isolated
@@ -81,7 +81,7 @@ class Guard:
             self.begin(streams)
             if self._status.stopping:
                 return
-            with torch_state.autocast(self._terms):
+            with torch_state.autocast(self._spec):
                 if streams:
                     yield from self._stream(self.interrupter.run(function))
                 else:
@@ -108,16 +108,16 @@ class Guard:
     def begin(self, streams: bool = False, block: FrameType | None = None) -> None:
         """Start the limits. For a `with` block, `block` is the frame that it runs in."""
         self._grace_s = CLOSE_GRACE_S if streams else 0.0
-        terms = self._terms
-        torch_state.set_tensor_cores((terms.tuning or _UNTUNED).tensor_cores)
+        spec = self._spec
+        torch_state.set_tensor_cores((spec.tuning or _UNTUNED).tensor_cores)
         try:
             self._memory = self._limit_memory(block)
         except Exception:
-            log.exception("%s runs without a memory limit, as its memory cannot be measured.", terms.name)
+            log.exception("%s runs without a memory limit, as its memory cannot be measured.", spec.name)
         self.helpers.begin()
         self._programs.begin()
         self._status.started_at = now = time.monotonic()
-        self._deadline = now + terms.time_limit
+        self._deadline = now + spec.time_limit
         watchdog.watch(self._check_time)
         watchdog.meters.watch(self._check_memory)
 
@@ -178,12 +178,12 @@ class Guard:
         return error
 
     def _limit_memory(self, block: FrameType | None) -> MemoryLimit:
-        terms, index = self._terms, self.context.device_id
-        if index is None or environment.has_pretend_gpu():
-            return RamLimit(terms, self._status, self._isolated)
+        spec, index = self._spec, self.context.device_id
+        if index is None or environment.has_fake_gpu():
+            return RamLimit(spec, self._status, self._isolated)
         self.interrupter.call, tag = block_owners.tagged_call()
         tags = (tag,) if block is None else (tag, block_owners.tag_of_block(block))
-        return VramLimit(terms, self._status, index, tags, self._isolated, self._working_threads)
+        return VramLimit(spec, self._status, index, tags, self._isolated, self._working_threads)
 
     def _working_threads(self) -> list[Interrupter]:
         return self.helpers.generating() or [self.interrupter]
@@ -274,7 +274,7 @@ class Guard:
         return self._programs.waited_for(self.interrupter)
 
     def _overdue(self) -> Failure:
-        return failures.time_limit(self._terms.name, self._terms.time_limit, self._terms.time_advice)
+        return failures.time_limit(self._spec.name, self._spec.time_limit, self._spec.time_advice)
 
     def _sample_now(self) -> None:
         with self._memory_lock:
@@ -286,11 +286,11 @@ class Guard:
         with self._memory_lock:
             memory, self._memory = self._memory, None
         if memory is not None:
-            self._status.kept_mb = retained_memory.kept_mb(self._terms.name, self._terms.device, memory.meter)
+            self._status.kept_mb = retained_memory.kept_mb(self._spec.name, self._spec.device, memory.meter)
             try:
                 memory.meter.close()
             except Exception:
-                log.exception("The memory cap of %s could not be lifted.", self._terms.name)
+                log.exception("The memory cap of %s could not be lifted.", self._spec.name)
 
     def _explain(self, error: BaseException) -> Failure:
         out_of_memory = error if failures.is_out_of_memory(error) else None

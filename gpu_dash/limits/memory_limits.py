@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 
 from ..core import failures
-from ..core.call_state import Status, Terms
+from ..core.call_state import CallSpec, Status
 from ..core.failures import Failure
 from ..devices import child_ram
 from ..devices.base import Meter
@@ -33,9 +33,9 @@ _SMALLER_TRY = 0.9
 class MemoryLimit:
     """Its methods are called by one thread at a time."""
 
-    def __init__(self, terms: Terms, status: Status, meter: Meter) -> None:
+    def __init__(self, spec: CallSpec, status: Status, meter: Meter) -> None:
         self.meter = meter
-        self._terms = terms
+        self._spec = spec
         self._status = status
 
     def sample(self, at_once: bool = False) -> None:
@@ -48,8 +48,8 @@ class MemoryLimit:
         status.shared, status.loaded_mb, status.total_mb = meter.shared, meter.loaded_mb, meter.total_mb
 
     def exceeded(self, frames: str | None = None) -> Failure:
-        terms = self._terms
-        return failures.memory_limit(terms.name, terms.memory_mb or 0, terms.memory_advice, frames)
+        spec = self._spec
+        return failures.memory_limit(spec.name, spec.memory_mb or 0, spec.memory_advice, frames)
 
     def _read(self, at_once: bool) -> tuple[float | None, float | None]:
         raise NotImplementedError
@@ -76,9 +76,9 @@ class RamLimit(MemoryLimit):
 
     meter: RamMeter
 
-    def __init__(self, terms: Terms, status: Status, isolated: bool) -> None:
+    def __init__(self, spec: CallSpec, status: Status, isolated: bool) -> None:
         self._children = child_ram.ChildrenMeter() if isolated else None
-        super().__init__(terms, status, RamMeter(terms.memory_mb if isolated else None))
+        super().__init__(spec, status, RamMeter(spec.memory_mb if isolated else None))
         self._level_mb = 0.0
         self._level_since: float | None = None
 
@@ -92,7 +92,7 @@ class RamLimit(MemoryLimit):
         return used_mb, max(used_mb, self._status.peak_mb or 0)
 
     def is_over(self) -> bool:
-        return (self._status.peak_mb or 0) > (self._terms.memory_mb or math.inf)
+        return (self._status.peak_mb or 0) > (self._spec.memory_mb or math.inf)
 
     def can_wait_s(self, now: float) -> float:
         """RAM is only sampled, so it is watched closely while it moves or is near its cap."""
@@ -101,7 +101,7 @@ class RamLimit(MemoryLimit):
             self._level_mb, self._level_since = used_mb, now
         if now < self._level_since + _STEADY_AFTER_S:
             return 0
-        return ((self._terms.memory_mb or math.inf) - used_mb) / FASTEST_MB_PER_S
+        return ((self._spec.memory_mb or math.inf) - used_mb) / FASTEST_MB_PER_S
 
     def refusal(self, out_of_memory: BaseException | None) -> Failure | None:
         return self.exceeded() if out_of_memory is not None and self.meter.refused(out_of_memory) else None
@@ -114,15 +114,15 @@ class VramLimit(MemoryLimit):
 
     def __init__(
         self,
-        terms: Terms,
+        spec: CallSpec,
         status: Status,
         index: int,
         tags: tuple[Tag, ...],
         isolated: bool,
         working_threads: Callable[[], list[Interrupter]],
     ) -> None:
-        self._budget_mb = terms.tuning.budget_mb if terms.tuning else None
-        super().__init__(terms, status, CudaMeter(index, tags, terms.memory_mb, self._budget_mb, isolated))
+        self._budget_mb = spec.tuning.budget_mb if spec.tuning else None
+        super().__init__(spec, status, CudaMeter(index, tags, spec.memory_mb, self._budget_mb, isolated))
         self._working_threads = working_threads
         self._refusing: list[Interrupter] = []
         self._refusing_since = self._refused_mb = 0.0
@@ -162,14 +162,14 @@ class VramLimit(MemoryLimit):
         )
 
     def can_wait_s(self, now: float) -> float:
-        is_sampled = self.meter.shared or (self._terms.memory_mb is not None and not self.meter.is_capped)
+        is_sampled = self.meter.shared or (self._spec.memory_mb is not None and not self.meter.is_capped)
         return 0 if is_sampled or self.is_over() else math.inf
 
     def refusal(self, out_of_memory: BaseException | None) -> Failure | None:
         if self._has_refused or self.meter.refused(out_of_memory):
             return self.exceeded()
         if self._budget_mb and self.meter.met_budget(out_of_memory):
-            return failures.over_budget(self._terms.name, self._budget_mb, None)
+            return failures.over_budget(self._spec.name, self._budget_mb, None)
         return None
 
     def _is_in_convolution(self) -> bool:
@@ -183,9 +183,9 @@ class VramLimit(MemoryLimit):
 
     def _out_of_memory(self) -> BaseException:
         self._has_refused = True
-        terms = self._terms
+        spec = self._spec
         error: BaseException = sys.modules["torch"].cuda.OutOfMemoryError(
-            f"CUDA out of memory. {terms.name} holds {self._refused_mb:.0f} MB, and its limit is "
-            f"{terms.memory_mb:g} MB."
+            f"CUDA out of memory. {spec.name} holds {self._refused_mb:.0f} MB, and its limit is "
+            f"{spec.memory_mb:g} MB."
         )
         return error

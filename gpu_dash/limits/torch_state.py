@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 from ..core import environment
-from ..core.call_state import Terms, Tuning
+from ..core.call_state import CallSpec, Tuning
 from ..devices import cuda
 
 _DEVICES = ("cpu", "cuda")
@@ -70,17 +70,17 @@ def prepare(tuning: Tuning | None) -> None:
             importlib.import_module("torch")
 
 
-def autocast(terms: Terms) -> AbstractContextManager[object]:
+def autocast(spec: CallSpec) -> AbstractContextManager[object]:
     torch: Any = sys.modules.get("torch")
-    if not (terms.tuning and terms.tuning.mixed_precision and hasattr(torch, "autocast")):
+    if not (spec.tuning and spec.tuning.mixed_precision and hasattr(torch, "autocast")):
         return _NOTHING
-    if terms.device == "cpu" or environment.has_pretend_gpu():
+    if spec.device == "cpu" or environment.has_fake_gpu():
         kind, dtype = "cpu", "bfloat16"  # A CPU has few kernels for float16.
-    elif terms.tuning.mixed_precision is True:
-        is_recent = torch.cuda.get_device_capability(cuda.index_of(terms.device))[0] >= 8
+    elif spec.tuning.mixed_precision is True:
+        is_recent = torch.cuda.get_device_capability(cuda.index_of(spec.device))[0] >= 8
         kind, dtype = "cuda", "bfloat16" if is_recent else "float16"
     else:
-        kind, dtype = "cuda", str(terms.tuning.mixed_precision)
+        kind, dtype = "cuda", str(spec.tuning.mixed_precision)
     # Its cache would go on using a weight's old value after the function had changed it.
     casting: AbstractContextManager[object] = torch.autocast(kind, getattr(torch, dtype), cache_enabled=False)
     return casting

@@ -15,11 +15,11 @@ from types import FrameType
 from typing import Any
 
 from ..core import failures
-from ..core.call import Ending
-from ..core.call_state import Terms
+from ..core.call import CallResult
+from ..core.call_state import CallSpec
 from ..core.context import CURRENT
 from ..core.mailbox import Mailbox
-from ..core.signature import Function
+from ..core.signature import UserFunction
 from ..limits import torch_state, watchdog
 from ..limits.guard import Guard
 from ..limits.interrupt import RESEND_S, Interrupt, Interrupter
@@ -27,7 +27,7 @@ from .base import Job, Start
 
 
 class LoopRunner:
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: UserFunction) -> None:
         self._function = function
 
     def prepare(self, job: Job) -> Start:
@@ -37,7 +37,7 @@ class LoopRunner:
 class _AwaitedCall:
     """It has a task of its own, so the caller is released even if the function ignores cancellation."""
 
-    def __init__(self, function: Function, job: Job) -> None:
+    def __init__(self, function: UserFunction, job: Job) -> None:
         self._function = function
         self._job = job
         self._admitted = False
@@ -51,7 +51,7 @@ class _AwaitedCall:
         self._admitted = True
         self._admission.put(None)
         if self._task.done():
-            self._job.finish(self._job.call, Ending())
+            self._job.finish(self._job.call, CallResult())
 
     def _check(self, now: float) -> float:
         call = self._job.call
@@ -68,8 +68,8 @@ class _AwaitedCall:
         if not self._admitted:
             return
         job, function = self._job, self._function
-        interrupter = _TaskInterrupter(self._task, job.call.terms)
-        self._guard = guard = Guard(job.call.terms, job.call.status, job.call.fail, interrupter)
+        interrupter = _TaskInterrupter(self._task, job.call.spec)
+        self._guard = guard = Guard(job.call.spec, job.call.status, job.call.fail, interrupter)
         CURRENT.set(guard.context)
         modes = torch_state.capture()
         try:
@@ -83,8 +83,8 @@ class _AwaitedCall:
         except GeneratorExit:
             raise  # Collected after its loop was closed.
         except KeyboardInterrupt as error:
-            stop = failures.cancelled(job.call.terms.name, "its caller was interrupted")
-            job.call.settle(Ending(stop._replace(toast=None), error=error))
+            stop = failures.cancelled(job.call.spec.name, "its caller was interrupted")
+            job.call.settle(CallResult(stop._replace(toast=None), error=error))
         except BaseException as error:
             if isinstance(error, asyncio.CancelledError) and not job.call.status.stopping:
                 job.call.cancel("its task was cancelled")
@@ -114,22 +114,22 @@ class _AwaitedCall:
         if task.cancelled() or not task.done():
             call.cancel("its event loop was stopped")
         elif (error := task.exception()) is not None:  # One of ours, as `_run` catches the function's.
-            call.settle(Ending(failures.raised(error), error=error))
+            call.settle(CallResult(failures.raised(error), error=error))
             if guard is not None:
                 guard.end()
         if self._admitted:
-            ending = (
-                Ending()
+            result = (
+                CallResult()
                 if guard is None
-                else Ending(call.status.failure(), guard.take_value(), guard.take_error())
+                else CallResult(call.status.failure(), guard.take_value(), guard.take_error())
             )
-            self._job.finish(call, ending)()
+            self._job.finish(call, result)()
 
 
 class _TaskInterrupter(Interrupter):
-    def __init__(self, task: asyncio.Task[None], terms: Terms) -> None:
+    def __init__(self, task: asyncio.Task[None], spec: CallSpec) -> None:
         super().__init__()
-        self._terms = terms
+        self._spec = spec
         self.running: Any = None
         self._task = task
 
@@ -158,7 +158,7 @@ class _TaskInterrupter(Interrupter):
         step, value = steps.send, None
         while True:
             try:
-                with torch_state.autocast(self._terms):  # Step by step, as other tasks share the thread.
+                with torch_state.autocast(self._spec):  # Step by step, as other tasks share the thread.
                     awaited = self.run(step, value)
             except StopIteration as end:
                 return end.value

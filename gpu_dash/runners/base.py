@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from ..core import failures
-from ..core.call import Call, Ending
+from ..core.call import Call, CallResult
 from ..core.failures import Failure
 from ..core.signature import Args, Kwargs
 from . import thread_pool
@@ -34,33 +34,33 @@ class Job(NamedTuple):
     args: Args
     kwargs: Kwargs
     duration_s: int | None
-    finish: Callable[[Call, Ending], Callable[[], object]]
+    finish: Callable[[Call, CallResult], Callable[[], object]]
     """Gives the call's room back, and returns the step that wakes its caller."""
 
-    def on_a_thread(self, work: Callable[[], Ending]) -> Start:
-        return Start(partial(thread_pool.submit, lambda: self.finish(self.call, _ending_of(work))))
+    def on_a_thread(self, work: Callable[[], CallResult]) -> Start:
+        return Start(partial(thread_pool.submit, lambda: self.finish(self.call, _result_of(work))))
 
-    def here_if_possible(self, work: Callable[[], Ending]) -> Start:
+    def here_if_possible(self, work: Callable[[], CallResult]) -> Start:
         """For work that only waits, and ends soon after its call is stopped. It saves two hand-offs."""
 
         def here() -> None:
             try:
-                ending = _ending_of(work, Exception)
+                result = _result_of(work, Exception)
             except BaseException:
                 self.call.cancel("its caller was interrupted")
-                self.finish(self.call, Ending())
+                self.finish(self.call, CallResult())
                 raise
-            self.finish(self.call, ending)()
+            self.finish(self.call, result)()
 
         return Start(self.on_a_thread(work).elsewhere, here)
 
 
-def _ending_of(work: Callable[[], Ending], caught: type[BaseException] = BaseException) -> Ending:
+def _result_of(work: Callable[[], CallResult], caught: type[BaseException] = BaseException) -> CallResult:
     """Do the work. An error in the runner itself ends the call too, or its caller would wait for ever."""
     try:
         return work()
     except caught as error:
-        return Ending(failures.raised(error), error=error)
+        return CallResult(failures.raised(error), error=error)
 
 
 class Runner(Protocol):

@@ -11,10 +11,10 @@ from typing import Any
 
 from ..compat import gradio_internals
 from ..core import environment, failures
-from ..core.call import Ending
+from ..core.call import CallResult
 from ..core.context import GPUContext
 from ..core.records import Outcome
-from ..core.signature import Function
+from ..core.signature import UserFunction
 from ..errors import SettingsError
 from ..limits import torch_state
 from . import zerogpu_weights
@@ -35,26 +35,24 @@ log = logging.getLogger("gpu_dash")
 class FallbackRunner(ThreadRunner):
     """It goes by what the fallback returns, since a lambda hides the shape of the function that it calls."""
 
-    def __init__(self, fallback: Function, streams: bool) -> None:
+    def __init__(self, fallback: UserFunction, streams: bool) -> None:
         super().__init__(fallback)
         self._streams = streams
 
     def _bind(self, job: Job, context: GPUContext) -> Callable[[], Any]:
         return partial(_items if self._streams else _result, super()._bind(job, context))
 
-    def _run(self, job: Job, modes: torch_state.Modes | None) -> Ending:
+    def _run(self, job: Job, modes: torch_state.Modes | None) -> CallResult:
         call = job.call
-        log.info("%s runs its fallback on the CPU: %s.", call.terms.name, call.fallback_reason)
+        log.info("%s runs its fallback on the CPU: %s.", call.spec.name, call.fallback_reason)
         try:
             gradio_internals.warn_visitor(
                 "Running on the CPU", f"{REASONS[call.fallback_reason]}, so this runs on the CPU."
             )
-            with (
-                zerogpu_weights.out_of_bounds(call.terms.name) if environment.is_zerogpu() else nullcontext()
-            ):
+            with zerogpu_weights.forbid_use(call.spec.name) if environment.is_zerogpu() else nullcontext():
                 return super()._run(job, modes)
         except Exception as error:
-            return Ending(failures.raised(error), error=error)
+            return CallResult(failures.raised(error), error=error)
 
 
 def _awaited(bound: Callable[[], Any]) -> Any:

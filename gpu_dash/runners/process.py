@@ -16,15 +16,15 @@ from typing import Any
 
 from ..compat import gradio_internals
 from ..core import failures
-from ..core.call import Call, Ending
+from ..core.call import Call, CallResult
 from ..core.failures import Failure
-from ..core.signature import Function
+from ..core.signature import UserFunction
 from ..devices import cuda
 from ..errors import GPUDashError, SettingsError
 from ..limits import torch_state, watchdog
 from .base import Job, Start
 from .workers import after_fork, child_loop, serialization
-from .workers.child import Broken, Order, Retire
+from .workers.child import Broken, Retire, WorkerRequest
 from .workers.fork import Fork
 from .workers.parent import KILL_AFTER_S, RemoteCall
 
@@ -51,7 +51,7 @@ class WorkerTraceback(Exception):
 
 
 class ProcessRunner:
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: UserFunction) -> None:
         if (obstacle := _obstacle()) is not None:
             raise SettingsError(obstacle)
         self._function = function
@@ -66,7 +66,7 @@ class ProcessRunner:
         return job.here_if_possible(work) if caller_is_free else job.on_a_thread(work)
 
     def _send(
-        self, call: Call, remote: RemoteCall, modes: torch_state.Modes | None, order: Order
+        self, call: Call, remote: RemoteCall, modes: torch_state.Modes | None, order: WorkerRequest
     ) -> Iterator[Any]:
         message = child_loop.write_order(order, modes)
         while True:
@@ -164,14 +164,14 @@ def _kill_all(workers: list[Fork]) -> None:
         worker.kill()
 
 
-def _explain(call: Call, error: Exception, report: Failure | None) -> Ending:
+def _explain(call: Call, error: Exception, report: Failure | None) -> CallResult:
     if isinstance(error, _Raised) and report is not None:
         own = serialization.loads_error(error.args[0], f"{report.error_type}: {report.message}")
         if "CUDA in forked subprocess" in report.message:
-            log.warning(_POISONED, call.terms.name)
+            log.warning(_POISONED, call.spec.name)
         # Not by assignment, which a frozen dataclass refuses.
         object.__setattr__(own, "__cause__", WorkerTraceback(f"\n{report.traceback}"))
-        return Ending(report, error=own)
+        return CallResult(report, error=own)
     if isinstance(error, _Died):
-        return Ending(failures.worker_died(call.terms.name, str(error)))
-    return Ending(failures.raised(error), error=error)
+        return CallResult(failures.worker_died(call.spec.name, str(error)))
+    return CallResult(failures.raised(error), error=error)

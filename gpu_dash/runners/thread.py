@@ -8,9 +8,9 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any
 
-from ..core.call import Ending
+from ..core.call import CallResult
 from ..core.context import CURRENT, GPUContext
-from ..core.signature import Function
+from ..core.signature import UserFunction
 from ..limits import leaked_threads, torch_state
 from ..limits.guard import Guard
 from . import thread_pool
@@ -18,7 +18,7 @@ from .base import Job, Start
 
 
 class ThreadRunner:
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: UserFunction) -> None:
         self._function = function
         self._streams = function.streams
 
@@ -28,9 +28,9 @@ class ThreadRunner:
     def _bind(self, job: Job, context: GPUContext) -> Callable[[], Any]:
         return self._function.bind(job.args, job.kwargs, context)
 
-    def _run(self, job: Job, modes: torch_state.Modes | None) -> Ending:
+    def _run(self, job: Job, modes: torch_state.Modes | None) -> CallResult:
         call = job.call
-        guard = Guard(call.terms, call.status, call.fail)
+        guard = Guard(call.spec, call.status, call.fail)
         CURRENT.set(guard.context)
         earlier = threading.enumerate() if self._streams else None
         try:
@@ -43,9 +43,9 @@ class ThreadRunner:
             if guard.interrupter.has_struck:
                 thread_pool.retire_this_thread()  # Its thread-local state, such as torch's modes, may be half set.
         if earlier is not None and call.status.stopping and not call.status.shared:
-            leaked_threads.look_for(call.terms.name, earlier)
-        ending = Ending(call.status.failure(), guard.take_value(), guard.take_error())
+            leaked_threads.look_for(call.spec.name, earlier)
+        result = CallResult(call.status.failure(), guard.take_value(), guard.take_error())
         if call.status.stopping and guard.helpers.are_generating():
-            call.settle(ending)  # The caller need not wait for them, but the call's room must.
+            call.settle(result)  # The caller need not wait for them, but the call's room must.
             guard.wait_for_helpers()
-        return ending
+        return result

@@ -17,15 +17,15 @@ import psutil
 from ..compat import spaces_internals
 from ..compat.private_names import optional
 from ..core import failures
-from ..core.call import Call, Ending
+from ..core.call import Call, CallResult
 from ..core.failures import Failure
-from ..core.signature import Function
+from ..core.signature import UserFunction
 from ..limits import descendants, watchdog
 from . import zerogpu_weights
 from .base import Job, Start
 from .workers import after_fork, child, file_descriptors, overrun, parent, serialization, shared_tensors
-from .workers.child import Order
-from .workers.serialization import Parcel
+from .workers.child import WorkerRequest
+from .workers.serialization import Payload
 
 _HUNG_AFTER_S = 2.0
 """How long the client gets to notice that its worker has died."""
@@ -36,7 +36,7 @@ class _DeadOnArrival(Exception):
 
 
 class ZeroGPURunner:
-    def __init__(self, function: Function, size: str | None) -> None:
+    def __init__(self, function: UserFunction, size: str | None) -> None:
         self._function = function
         self._size = size
         self._workers: dict[float, psutil.Process | None] = {}
@@ -46,10 +46,10 @@ class ZeroGPURunner:
         # A function that is decorated anew for each request would leave an idle worker each time.
         weakref.finalize(self, _kill_all, self._workers)
 
-        def stream(order: Order) -> Iterator[Parcel]:
+        def stream(order: WorkerRequest) -> Iterator[Payload]:
             yield from _serve(function, order)
 
-        def call(order: Order) -> list[Parcel]:
+        def call(order: WorkerRequest) -> list[Payload]:
             return list(_serve(function, order))
 
         self._on_gpu = spaces_internals.gpu(stream if function.streams else call, _duration_of, size)
@@ -71,15 +71,15 @@ class ZeroGPURunner:
         remote_call = parent.RemoteCall(self._function, job, reduce, unpack)
         call.size = self._size or spaces_internals.default_size()
 
-        def run() -> Ending:
+        def run() -> CallResult:
             file_descriptors.connect()
             with self._workers_that_have(weights):
                 send = partial(self._send, job, remote_call)
-                ending = remote_call.run(send, partial(_explain, call, time.monotonic()))
+                result = remote_call.run(send, partial(_explain, call, time.monotonic()))
             file_descriptors.discard(call.id)
-            if ending.failure is not None or call.settled:
+            if result.failure is not None or call.settled:
                 serialization.sweep(call.id)
-            return ending
+            return result
 
         return job.on_a_thread(partial(copy_context().run, run))
 
@@ -98,7 +98,7 @@ class ZeroGPURunner:
             with self._lock:
                 self._running -= 1
 
-    def _send(self, job: Job, remote_call: parent.RemoteCall, order: Order) -> Iterator[Parcel]:
+    def _send(self, job: Job, remote_call: parent.RemoteCall, order: WorkerRequest) -> Iterator[Payload]:
         call = job.call
         call.requested_s = spaces_internals.requested_seconds(order.duration_s, self._size)
         request = spaces_internals.follow_request(lambda: not call.settled)
@@ -110,10 +110,10 @@ class ZeroGPURunner:
         watchdog.watch(programs.check)
         try:
             assert isinstance(order.arguments, bytes)
-            for parcel in self._on_gpu(
+            for payload in self._on_gpu(
                 order._replace(arguments=serialization.pack(order.arguments, call.id))
             ):
-                yield parcel
+                yield payload
                 watch.heard_at = time.monotonic()
         except Exception as error:
             request.release()
@@ -163,7 +163,7 @@ class _DeathWatch:
         serialization.sweep(job.call.id)
         file_descriptors.discard(job.call.id)
         job.finish(
-            job.call, Ending(failures.worker_died(job.call.terms.name, "ended while it was sending"))
+            job.call, CallResult(failures.worker_died(job.call.spec.name, "ended while it was sending"))
         )()
 
 
@@ -173,7 +173,7 @@ def _note_grant(call: Call) -> None:
         call.status.reserved_until = call.granted_at + call.requested_s
 
 
-def _duration_of(order: Order) -> int | None:
+def _duration_of(order: WorkerRequest) -> int | None:
     return order.duration_s
 
 
@@ -191,17 +191,17 @@ def _await_death(workers: dict[float, psutil.Process | None]) -> None:
             time.sleep(watchdog.TICK_S)
 
 
-def _unpack_in_modes(parcel: Parcel) -> Any:
+def _unpack_in_modes(payload: Payload) -> Any:
     """Unpickle in the client's torch modes, where a compiled model can move its weights to cuda."""
     with contextlib.ExitStack() as modes:
         with optional("results that move to cuda as they are unpickled"):
             for mode in spaces_internals.torch_modes():
                 modes.enter_context(mode)
-        return serialization.unpack(parcel)
+        return serialization.unpack(payload)
 
 
-def _serve(function: Function, order: Order) -> Iterator[Parcel]:
-    result: list[Parcel] = []
+def _serve(function: UserFunction, order: WorkerRequest) -> Iterator[Payload]:
+    result: list[Payload] = []
     try:
         for data in child.serve(function, order, dumps=partial(shared_tensors.dumps_result, order.call_id)):
             if function.streams:
@@ -218,7 +218,7 @@ def _serve(function: Function, order: Order) -> Iterator[Parcel]:
     raise error
 
 
-def _retire(reason: BaseException, output: list[Parcel]) -> Exception:
+def _retire(reason: BaseException, output: list[Payload]) -> Exception:
     """End this worker's programs, and return the error to raise. The client drops a worker that raises."""
     descendants.kill_below(psutil.Process())
     if isinstance(reason, child.Retire):
@@ -226,15 +226,15 @@ def _retire(reason: BaseException, output: list[Parcel]) -> Exception:
     return spaces_internals.sendable(reason.error if isinstance(reason, child.Raised) else reason)
 
 
-def _explain(call: Call, asked_at: float, error: Exception, report: Failure | None) -> Ending:
+def _explain(call: Call, asked_at: float, error: Exception, report: Failure | None) -> CallResult:
     if report is not None:
-        return Ending(report, error=error)
+        return CallResult(report, error=error)
     if isinstance(error, _DeadOnArrival):
-        return Ending(failures.worker_died(call.terms.name, "ended just as the call was sent to it"))
+        return CallResult(failures.worker_died(call.spec.name, "ended just as the call was sent to it"))
     outcome = spaces_internals.outcome_of(error)
     failure = failures.raised(error, outcome)._replace(traceback=None)
     if outcome == "worker_died":
-        name, granted_at = call.terms.name, max(asked_at, (call.granted_at or 0) - overrun.GRANT_LAG_S)
+        name, granted_at = call.spec.name, max(asked_at, (call.granted_at or 0) - overrun.GRANT_LAG_S)
         if call.requested_s is not None and time.monotonic() - granted_at >= call.requested_s:
             why = f"{name} outlasted its {call.requested_s} s reservation. Raise it with duration=…."
             failure = failure._replace(
@@ -244,5 +244,5 @@ def _explain(call: Call, asked_at: float, error: Exception, report: Failure | No
             why = f"The worker of {name} died. It crashed, or was killed for the RAM that it used."
             failure = failure._replace(message=why)
     elif outcome == "cancelled":
-        return Ending(failures.cancelled(call.terms.name, "the visitor left ZeroGPU's queue"))
-    return Ending(failure, error=error)
+        return CallResult(failures.cancelled(call.spec.name, "the visitor left ZeroGPU's queue"))
+    return CallResult(failure, error=error)

@@ -31,7 +31,7 @@ class References:
     """Reduces the hollow tensors in one call's arguments, such as a `self` that holds a model."""
 
     def __init__(self) -> None:
-        self._hollow = hollow = spaces_internals.hollow_tensors()
+        self._hollow = hollow = spaces_internals.cuda_placeholders()
         self.at_startup = bool(hollow) and spaces_internals.in_torch_modes()
         """The call is made on the thread that can change weights, until the launch packs them."""
         self.newest = -1
@@ -98,9 +98,9 @@ def _inherited(serial: int) -> Any:
 
 
 @contextlib.contextmanager
-def out_of_bounds(name: str) -> Iterator[None]:
+def forbid_use(name: str) -> Iterator[None]:
     """Make any use of these weights raise, on this thread and on the threads that it starts."""
-    hollow = spaces_internals.hollow_tensors()
+    hollow = spaces_internals.cuda_placeholders()
     if not hollow:
         yield
         return

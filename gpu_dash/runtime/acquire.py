@@ -9,8 +9,8 @@ import sys
 from types import FrameType
 
 from ..core import failures
-from ..core.call import Call, Ending
-from ..core.call_state import Terms
+from ..core.call import Call, CallResult
+from ..core.call_state import CallSpec
 from ..core.context import CURRENT, GPUContext
 from ..core.records import Priority
 from ..limits import torch_state
@@ -30,7 +30,7 @@ class Allocation:
         cpu_fallback: bool,
         timed: bool,
     ) -> None:
-        terms = Terms(
+        spec = CallSpec(
             "acquire_resources",
             priority,
             "cpu",
@@ -41,7 +41,7 @@ class Allocation:
             tuning=engine.settings._tuning(on_zerogpu=False),
         )
         self._engine = engine
-        self._terms = terms
+        self._spec = spec
         self._wait_s = wait_s
         self._cpu_fallback = cpu_fallback
         self._is_used = False
@@ -50,9 +50,9 @@ class Allocation:
         if self._is_used:
             raise RuntimeError("Each `with` block needs its own call of acquire_resources().")
         self._is_used = True
-        self._call = call = self._engine.open(self._terms)
+        self._call = call = self._engine.open(self._spec)
         _admit(self._engine, call, self._wait_s, self._cpu_fallback)
-        self._guard = guard = Guard(call.terms, call.status, call.fail)
+        self._guard = guard = Guard(call.spec, call.status, call.fail)
         self._outer, self._modes = CURRENT.get(), torch_state.capture()
         frame = _frame_of_block(sys._getframe(1))
         try:
@@ -84,7 +84,7 @@ class Allocation:
             CURRENT.set(self._outer)
             self._engine.dispatcher.release(call)
             own = guard.take_error()  # The `with` statement raises it, unless it was a helper thread's.
-            call.settle(Ending(call.status.failure(), error=None if own is error else own))
+            call.settle(CallResult(call.status.failure(), error=None if own is error else own))
 
 
 def _admit(engine: Engine, call: Call, wait_s: float, cpu_fallback: bool) -> None:

@@ -13,10 +13,10 @@ from ..config import options
 from ..config.options import Options
 from ..config.settings import Settings
 from ..core import failures
-from ..core.call import Call, Ending
-from ..core.call_state import Plan, Status, Terms
+from ..core.call import Call, CallResult
+from ..core.call_state import CallSpec, ReservationPlan, Status
 from ..core.context import GPUContext, enclosing_context
-from ..core.signature import Args, Function, Kwargs
+from ..core.signature import Args, Kwargs, UserFunction
 from ..errors import SettingsError
 from ..limits import torch_state, watchdog
 from ..runners import fallback
@@ -33,8 +33,8 @@ _MAX_NAME = 200
 log = logging.getLogger("gpu_dash")
 
 
-class Task:
-    def __init__(self, function: Function, given: Options, engine: Engine) -> None:
+class DecoratedFunction:
+    def __init__(self, function: UserFunction, given: Options, engine: Engine) -> None:
         self.function = function
         self._name = failures.clip((given.name or function.name)[:_MAX_NAME])
         self._given, self._options = given, given.under(engine.settings, self._name)
@@ -71,25 +71,25 @@ class Task:
         self._reservations = Reservations(self._name, self.function, given, engine)
         fixed_s = given.duration if isinstance(given.duration, int) else None
         limits = given.limit_s(settings, fixed_s), given.limit_mb(settings)
-        self._terms = Terms(
+        self._spec = CallSpec(
             self._name, given.priority, "", *limits, tuning=settings._tuning(engine.on_zerogpu)
         )
-        torch_state.prepare(self._terms.tuning)
+        torch_state.prepare(self._spec.tuning)
         self._settings = settings
-        engine.roster.add(self._terms, self)
+        engine.registry.add(self._spec, self)
 
-    def plan(self) -> Plan:
+    def plan(self) -> ReservationPlan:
         return self._reservations.plan()
 
-    def _terms_now(self) -> Terms:
+    def _current_spec(self) -> CallSpec:
         engine, device = self._engine, self._given.device
         if self._settings is not engine.settings:
             self.adopt_settings()
-        if not self._terms.device:  # Devices are first read for a call, not at decoration.
+        if not self._spec.device:  # Devices are first read for a call, not at decoration.
             is_placed = device == "auto" and bool(engine.gpus) and not engine.on_zerogpu
             name = engine.gpu(device, "device") if isinstance(device, int) else engine.default_device
-            self._terms = self._terms._replace(device=name, is_placed=is_placed)
-        return self._terms
+            self._spec = self._spec._replace(device=name, is_placed=is_placed)
+        return self._spec
 
     def _choose_runner(self) -> Runner:
         if self._engine.on_zerogpu:
@@ -102,15 +102,15 @@ class Task:
             return LoopRunner(self.function)
         return ThreadRunner(self.function)
 
-    def _companion(self, option: str, target: Callable[..., object]) -> Function:
+    def _companion(self, option: str, target: Callable[..., object]) -> UserFunction:
         """A check that failed on every call would pass for the visitors' fault."""
-        if not self.function.could_share_arguments(companion := Function(target)):
+        if not self.function.could_share_arguments(companion := UserFunction(target)):
             raise SettingsError(
                 f"{option} must take the same arguments as {self._name}, with `self` if that is a method."
             )
         return companion
 
-    def _fallback_runner(self, function: Function) -> Runner:
+    def _fallback_runner(self, function: UserFunction) -> Runner:
         if function.streams and not self.function.streams:
             raise SettingsError(f"fallback must return a result, as {self._name} does, and not yield.")
         return fallback.FallbackRunner(function, self.function.streams)
@@ -121,18 +121,18 @@ class Task:
         if context is None and (
             spaces_internals.in_worker() if engine.on_zerogpu else engine.settings.disable
         ):
-            terms = self._terms._replace(device="cuda:0") if engine.on_zerogpu else self._terms_now()
-            if terms.is_placed:
-                terms = terms._replace(device=engine.emptiest_gpu())
+            spec = self._spec._replace(device="cuda:0") if engine.on_zerogpu else self._current_spec()
+            if spec.is_placed:
+                spec = spec._replace(device=engine.emptiest_gpu())
             status = Status()
             status.started_at = time.monotonic()
-            context = GPUContext(terms._replace(time_limit=math.inf, memory_mb=None), status)
+            context = GPUContext(spec._replace(time_limit=math.inf, memory_mb=None), status)
         if context is not None and self._check is not None:
             self._check.bind(args, kwargs, None)()
         return context
 
     def open(self) -> Call:
-        return self._engine.open(self._terms_now())
+        return self._engine.open(self._current_spec())
 
     def submit(self, call: Call, args: Args, kwargs: Kwargs) -> None:
         """Have the call run, or settle it. Either way its caller then waits on it."""
@@ -141,7 +141,7 @@ class Task:
             if self._check is not None:
                 self._check.bind(args, kwargs, None)()
         except Exception as error:
-            call.settle(Ending(failures.raised(error, "rejected"), error=error))
+            call.settle(CallResult(failures.raised(error, "rejected"), error=error))
             return
         event = gradio_internals.current_event()
         if event is not None:
@@ -161,34 +161,34 @@ class Task:
         except Refused as refusal:
             call.fail(refusal.failure)
         except Exception as error:
-            call.settle(Ending(failures.raised(error), error=error))
+            call.settle(CallResult(failures.raised(error), error=error))
         else:
             wait_s = engine.settings.max_wait_s
-            if call.terms.is_placed:
+            if call.spec.is_placed:
                 in_worker = isinstance(self._runner, ProcessRunner)
                 call.place = partial(engine.placement.submit, call, start.elsewhere, wait_s, not in_worker)
                 call.place()
             else:
-                engine.dispatcher.submit(call, *start, devices=(call.terms.device,), wait_s=wait_s)
+                engine.dispatcher.submit(call, *start, devices=(call.spec.device,), wait_s=wait_s)
 
-    def _finish(self, call: Call, ending: Ending) -> Callable[[], object]:
+    def _finish(self, call: Call, result: CallResult) -> Callable[[], object]:
         self._engine.dispatcher.release(call)
         if (
-            ending.failure is not None
-            and ending.failure.error_type == failures.CARD_FAILED
+            result.failure is not None
+            and result.failure.error_type == failures.CARD_FAILED
             and (place := call.place)
         ):
-            log.warning("%s", ending.failure.message)
-            call.failed_devices += (call.terms.device,)
+            log.warning("%s", result.failure.message)
+            call.failed_devices += (call.spec.device,)
             call.start_over()
             return place
-        refused = ending.failure is not None and ending.failure.outcome in fallback.REASONS
-        return partial(call.refuse if refused else call.settle, ending)
+        refused = result.failure is not None and result.failure.outcome in fallback.REASONS
+        return partial(call.refuse if refused else call.settle, result)
 
     def _fall_back(self, call: Call, start: Start) -> None:
         call.start_over()
-        if (tuning := call.terms.tuning) is not None:  # It is a GPU's, and would slow most CPUs.
-            call.terms = call.terms._replace(tuning=tuning._replace(mixed_precision=False))
+        if (tuning := call.spec.tuning) is not None:  # It is a GPU's, and would slow most CPUs.
+            call.spec = call.spec._replace(tuning=tuning._replace(mixed_precision=False))
         wait_s = time.monotonic() - call.made_at + self._engine.settings.max_wait_s
         self._engine.dispatcher.submit(call, start.elsewhere, devices=(FALLBACK_POOL,), wait_s=wait_s)
 

@@ -14,10 +14,10 @@ from ..config import device_checks
 from ..config.settings import DEFAULT_SLOTS, Settings
 from ..core import environment
 from ..core.call import Call
-from ..core.call_state import Terms
+from ..core.call_state import CallSpec
 from ..devices import cuda, host, inventory
 from ..devices.base import Reading
-from ..durations.learner import Learner, Learning
+from ..durations.learner import Learner, LearnerRegistry
 from ..errors import SettingsError
 from ..history import History, Sample
 from ..insights import advice, health
@@ -25,7 +25,7 @@ from ..limits import container_ram
 from ..scheduling.dispatcher import Dispatcher
 from ..scheduling.placement import Placement
 from . import shutdown
-from .registry import Roster
+from .registry import FunctionRegistry
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ class Engine:
         self.settings = settings
         self.on_zerogpu = enable_gpu and environment.is_zerogpu()
         self._enable_gpu = enable_gpu
-        self.roster = Roster()
+        self.registry = FunctionRegistry()
         self.queue_size: int | None = None
         self.reset()
         shutdown.include(self, keeps_history=not settings.disable)
@@ -50,7 +50,7 @@ class Engine:
         self._placement: Placement | None = None
         self._requests_sampled = 0
         self._unannounced = threading.Lock()
-        self.learning = Learning()
+        self.learning = LearnerRegistry()
         self.history = History(self.settings, _weakly(self.samples), self.learning.catch_up)
 
     @property
@@ -121,18 +121,18 @@ class Engine:
 
     def app(self) -> advice.App:
         """What this process knows that the store may not."""
-        plans, archiver = self.roster.plans(), self.history.archiver
+        plans, archiver = self.registry.plans(), self.history.archiver
         functions = {
-            name: plan and advice.Declared(self.roster.terms[name], plan) for name, plan in plans.items()
+            name: plan and advice.Declared(self.registry.specs[name], plan) for name, plan in plans.items()
         }
         is_durable = archiver.is_mounted if archiver else not environment.is_space()
         return advice.App(self.settings, is_durable, functions, self.queue_size if self.on_zerogpu else None)
 
     def learners(self) -> dict[str, Learner]:
         """Of the functions that have `duration="auto"`."""
-        conditions = {name: plan.conditions for name, plan in self.roster.plans().items() if plan}
+        conditions = {name: plan.conditions for name, plan in self.registry.plans().items() if plan}
         return {
-            name: self.learning.of(name, own.setup or "")
+            name: self.learning.learner_for(name, own.setup or "")
             for name, own in conditions.items()
             if own.duration_kind == "auto"
         }
@@ -141,7 +141,7 @@ class Engine:
         """The app is being served. The first time, log the advice."""
         self.queue_size = queue_size
         if not self.settings.disable and self._unannounced.acquire(blocking=False):
-            self.roster.warn_of_strangers(self.settings)
+            self.registry.warn_about_unknown_functions(self.settings)
             advice.log_soon(self.history, self.app)
 
     def start(self) -> None:
@@ -151,13 +151,13 @@ class Engine:
 
             webhook.start(self.settings.webhook_url, _weakly(self.verdict))
 
-    def open(self, terms: Terms) -> Call:
+    def open(self, spec: CallSpec) -> Call:
         if self.settings.disable:
-            return Call(terms._replace(time_limit=math.inf, memory_mb=None), "python", lambda *_: None)
+            return Call(spec._replace(time_limit=math.inf, memory_mb=None), "python", lambda *_: None)
         self.start()
         with self._counting:
             self.total_requests += 1
-        return Call(terms, gradio_internals.request_source(), self.history.add)
+        return Call(spec, gradio_internals.request_source(), self.history.add)
 
     def calls(self) -> list[Call]:
         return [] if self._dispatcher is None else self._dispatcher.calls()

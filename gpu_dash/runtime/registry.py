@@ -8,15 +8,15 @@ from typing import Protocol
 
 from ..config import sources
 from ..config.settings import Settings
-from ..core.call_state import Plan, Terms
+from ..core.call_state import CallSpec, ReservationPlan
 
 _MOST = 200
 
 log = logging.getLogger("gpu_dash")
 
 
-class Member(Protocol):
-    def plan(self) -> Plan: ...
+class RegisteredFunction(Protocol):
+    def plan(self) -> ReservationPlan: ...
 
     def check(self, settings: Settings) -> None:
         """Raise SettingsError if the function could not have been decorated under these."""
@@ -24,28 +24,28 @@ class Member(Protocol):
     def adopt_settings(self) -> None: ...
 
 
-class Roster:
+class FunctionRegistry:
     def __init__(self) -> None:
-        self.terms: dict[str, Terms] = {}
-        self._members: dict[str, weakref.ref[Member]] = {}
-        self._all: weakref.WeakValueDictionary[int, Member] = weakref.WeakValueDictionary()
+        self.specs: dict[str, CallSpec] = {}
+        self._members: dict[str, weakref.ref[RegisteredFunction]] = {}
+        self._all: weakref.WeakValueDictionary[int, RegisteredFunction] = weakref.WeakValueDictionary()
         """Several may have one name."""
 
-    def add(self, terms: Terms, member: Member) -> None:
+    def add(self, spec: CallSpec, member: RegisteredFunction) -> None:
         self._all[id(member)] = member
-        if len(self.terms) < _MOST or terms.name in self.terms:
-            self.terms[terms.name], self._members[terms.name] = terms, weakref.ref(member)
+        if len(self.specs) < _MOST or spec.name in self.specs:
+            self.specs[spec.name], self._members[spec.name] = spec, weakref.ref(member)
 
-    def members(self) -> list[Member]:
+    def members(self) -> list[RegisteredFunction]:
         return [member for reference in self._all.valuerefs() if (member := reference()) is not None]
 
-    def plans(self) -> dict[str, Plan | None]:
+    def plans(self) -> dict[str, ReservationPlan | None]:
         """`None` for a function that was decorated for one request, and is gone."""
         members = {name: reference() for name, reference in self._members.copy().items()}
         return {name: None if member is None else member.plan() for name, member in members.items()}
 
-    def warn_of_strangers(self, settings: Settings) -> None:
-        names = list(self.terms.copy())
+    def warn_about_unknown_functions(self, settings: Settings) -> None:
+        names = list(self.specs.copy())
         for name in settings.functions:
             if name.lower() not in map(str.lower, names):
                 hint = sources.nearest(name, names, "functions") if names else ""

@@ -9,8 +9,8 @@ from ..compat import spaces_internals
 from ..config import options
 from ..config.options import Options
 from ..core.call import Call
-from ..core.call_state import Conditions, Plan
-from ..core.signature import Args, Function, Kwargs
+from ..core.call_state import Conditions, ReservationPlan
+from ..core.signature import Args, Kwargs, UserFunction
 from ..durations import features, fingerprint, learner
 from .engine import Engine
 
@@ -18,16 +18,16 @@ log = logging.getLogger("gpu_dash")
 
 
 class Reservations:
-    def __init__(self, name: str, function: Function, given: Options, engine: Engine) -> None:
+    def __init__(self, name: str, function: UserFunction, given: Options, engine: Engine) -> None:
         self._name, self._function, self._options, self._engine = name, function, given, engine
-        self._callable = Function(given.duration) if callable(given.duration) else None
+        self._callable = UserFunction(given.duration) if callable(given.duration) else None
         self._fixed_s = given.duration if isinstance(given.duration, int) else None
         self._learns = given.duration == "auto" and not engine.settings.disable
-        self._plans: dict[str | None, Plan] = {}
+        self._plans: dict[str | None, ReservationPlan] = {}
         if self._learns:
             from ..durations import fitting  # noqa: F401 - a worker could be forked halfway through it, later.
 
-    def plan(self) -> Plan:
+    def plan(self) -> ReservationPlan:
         """Not at decoration: helpers may be defined after it, and the default size is chosen at launch."""
         engine = self._engine
         size = (self._options.size or spaces_internals.default_size()) if engine.on_zerogpu else None
@@ -42,9 +42,11 @@ class Reservations:
                         self._options.reservation_s(self._fixed_s), size
                     )
             conditions = Conditions(setup, kind or ("fixed" if self._fixed_s else "default"), scale)
-            plan = self._plans[size] = Plan(conditions, size, requested_s)
+            plan = self._plans[size] = ReservationPlan(conditions, size, requested_s)
             if self._learns:
-                engine.learning.of(self._name, setup)  # So that it has read the history before it is asked.
+                engine.learning.learner_for(
+                    self._name, setup
+                )  # So that it has read the history before it is asked.
         return plan
 
     def choose(self, call: Call, args: Args, kwargs: Kwargs, queue_size: int | None) -> int | None:
@@ -54,7 +56,7 @@ class Reservations:
         if settings.disable:
             return given.reservation_s(duration_s)
         if self._callable is not None and duration_s is not None:
-            call.terms = call.terms._replace(time_limit=given.limit_s(settings, duration_s))
+            call.spec = call.spec._replace(time_limit=given.limit_s(settings, duration_s))
         duration_s = given.reservation_s(duration_s)
         try:
             conditions = self.plan().conditions
@@ -68,15 +70,15 @@ class Reservations:
 
     def _learnt(self, call: Call, args: Args, kwargs: Kwargs, default_s: int | None) -> int | None:
         conditions = call.conditions
-        learner = self._engine.learning.of(self._name, conditions.setup or "")
+        learner = self._engine.learning.learner_for(self._name, conditions.setup or "")
         arguments = self._function.by_parameter(args, kwargs)
-        forecast = learner.forecast(features.of(arguments), call.terms.time_limit)
+        forecast = learner.forecast(features.extract(arguments), call.spec.time_limit)
         call.conditions = conditions._replace(figures=forecast.figures, predicted_s=forecast.predicted_s)
         call.on_record = functools.partial(learner.note, predicted_s=forecast.predicted_s)
         scale = conditions.duration_scale
         return default_s if scale is None else forecast.duration_s(scale, default_s)
 
-    def _ask(self, duration: Function, args: Args, kwargs: Kwargs) -> int | None:
+    def _ask(self, duration: UserFunction, args: Args, kwargs: Kwargs) -> int | None:
         if not self._engine.on_zerogpu and self._options.time_limit is not None:
             return None  # Nothing here depends on it.
         try:

@@ -115,7 +115,7 @@ class NeverFits(Exception):
     """The request is larger than every device that it could use."""
 
 
-class LineFull(Exception):
+class QueueFull(Exception):
     """The request would have to wait, and too many do already."""
 
 
@@ -140,7 +140,7 @@ class Admission:
         admitted = self.admit()
         if request.granted is None and len(self.waiting) > self.max_waiting:
             self.waiting.remove(request)
-            raise LineFull
+            raise QueueFull
         return admitted
 
     def leave(self, request: Request) -> list[Request]:

@@ -36,7 +36,7 @@ class Process(NamedTuple):
     born_at: float
 
     @classmethod
-    def of(cls, pid: int) -> Process:
+    def from_pid(cls, pid: int) -> Process:
         return cls(pid, psutil.Process(pid).create_time())
 
     def alive(self) -> psutil.Process | None:

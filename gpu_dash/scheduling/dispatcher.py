@@ -9,12 +9,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..core import failures
-from ..core.call import Call, Ending
+from ..core.call import Call, CallResult
 from ..devices import cuda
 from ..devices.base import Reading
 from ..limits import container_ram, watchdog
 from . import claims
-from .admission import Admission, LineFull, NeverFits, Pool, Request
+from .admission import Admission, NeverFits, Pool, QueueFull, Request
 
 FALLBACK_POOL = "fallback"
 """The CPU, with slots of its own: a fallback must not wait in the line that it was turned away from."""
@@ -52,8 +52,8 @@ class Dispatcher:
 
         `start` must not block. If there is room at once, `run_here` is called in its place, and may.
         """
-        terms = call.terms
-        request = Request(call.id, terms.priority, terms.memory_mb or 0, devices, call.made_at, must_fit)
+        spec = call.spec
+        request = Request(call.id, spec.priority, spec.memory_mb or 0, devices, call.made_at, must_fit)
         try:
             with self._lock:
                 admitted = self._admission.arrive(request)
@@ -66,7 +66,7 @@ class Dispatcher:
             if request.memory_mb <= largest:
                 why = f"reserves {request.memory_mb:g} MB, more than max_memory_gb leaves beside the weights."
             self._refuse(call, f"{why} Ask for less, or lower its priority's ceiling in the settings.")
-        except LineFull:
+        except QueueFull:
             self._refuse(call, "was refused, as too many calls are waiting. GPU_DASH_MAX_WAITING sets that.")
         else:
             if run_here is not None and admitted == [request]:
@@ -174,7 +174,7 @@ class Dispatcher:
                 entry.start()
             except Exception as error:  # No new thread could be started, say.
                 self.release(call)
-                call.settle(Ending(failures.raised(error), error=error))
+                call.settle(CallResult(failures.raised(error), error=error))
 
     def _free_stuck_slots(self) -> bool:
         """Take back the slots of stuck calls, and say whether there were any."""
@@ -206,17 +206,17 @@ class Dispatcher:
             self._refuse(call, f"{waited} {cure}")
 
     def _refuse(self, call: Call, why: str) -> None:
-        if stuck := [other.terms.name for other in self.calls() if other.admitted and other.settled]:
+        if stuck := [other.spec.name for other in self.calls() if other.admitted and other.settled]:
             why += (
                 f" Room is held by stopped calls that have not ended: {len(stuck)}, such as {stuck[0]}. "
                 "Their tracebacks in the Stats tab show what they wait for."
             )
-        call.refuse(Ending(failures.busy(f"{call.terms.name} {why}")))
+        call.refuse(CallResult(failures.busy(f"{call.spec.name} {why}")))
 
 
 def _admit(call: Call, request: Request) -> None:
-    if request.granted is not None and (device := _device_of(request.granted)) != call.terms.device:
-        call.terms = call.terms._replace(device=device)
+    if request.granted is not None and (device := _device_of(request.granted)) != call.spec.device:
+        call.spec = call.spec._replace(device=device)
     call.admitted = True
     container_ram.wake()
 

@@ -20,7 +20,7 @@ _DRIVERS_OWN_MB = 768
 """Up to this much of a card that no process uses is taken to be the driver's, and never to come free."""
 
 
-class Cards:
+class GPUPicker:
     """The visible cards, or `only` some. With `trusting`, only a claim makes a card count as shared."""
 
     def __init__(
@@ -77,7 +77,7 @@ class Cards:
 
     def try_to_claim(self, name: str, memory_mb: float, for_s: float) -> tuple[Reading, Claim] | None:
         """Claim this much, less what this process holds, on the card with most room, if one has it."""
-        me = Process.of(os.getpid())
+        me = Process.from_pid(os.getpid())
 
         def held_mb(card: Reading) -> float:
             return min(memory_mb, max(me.used_mb(card), cuda.held_mb(cuda.index_of(card.device))))

@@ -15,7 +15,7 @@ from functools import partial
 
 from ..config.settings import Settings
 from ..core import failures
-from ..core.call import Call, Ending
+from ..core.call import Call, CallResult
 from ..devices import cuda
 from ..limits import watchdog
 from ..runners import thread_pool
@@ -53,7 +53,7 @@ class Placement:
                 step()
             except Exception as error:
                 self._dispatcher.release(call)
-                call.settle(Ending(failures.raised(error), error=error))
+                call.settle(CallResult(failures.raised(error), error=error))
             return _nothing
 
         thread_pool.submit(work)
@@ -70,11 +70,11 @@ class Placement:
             why = (
                 f"a first allocation failed on {', '.join(call.failed_devices)}, and no other GPU can be read"
             )
-        call.refuse(Ending(failures.busy(f"{call.terms.name} could not be placed: {why}.")))
+        call.refuse(CallResult(failures.busy(f"{call.spec.name} could not be placed: {why}.")))
 
     def _confirm(self, call: Call, start: Callable[[], None], wait_s: float, probe: bool) -> None:
         self._refresh()
-        device = call.terms.device
+        device = call.spec.device
         if self._dispatcher.still_fits(call) and not call.settled:
             if not probe or (problem := _first_allocation(call)) is None:
                 if not call.settled:
@@ -82,7 +82,7 @@ class Placement:
                     start()
                     return
             else:
-                log.warning("%s is passed over for %s: %s", device, call.terms.name, problem)
+                log.warning("%s is passed over for %s: %s", device, call.spec.name, problem)
                 call.failed_devices += (device,)
         self._dispatcher.release(call)
         self._share_soon()
@@ -118,7 +118,7 @@ class Placement:
 
     def _share(self) -> None:
         with self._claims.locked(_DISK_WAIT_S):
-            me, until = Process.of(os.getpid()), time.time() + self._freeze_s
+            me, until = Process.from_pid(os.getpid()), time.time() + self._freeze_s
             wanted = {
                 card.device: Claim(f"app{id(self)}-{card.device[5:]}", card.uuid, mb, until, me, None)
                 for card, mb in self._dispatcher.owed()
@@ -134,11 +134,11 @@ class Placement:
 
 def _first_allocation(call: Call) -> str | None:
     """The time limit has not begun, and a card that hangs must not keep the caller for ever."""
-    device, give_up_at = call.terms.device, time.monotonic() + _CARD_WAIT_S
+    device, give_up_at = call.spec.device, time.monotonic() + _CARD_WAIT_S
 
     def check(now: float) -> float:
         if now >= give_up_at:
-            call.fail(failures.busy(f"{call.terms.name} got no answer from {device} in {_CARD_WAIT_S:g} s."))
+            call.fail(failures.busy(f"{call.spec.name} got no answer from {device} in {_CARD_WAIT_S:g} s."))
         return give_up_at - now
 
     watchdog.watch(check)

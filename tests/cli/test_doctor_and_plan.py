@@ -129,7 +129,7 @@ def test_the_demo_and_sound_pins_pass():
         file.write("torch==2.9.1+cu128\ntorch==2.10.*\ntorch>=2\nspaces>=0.4\ngit+https://h/o/r\n")
         file.write("torch==2.2.2; sys_platform == 'darwin'\n-e git+https://h/o/r#egg=r\n")
         file.write("a @ https://h/a.whl\n")
-    assert space.is_one(Path()) and not list(space.check(Path()))
+    assert space.is_space_folder(Path()) and not list(space.check(Path()))
 
 
 def test_a_plan_from_a_size(machine):

@@ -234,7 +234,7 @@ def test_the_tab_says_how_durable_history_is(monkeypatch, tmp_path, on_space, ar
 
 
 @pytest.mark.zerogpu
-@pytest.mark.pretend_gpu
+@pytest.mark.fake_gpu
 def test_viewers_cost_visitors_no_place_in_the_queue_and_ask_for_no_gpu(manager, launch):
     def work(text):
         held = fill(64)

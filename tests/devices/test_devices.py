@@ -78,7 +78,7 @@ def test_the_tab_and_the_metrics_show_the_sensors_that_a_card_has(driver):
         assert "37 % busy · 54 °C · 72 W · 8,192 MB in all" in small
         assert re.search("other processes <b>1,024 MB.*free <b>7,168 MB", small)
         assert "<small>54 °C · 48.0 GB" in large and "<small>size unknown" in sealed and "free" not in sealed
-        watts = re.findall(r"power_watts{.*", prometheus.of(engine).text().decode())
+        watts = re.findall(r"power_watts{.*", prometheus.metrics_for(engine).text().decode())
         assert watts == ['power_watts{device="cuda:0"} 71.5']
         """,
     )

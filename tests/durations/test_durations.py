@@ -23,7 +23,7 @@ from gpu_dash.history.rows import Batch
 
 
 def timed(arguments, run_s, outcome="ok", **fields):
-    return call(0, outcome, run_s=run_s, **fields)._replace(figures=json.dumps(features.of(arguments)))
+    return call(0, outcome, run_s=run_s, **fields)._replace(figures=json.dumps(features.extract(arguments)))
 
 
 def fitted(draw, count=200, seed=0):
@@ -72,7 +72,7 @@ USUAL = {"steps": 30, "width": 800, "height": 800, "seed": 2**30}
     ids=lambda value: type(value).__name__,
 )
 def test_an_argument_becomes_figures_and_nothing_else(value, expected):
-    assert json.loads(json.dumps(features.of({"x": value}), allow_nan=False)) == expected
+    assert json.loads(json.dumps(features.extract({"x": value}), allow_nan=False)) == expected
 
 
 def test_only_an_uploaded_file_is_looked_at(tmp_path, monkeypatch):
@@ -82,16 +82,16 @@ def test_only_an_uploaded_file_is_looked_at(tmp_path, monkeypatch):
         (tmp_path / name).write_bytes(bytes(5000))
     sly = f"{tmp_path}/uploads/../private"
 
-    assert features.of({"x": f"{tmp_path}/uploads/a.wav"}) == {"bytes(x)": 5000}
-    assert features.of({"x": sly}) == {"len(x)": len(sly)}
-    assert features.of({"x": f"{tmp_path}/uploads/gone\0"}) == {}
+    assert features.extract({"x": f"{tmp_path}/uploads/a.wav"}) == {"bytes(x)": 5000}
+    assert features.extract({"x": sly}) == {"len(x)": len(sly)}
+    assert features.extract({"x": f"{tmp_path}/uploads/gone\0"}) == {}
 
 
 def test_figures_are_few_however_the_arguments_nest():
     loop = []
     loop += [loop] * 50
-    assert features.of({"x": loop}) == {"len(x)": 50}
-    assert len(features.of({f"x{n}": n for n in range(500)})) == features.MOST
+    assert features.extract({"x": loop}) == {"len(x)": 50}
+    assert len(features.extract({f"x{n}": n for n in range(500)})) == features.MOST
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -172,7 +172,7 @@ def test_any_figures_and_times_give_a_finite_reservation(seed):
 
     assert model.sentence()
     for arguments in each:
-        assert 0 < model.bound.reservation_s(model.predict_s(features.of(arguments)), None) < math.inf
+        assert 0 < model.bound.reservation_s(model.predict_s(features.extract(arguments)), None) < math.inf
 
 
 def test_a_call_that_was_cut_short_is_a_lower_bound_and_no_sample():

@@ -20,7 +20,7 @@ def torch():
 
 
 @pytest.mark.parametrize("ours", [True, False])
-@pytest.mark.pretend_gpu
+@pytest.mark.fake_gpu
 def test_a_model_on_cuda_computes_what_it_does_on_the_cpu(manager, torch, ours):
     import spaces
 

@@ -95,7 +95,7 @@ def test_a_placed_call_computes_on_the_card_that_nvml_named(isolate):
 
 def test_cudas_driver_gives_the_order_of_the_cards(torch, monkeypatch):
     monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
-    uuids = nvml.of_cuda()
+    uuids = nvml.cuda_device_order()
     assert uuids and all(len(uuid) == 40 for uuid in uuids)
 
 

@@ -27,7 +27,7 @@ def record_of(name):
 
 
 def live_mb():
-    return {call.terms.name: call.status.used_mb for call in get_gpu_manager()._engine.calls()}
+    return {call.spec.name: call.status.used_mb for call in get_gpu_manager()._engine.calls()}
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from gpu_dash.history import Sample, Store
 from gpu_dash.history.archive import segments
 from gpu_dash.history.archive.sync import Archiver
 from gpu_dash.history.clock import RetentionClock
-from gpu_dash.history.recovery import Local
+from gpu_dash.history.recovery import LocalStore
 from gpu_dash.history.rows import DAY_S, Batch, levels_of
 
 RETENTION_S = 90 * DAY_S
@@ -180,7 +180,7 @@ def test_a_backup_is_taken_in_after_a_wrong_clock_has_erased_everything(bucket, 
 def test_calls_that_are_taken_in_again_are_counted_once(bucket, path):
     now = time.time()
     calls = [call(f"{n:04}", "error", at=now - 3000 + n) for n in range(2500)]
-    with closing(Local(path)) as local:
+    with closing(LocalStore(path)) as local:
         store = local.store()
         store.add(Batch(calls))
         Archiver(bucket, Settings(), local, list).sync()
@@ -194,7 +194,7 @@ def test_calls_that_are_taken_in_again_are_counted_once(bucket, path):
 
 def test_a_store_at_its_size_cap_does_not_take_in_what_it_dropped(bucket, path):
     now = time.time()
-    with closing(Local(path)) as local:
+    with closing(LocalStore(path)) as local:
         store = local.store()
         store.add(Batch([call(n, at=now - 3000 + n, traceback="x" * 900) for n in range(2000)]))
         Archiver(bucket, Settings(), local, list).sync()

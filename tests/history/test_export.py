@@ -126,7 +126,7 @@ def test_format_1_opens_whole(tmp_path, source):
     expected = [json.loads(line) for line in (FORMAT_1 / "calls.jsonl").read_text().splitlines()]
     with closing(Store(tmp_path / "old/history.sqlite3" if source == "store" else None)) as store:
         if source == "segment":
-            list(Archive(tmp_path / "old").take_in(store, since=0))
+            list(Archive(tmp_path / "old").restore(store, since=0))
         window = summaries.Window(int(expected[0]["started_at"] // DAY_S * DAY_S), DAY_S, 5)
         whole, ran = summaries.summarise(store, window).whole, [c for c in expected if c["run_s"] is not None]
 

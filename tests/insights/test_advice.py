@@ -207,7 +207,7 @@ def test_a_leak_is_told_from_a_cache_that_has_filled():
 
 @pytest.mark.everywhere
 @pytest.mark.parametrize("leaks", [True, False])
-@pytest.mark.pretend_gpu
+@pytest.mark.fake_gpu
 def test_a_real_leak_is_measured_and_a_large_result_is_not_one(decorate, manager, leaks):
     kept = []
 

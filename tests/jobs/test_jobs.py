@@ -11,7 +11,7 @@ from support.machine import LARGE, SEALED, SMALL
 from support.processes import alive
 from support.waiting import eventually
 
-from gpu_dash.jobs.job_files import Shelved
+from gpu_dash.jobs.job_files import JobFiles
 from gpu_dash.jobs.scripts import Header, read_header
 
 FOLDER = Path("jobs")
@@ -129,7 +129,7 @@ def test_after_a_crash_no_job_is_lost_or_run_twice(machine):
     drop("waiter.sh", "memory_mb=6000")
     first = machine.start("jobs", FOLDER)
     victim = eventually(
-        lambda: (note := Shelved(FOLDER, "victim.sh").note()) and note.script and note, timeout=60
+        lambda: (note := JobFiles(FOLDER, "victim.sh").note()) and note.script and note, timeout=60
     )
     eventually(lambda: len(ran()) == 2)
     assert "already running" in machine.run("jobs", FOLDER).stderr
@@ -137,7 +137,7 @@ def test_after_a_crash_no_job_is_lost_or_run_twice(machine):
     os.kill(victim.keeper.pid, signal.SIGKILL)
     eventually(lambda: not victim.keeper.alive())
     drop("taken.sh")
-    Shelved.take(FOLDER / "taken.sh")  # It crashed just as it took this one.
+    JobFiles.take(FOLDER / "taken.sh")  # It crashed just as it took this one.
     (FOLDER / "running/stray").mkdir()
 
     second = machine.start("jobs", FOLDER, "--once")

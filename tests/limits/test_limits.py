@@ -107,7 +107,7 @@ def test_an_abandoned_stream_is_freed_at_its_limit(manager, decorate):
     assert outcomes(manager) == ["time_limit"]
 
 
-@pytest.mark.pretend_gpu
+@pytest.mark.fake_gpu
 def test_a_growing_allocation_is_stopped_and_the_next_call_works(manager, decorate):
     @decorate(memory_mb=100, name="generate")
     def generate(megabytes):
@@ -123,7 +123,7 @@ def test_a_growing_allocation_is_stopped_and_the_next_call_works(manager, decora
     assert 100 < manager.recent_calls()[1].peak_memory_mb < 1000
 
 
-@pytest.mark.pretend_gpu
+@pytest.mark.fake_gpu
 def test_a_growing_stream_is_stopped(manager, decorate):
     @decorate(memory_mb=64)
     def hoard():
@@ -137,13 +137,13 @@ def test_a_growing_stream_is_stopped(manager, decorate):
     everything_comes_back(manager)
 
 
-@pytest.mark.pretend_gpu
+@pytest.mark.fake_gpu
 def test_one_large_result_over_the_limit_is_not_returned(manager, decorate):
     with pytest.raises(MemoryLimitExceeded):
         decorate(lambda: fill(120), memory_mb=50)()
 
 
-@pytest.mark.pretend_gpu
+@pytest.mark.fake_gpu
 def test_weights_loaded_earlier_are_not_the_calls_memory(manager, decorate):
     weights = fill(300)
 
@@ -157,7 +157,7 @@ def test_weights_loaded_earlier_are_not_the_calls_memory(manager, decorate):
     assert manager.recent_calls()[0].peak_memory_mb == pytest.approx(50, abs=10)
 
 
-@pytest.mark.pretend_gpu
+@pytest.mark.fake_gpu
 def test_equal_calls_measure_alike_though_malloc_keeps_freed_pages(manager, decorate):
     @decorate()
     def small_pieces():
@@ -172,7 +172,7 @@ def test_equal_calls_measure_alike_though_malloc_keeps_freed_pages(manager, deco
     assert [record.peak_memory_mb for record in manager.recent_calls()] == [pytest.approx(143, abs=40)] * 3
 
 
-@pytest.mark.pretend_gpu
+@pytest.mark.fake_gpu
 def test_a_call_is_charged_for_pages_that_the_result_of_the_last_one_freed(manager, decorate):
     @decorate()
     def small_pieces():
@@ -230,7 +230,7 @@ def test_a_thread_that_cannot_be_stopped_keeps_its_slot_and_a_worker_is_killed(m
     everything_comes_back(manager)
 
 
-@pytest.mark.pretend_gpu
+@pytest.mark.fake_gpu
 def test_the_visitor_is_told_why_and_the_log_names_the_option(manager, decorate, launch, caplog):
     with gr.Blocks() as demo:
         gr.Button().click(decorate(spin, time_limit=0.2), api_name="slow")

@@ -32,7 +32,7 @@ def test_a_batch_size_is_scaled_rounded_and_at_least_one(factor, sizes):
 
 @pytest.mark.torch
 @pytest.mark.everywhere
-@pytest.mark.pretend_gpu
+@pytest.mark.fake_gpu
 def test_mixed_precision_wraps_every_shape_of_call_and_nothing_else(decorate, manager, torch):
     def kind():
         return str((torch.ones(2, 2) @ torch.ones(2, 2)).dtype)

@@ -60,7 +60,7 @@ def test_a_coroutine_is_stopped_at_its_limit_and_its_loop_lives_on(manager, deco
 
 
 @everywhere
-@pytest.mark.pretend_gpu
+@pytest.mark.fake_gpu
 def test_an_async_stream_runs_in_one_task_and_is_stopped_after_its_items(manager, decorate):
     @decorate(memory_mb=64)
     async def hoard():

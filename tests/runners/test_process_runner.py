@@ -40,11 +40,11 @@ def test_the_worker_stays_warm_after_an_error_whose_frames_reach_the_caller(mana
 
 
 def test_an_error_that_cannot_be_pickled_keeps_its_name_and_message(manager):
-    class Local(Exception):
+    class LocalStore(Exception):
         pass
 
     def fail():
-        raise Local("why")
+        raise LocalStore("why")
 
     with pytest.raises(RuntimeError, match="Local: why"):
         isolated(fail)()

@@ -115,7 +115,7 @@ def test_no_gpu_is_told_from_quota_though_it_carries_the_same_title(manager):
     assert outcomes(manager) == ["no_gpu", "ok", "ok"]
 
 
-@pytest.mark.pretend_gpu
+@pytest.mark.fake_gpu
 def test_an_expired_reservation_is_told_from_a_crash(manager):
     def crash():
         held = fill(60)
@@ -131,7 +131,7 @@ def test_an_expired_reservation_is_told_from_a_crash(manager):
     everything_comes_back(manager)
 
 
-@pytest.mark.pretend_gpu
+@pytest.mark.fake_gpu
 def test_live_memory_comes_from_the_worker_and_asks_for_no_gpu(manager):
     @zerogpu_decorator
     def hold():

@@ -159,7 +159,7 @@ def test_disabled_there_are_no_limits_and_no_records_but_the_context_and_check_w
     def slow(text, gpu_context):
         held = b"x" * 2**26
         threading.Event().wait(0.1)
-        assert current_context() is gpu_context and gpu_context._terms.time_limit == math.inf and held
+        assert current_context() is gpu_context and gpu_context._spec.time_limit == math.inf and held
         assert (gpu_context.remaining_time == math.inf) != environment.is_emulated()  # A reservation ends.
         return os.getpid(), threading.get_ident()
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpu_dash.core.records import PRIORITIES
-from gpu_dash.scheduling.admission import AGEING_S, Admission, LineFull, NeverFits, Occupancy, Pool, Request
+from gpu_dash.scheduling.admission import AGEING_S, Admission, NeverFits, Occupancy, Pool, QueueFull, Request
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 
@@ -42,7 +42,7 @@ def play(sizes, script):
                 present.append(arriving)
             except NeverFits:
                 assert all(memory_mb > admission.pools[device].total_mb for device in devices)
-            except LineFull:
+            except QueueFull:
                 assert len(admission.waiting) == 6
         yield admission, present
 
@@ -144,7 +144,7 @@ def test_a_line_of_no_length_admits_or_refuses_at_once():
     admission = one_device(max_waiting=0)
     admission.arrive(request())
 
-    with pytest.raises(LineFull):
+    with pytest.raises(QueueFull):
         admission.arrive(request("high"))
 
 

@@ -14,7 +14,7 @@ def record(id, outcome="ok", at=None, function="f", **fields):
 
 
 def call(*args, **fields):
-    return StoredCall.of(record(*args, **fields))
+    return StoredCall.from_record(record(*args, **fields))
 
 
 def ids(store):

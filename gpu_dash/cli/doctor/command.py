@@ -37,9 +37,9 @@ def _doctor(arguments: argparse.Namespace) -> int:
         )
     else:
         cards, torch = nvml.visible_cards(), machine.ask_torch()
-        findings += [*machine.of_cards(driver, cards), *machine.of_torch(torch, driver, cards)]
+        findings += [*machine.check_gpus(driver, cards), *machine.check_torch(torch, driver, cards)]
     findings += _of_settings(cards, on_zerogpu)
-    if is_space := space.is_one(Path.cwd()) and environment.platform() != "space":
+    if is_space := space.is_space_folder(Path.cwd()) and environment.platform() != "space":
         findings += space.check(Path.cwd())
     is_well = all(finding.level != "problem" for finding in findings)
     data: dict[str, Any] = {
@@ -68,8 +68,10 @@ def _of_settings(cards: list[Reading], on_zerogpu: bool) -> Iterator[Finding]:
     except SettingsError as error:
         yield Finding("problem", str(error), "The app will not start until that is put right.")
         return
-    for misfit in device_checks.misfits(settings, [*cards, host.read()], on_zerogpu):
-        yield Finding("warning" if misfit.is_harmless else "problem", misfit.problem, misfit.cure)
+    for found_problem in device_checks.find_problems(settings, [*cards, host.read()], on_zerogpu):
+        yield Finding(
+            "warning" if found_problem.is_harmless else "problem", found_problem.problem, found_problem.cure
+        )
 
 
 def _dotted(version: tuple[int, int] | None) -> str | None:

@@ -47,7 +47,7 @@ def ask_torch() -> dict[str, Any] | None:
         return {"failure": type(error).__name__}
 
 
-def of_cards(driver: nvml.Driver, cards: Sequence[Reading]) -> Iterator[Finding]:
+def check_gpus(driver: nvml.Driver, cards: Sequence[Reading]) -> Iterator[Finding]:
     if not cards:
         if "mismatch" in (driver.problem or "").lower():
             yield Finding(
@@ -74,7 +74,7 @@ def of_cards(driver: nvml.Driver, cards: Sequence[Reading]) -> Iterator[Finding]
             )
 
 
-def of_torch(
+def check_torch(
     torch: dict[str, Any] | None, driver: nvml.Driver, cards: Sequence[Reading]
 ) -> Iterator[Finding]:
     if torch is None:

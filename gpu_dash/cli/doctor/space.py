@@ -52,7 +52,7 @@ def _front_matter(folder: Path) -> str | None:
     )
 
 
-def is_one(folder: Path) -> bool:
+def is_space_folder(folder: Path) -> bool:
     return _front_matter(folder) is not None
 
 

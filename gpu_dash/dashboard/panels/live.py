@@ -64,7 +64,7 @@ def _environment(engine: Engine, gpus: list[str]) -> str:
         title, firmness = environment.label(), "Hard limits"
         how = "A call that runs too long is interrupted, then its worker is killed. " + (
             "This CPU stands in for the GPU, so memory is sampled RAM and times are not a GPU's."
-            if environment.has_pretend_gpu()
+            if environment.has_fake_gpu()
             else "VRAM is capped for each call."
         )
     else:
@@ -94,13 +94,13 @@ def _running(calls: list[Call], maintainer: bool) -> str:
 
 
 def _row(call: Call, now: float, maintainer: bool) -> str:
-    terms, status = call.terms, call.status
+    spec, status = call.spec, call.status
     if (started := status.started_at) is None:
         spent, memory = f"waited {seconds(now - call.made_at)}", DASH
     else:
-        spent = _against(now - started, status.allowed_s(terms.time_limit), seconds)
-        is_sampled = status.shared and terms.device != "cpu" and status.used_mb is not None
-        memory = _against(status.used_mb, terms.memory_mb or math.inf, megabytes)
+        spent = _against(now - started, status.allowed_s(spec.time_limit), seconds)
+        is_sampled = status.shared and spec.device != "cpu" and status.used_mb is not None
+        memory = _against(status.used_mb, spec.memory_mb or math.inf, megabytes)
         memory += " <small>sampled</small>" if is_sampled else ""
     words, detail = _STATES[call.state], ""
     if status.stuck_at is not None:
@@ -108,7 +108,7 @@ def _row(call: Call, now: float, maintainer: bool) -> str:
     state = f'<span class="gd-state gd-{call.state}">{words}</span>{detail}'
     may_cancel = maintainer and not call.settled
     cancel = f'<button type="button" data-cancel="{call.id}">Cancel</button>' if may_cancel else ""
-    return markup.row(call.id, [markup.name(terms.name), terms.priority, state, spent, memory, cancel])
+    return markup.row(call.id, [markup.name(spec.name), spec.priority, state, spent, memory, cancel])
 
 
 def _against(value: float | None, limit: float, spell: Callable[[float | None], str]) -> str:

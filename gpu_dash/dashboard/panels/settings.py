@@ -31,7 +31,7 @@ def change(engine: Engine, asked: object) -> str | None:
             for name, own in limits.items():
                 if not isinstance(own, dict):
                     raise SettingsError(f"The limits of {name} must be an object.")
-                own = per_function.of(merged, name) | own
+                own = per_function.overrides_for(merged, name) | own
                 merged = {key: kept for key, kept in merged.items() if key.lower() != name.lower()} | {
                     name: own
                 }
@@ -76,8 +76,8 @@ def _input(label: str, value: str, hint: str, data: str) -> str:
 
 def _functions(engine: Engine) -> str:
     settings, rows = engine.settings, []
-    for name in sorted(engine.roster.terms.copy())[:_MOST_FUNCTIONS]:
-        own, data = per_function.of(settings.functions, name), f'data-function="{escape(name)}"'
+    for name in sorted(engine.registry.specs.copy())[:_MOST_FUNCTIONS]:
+        own, data = per_function.overrides_for(settings.functions, name), f'data-function="{escape(name)}"'
         cells = [
             _input(f"{key} of {name}", _text(own.get(key)), "as decorated", f'{data} data-setting="{key}"')
             for key in per_function.READERS

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from html import escape
 
-from ...core.call_state import Terms
+from ...core.call_state import CallSpec
 from ...core.records import BLAMELESS, FAULTS
 from ...history import StoredCall
 from ...insights.summaries import Totals
@@ -40,7 +40,7 @@ def _amount(value: float) -> str:
     return f"{value:,.0f}" if value >= 10 or value < 0.05 else f"{value:.1f}"
 
 
-def functions(by_function: dict[str, Totals], declared: dict[str, Terms]) -> str:
+def functions(by_function: dict[str, Totals], declared: dict[str, CallSpec]) -> str:
     calls = dict.fromkeys(declared, 0) | {name: totals.count() for name, totals in by_function.items()}
     if not calls:
         return markup.empty("Each decorated function gets a row here.")
@@ -55,13 +55,13 @@ def functions(by_function: dict[str, Totals], declared: dict[str, Terms]) -> str
     return markup.table(head, rows) + (f'<p class="gd-note">And {more:,} less used.</p>' if more > 0 else "")
 
 
-def _function_cells(name: str, totals: Totals | None, terms: Terms | None) -> list[str]:
+def _function_cells(name: str, totals: Totals | None, spec: CallSpec | None) -> list[str]:
     if totals is None:
-        return [markup.name(name), _limits(terms, None), "0", *[DASH] * 8]
+        return [markup.name(name), _limits(spec, None), "0", *[DASH] * 8]
     failed = totals.count(FAULTS)
     return [
         markup.name(name),
-        _limits(terms, totals),
+        _limits(spec, totals),
         f"{totals.count():,}",
         f'<b class="gd-bad">{failed:,}</b>' if failed else "0",
         *map(seconds, totals.percentiles),
@@ -72,10 +72,10 @@ def _function_cells(name: str, totals: Totals | None, terms: Terms | None) -> li
     ]
 
 
-def _limits(terms: Terms | None, totals: Totals | None) -> str:
+def _limits(spec: CallSpec | None, totals: Totals | None) -> str:
     """Today's, or the highest that its calls had if this process does not have the function."""
-    limit_s, limit_mb = (None, None) if terms is None else (terms.time_limit, terms.memory_mb)
-    if terms is None and totals is not None:
+    limit_s, limit_mb = (None, None) if spec is None else (spec.time_limit, spec.memory_mb)
+    if spec is None and totals is not None:
         limit_s, limit_mb = totals.highs["time_limit_s"], totals.highs["memory_limit_mb"]
     parts = [
         seconds(limit_s) if limit_s and limit_s < math.inf else "",

@@ -76,7 +76,7 @@ class Archive:
             if max(map(len, batch)) < ROWS_IN_A_SEGMENT:
                 break
 
-    def take_in(self, store: Store, since: float, may_move: bool = True) -> Iterator[int]:
+    def restore(self, store: Store, since: float, may_move: bool = True) -> Iterator[int]:
         """Add the segments that the store has not seen, newest first. Each step yields how many are left."""
         held, ours = store.segments(), self._ours()
         due = [segment for segment in reversed(ours) if segment.name not in held and segment.until >= since]

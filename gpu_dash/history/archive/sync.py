@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from ...config.settings import Settings
 from .. import paths
-from ..recovery import Local
+from ..recovery import LocalStore
 from ..rows import Batch, StoredCall
 from . import segments
 from .folder import Archive
@@ -33,7 +33,7 @@ class Archiver:
     """`unstored` gives the calls that the local store has been unable to take."""
 
     def __init__(
-        self, folder: Path, settings: Settings, local: Local, unstored: Callable[[], list[StoredCall]]
+        self, folder: Path, settings: Settings, local: LocalStore, unstored: Callable[[], list[StoredCall]]
     ) -> None:
         self.folder = folder
         self.synced_at: float | None = None
@@ -132,7 +132,7 @@ class Archiver:
             if store.size_bytes() < self._settings._most_bytes() / 2:
                 store.lower_horizon(since)
             self._horizon_checked = True
-        for left in self._gently(self._archive.take_in(store, since)):
+        for left in self._gently(self._archive.restore(store, since)):
             self.left_to_restore = left
 
     def _tidy(self) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...config.settings import Settings
 from ...core import quota
-from ...core.call_state import Plan, Terms
+from ...core.call_state import CallSpec, ReservationPlan
 from ...core.records import PRIORITIES
 from ...durations.bounds import LEAST_CALLS
 from ...durations.learner import WINDOW
@@ -23,8 +23,8 @@ _RAN_OUT = (
 
 
 class Declared(NamedTuple):
-    terms: Terms
-    plan: Plan
+    spec: CallSpec
+    plan: ReservationPlan
 
 
 class App(NamedTuple):
@@ -43,7 +43,7 @@ class Evidence(NamedTuple):
     runs: list[StoredCall]
     recent: list[StoredCall]
     """Refused calls too."""
-    plan: Plan
+    plan: ReservationPlan
     time_limit_s: float | None
     memory_mb: float | None
     has_run_out: bool
@@ -96,8 +96,8 @@ def changes(before: dict[str, float], after: dict[str, float]) -> dict[str, Chan
 def gather(store: Store, name: str, declared: Declared | None, settings: Settings) -> Evidence | None:
     recent = store.latest_calls(_RECENT, name)
     if declared is not None:
-        plan, terms = declared.plan, declared.terms
-        priority, limits = str(terms.priority), (terms.time_limit or None, terms.memory_mb)
+        plan, spec = declared.plan, declared.spec
+        priority, limits = str(spec.priority), (spec.time_limit or None, spec.memory_mb)
     else:
         # A call that was turned away early lacks some of these.
         known = [call for call in recent if call.setup is not None and call.fallback_reason is None]
@@ -105,7 +105,7 @@ def gather(store: Store, name: str, declared: Declared | None, settings: Setting
         if last is None:
             return None
         is_constant = last.duration_kind in ("default", "fixed")
-        plan = Plan(last.conditions, last.size, last.requested_s if is_constant else None)
+        plan = ReservationPlan(last.conditions, last.size, last.requested_s if is_constant else None)
         priority, limits = last.priority, (last.time_limit_s, last.memory_limit_mb)
     setup = plan.conditions.setup
     ceiling = next((settings._memory_ceiling(known) for known in PRIORITIES if known == priority), None)

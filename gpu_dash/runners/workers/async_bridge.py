@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ...core.context import GPUContext
-from ...core.signature import Args, Function, Kwargs
+from ...core.signature import Args, Kwargs, UserFunction
 from ...limits.watchdog import TICK_S
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ _kept: list[asyncio.AbstractEventLoop] = []
 
 
 def bind(
-    function: Function, args: Args, kwargs: Kwargs, context: GPUContext, keep_loop: bool = False
+    function: UserFunction, args: Args, kwargs: Kwargs, context: GPUContext, keep_loop: bool = False
 ) -> Callable[[], Any]:
     """A worker keeps its loop, since a client made at module level stays tied to the first that it meets."""
     bound = function.bind(args, kwargs, context)

@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 from ...compat import gradio_internals
 from ...core import failures
-from ...core.call_state import Terms
+from ...core.call_state import CallSpec
 from ...core.context import set_worker_context
-from ...core.signature import Function
+from ...core.signature import UserFunction
 from ...devices import cuda
 from ...limits.guard import Guard
 from ...limits.watchdog import TICK_S
 from . import after_fork, async_bridge, cuda_health, overrun, serialization, shared_status
-from .serialization import Parcel
+from .serialization import Payload
 
 _HELPERS_GRACE_S = 0.25
 
@@ -35,13 +35,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 
 
-class Order(NamedTuple):
+class WorkerRequest(NamedTuple):
     """One call, as it is sent to a worker."""
 
     call_id: str
     slot: int
-    terms: Terms
-    arguments: Parcel
+    spec: CallSpec
+    arguments: Payload
     duration_s: int | None
 
 
@@ -65,7 +65,7 @@ class Raised(Exception):
 
 
 def serve(
-    function: Function, order: Order, isolated: bool = False, dumps: Dumps = serialization.dumps
+    function: UserFunction, order: WorkerRequest, isolated: bool = False, dumps: Dumps = serialization.dumps
 ) -> Iterator[bytes]:
     """Yield the pickled result, or each item of the stream. Raises Raised or Retire."""
     status = shared_status.inherited().attach(order.slot)
@@ -78,14 +78,14 @@ def serve(
         try:
             args, kwargs, request = serialization.unpack(order.arguments)
         except Exception as error:
-            status.fail(failures.unpicklable(order.terms.name, "An argument", error), time.monotonic())
+            status.fail(failures.unpicklable(order.spec.name, "An argument", error), time.monotonic())
             raise Retire from None
-        terms = order.terms
-        if terms.is_placed and terms.device != "cpu" and (problem := cuda.first_allocation(terms.device)):
-            status.fail(failures.card_failed(terms.name, terms.device, problem), time.monotonic())
+        spec = order.spec
+        if spec.is_placed and spec.device != "cpu" and (problem := cuda.first_allocation(spec.device)):
+            status.fail(failures.card_failed(spec.name, spec.device, problem), time.monotonic())
             raise Retire
         gradio_internals.restore(request)
-        guard = Guard(order.terms, status, isolated=isolated)
+        guard = Guard(order.spec, status, isolated=isolated)
         set_worker_context(guard.context)
         threads = threading.enumerate()
         bound = async_bridge.bind(function, args, kwargs, guard.context, keep_loop=True)
@@ -96,7 +96,7 @@ def serve(
         if guard.interrupter.sent:
             raise Retire
         failure = status.failure()
-        broke_cuda = cuda_health.is_broken(terms.device, failure)
+        broke_cuda = cuda_health.is_broken(spec.device, failure)
         if (own_error := guard.take_error()) is not None:
             raise Raised(own_error, threads, broke_cuda)
         was_stopped = status.cancelled_at is not None or (failure is not None and failure.toast is not None)
@@ -109,7 +109,7 @@ def serve(
             raise Broken
     finally:
         # What an idle worker has cached would stand in the way of placing its own next call.
-        if order.terms.is_placed or (order.terms.tuning and order.terms.tuning.frees_cache):
+        if order.spec.is_placed or (order.spec.tuning and order.spec.tuning.frees_cache):
             with contextlib.suppress(RuntimeError):  # CUDA has failed, as the call's own error says.
                 cuda.free_cache()
         status.detach()  # A helper thread may still hold the context, when the slot serves another call.
@@ -126,12 +126,12 @@ def helpers_run_on(earlier: list[threading.Thread]) -> bool:
 
 
 def _pickled(
-    dumps: Dumps, value: object, order: Order, status: shared_status.SharedStatus
+    dumps: Dumps, value: object, order: WorkerRequest, status: shared_status.SharedStatus
 ) -> Iterator[bytes]:
     try:
         data = dumps(value)
     except BaseException as error:  # A `__reduce__` can raise anything, and no signal reaches this thread.
         what = f"The result ({type(value).__name__})"
-        status.fail(failures.unpicklable(order.terms.name, what, error), time.monotonic())
+        status.fail(failures.unpicklable(order.spec.name, what, error), time.monotonic())
     else:
         yield data

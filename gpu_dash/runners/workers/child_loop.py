@@ -10,35 +10,37 @@ from typing import Any
 import psutil
 
 from ...compat import gradio_internals
-from ...core.call_state import Terms
-from ...core.signature import Function
+from ...core.call_state import CallSpec
+from ...core.signature import UserFunction
 from ...limits import descendants, torch_state
 from . import child, serialization
 from .channel import Channel
-from .child import Order
+from .child import WorkerRequest
 
 ITEM, EVENT, RESULT, END, ERROR, LAST_END, LAST_ERROR, RETIRE = range(8)
 """The kinds of message. A call ends with any from RESULT on, and its worker with any from LAST_END on."""
 
 
-def write_order(order: Order, modes: torch_state.Modes | None) -> bytes:
+def write_order(order: WorkerRequest, modes: torch_state.Modes | None) -> bytes:
     """As plain tuples, since pickling a class by name costs more than all the rest."""
     return pickle.dumps(
-        (order.call_id, order.slot, tuple(order.terms), order.arguments, modes and tuple(modes))
+        (order.call_id, order.slot, tuple(order.spec), order.arguments, modes and tuple(modes))
     )
 
 
-def _read_order(message: bytes) -> tuple[Order, torch_state.Modes | None]:
-    call_id, slot, terms, arguments, modes = pickle.loads(message)
-    return Order(call_id, slot, Terms(*terms), arguments, None), modes and torch_state.Modes(*modes)
+def _read_order(message: bytes) -> tuple[WorkerRequest, torch_state.Modes | None]:
+    call_id, slot, spec, arguments, modes = pickle.loads(message)
+    return WorkerRequest(call_id, slot, CallSpec(*spec), arguments, None), modes and torch_state.Modes(*modes)
 
 
-def serve(function: Function, channel: Channel) -> None:
+def serve(function: UserFunction, channel: Channel) -> None:
     while True:
         Context().run(_serve_one, function, channel, *_read_order(channel.receive()[1]))
 
 
-def _serve_one(function: Function, channel: Channel, order: Order, modes: torch_state.Modes | None) -> None:
+def _serve_one(
+    function: UserFunction, channel: Channel, order: WorkerRequest, modes: torch_state.Modes | None
+) -> None:
     over = False
 
     def relay(*event: Any) -> None:

@@ -14,15 +14,15 @@ import psutil
 
 from ...compat import gradio_internals
 from ...core import failures
-from ...core.call import Ending
+from ...core.call import CallResult
 from ...core.failures import Failure
-from ...core.signature import Function
+from ...core.signature import UserFunction
 from ...limits import descendants, watchdog
 from ...limits.guard import CLOSE_GRACE_S
 from ..base import Job, Refused
 from . import serialization, shared_status
-from .child import Order
-from .serialization import Parcel, Reducer
+from .child import WorkerRequest
+from .serialization import Payload, Reducer
 
 KILL_AFTER_S = 0.5
 _KILL_AFTER_END_S = 5.0
@@ -34,10 +34,10 @@ START_LIMIT_S = 300.0
 class RemoteCall:
     def __init__(
         self,
-        function: Function,
+        function: UserFunction,
         job: Job,
         reducer: Reducer | None = None,
-        unpack: Callable[[Parcel], Any] = serialization.unpack,
+        unpack: Callable[[Payload], Any] = serialization.unpack,
     ) -> None:
         self._function = function
         self._job = job
@@ -54,55 +54,57 @@ class RemoteCall:
 
     def run(
         self,
-        send: Callable[[Order], Iterator[Parcel]],
-        explain: Callable[[Exception, Failure | None], Ending],
-    ) -> Ending:
+        send: Callable[[WorkerRequest], Iterator[Payload]],
+        explain: Callable[[Exception, Failure | None], CallResult],
+    ) -> CallResult:
         """`send` gets the order to a worker. `explain` is given what it raised, and the worker's report."""
-        call, own_board = self._call, shared_status.own()
-        status = own_board.take()
+        call, table = self._call, shared_status.own()
+        status = table.take()
         if status is None:
-            return Ending(
-                failures.busy(f"{call.terms.name} was refused: {shared_status.SLOTS} calls are running.")
+            return CallResult(
+                failures.busy(f"{call.spec.name} was refused: {shared_status.SLOTS} calls are running.")
             )
         call.use_status(status, in_worker=True)
         watchdog.watch(self._check)
         try:
             if call.settled:
-                return Ending()
-            order = Order(call.id, status.slot, call.terms, self._pickled, self._job.duration_s)
+                return CallResult()
+            order = WorkerRequest(call.id, status.slot, call.spec, self._pickled, self._job.duration_s)
             return self._receive(send(order))
         except Exception as error:
-            return self._ending_of(error, explain)
+            return self._result_of(error, explain)
         finally:
             watchdog.unwatch(self._check)
-            own_board.give_back(status)
+            table.give_back(status)
 
     def await_start(self, pid: int) -> None:
         """The time limit runs only once the function does, so the wait for that has a limit of its own."""
         self._starting = pid, time.monotonic() + START_LIMIT_S
 
-    def _ending_of(self, error: Exception, explain: Callable[[Exception, Failure | None], Ending]) -> Ending:
+    def _result_of(
+        self, error: Exception, explain: Callable[[Exception, Failure | None], CallResult]
+    ) -> CallResult:
         report = None
         try:
             report = self._report()
-            return Ending(report) if report and report.toast else explain(error, report)
+            return CallResult(report) if report and report.toast else explain(error, report)
         except Exception as fault:  # Explaining runs methods of the app's own exception.
-            return Ending(report or failures.raised(fault), error=fault)
+            return CallResult(report or failures.raised(fault), error=fault)
 
-    def _receive(self, sent: Iterator[Parcel]) -> Ending:
+    def _receive(self, sent: Iterator[Payload]) -> CallResult:
         call, value = self._call, None
-        for parcel in sent:
+        for payload in sent:
             if call.settled:
-                serialization.discard(parcel)
+                serialization.discard(payload)
                 continue
             try:
-                value = self._unpack(parcel)
+                value = self._unpack(payload)
             except (Exception, SystemExit) as error:
                 call.fail(self._unpicklable("The result", error))
                 continue
             if self._function.streams:
                 call.emit(value)
-        return Ending(self._report(), None if self._function.streams else value)
+        return CallResult(self._report(), None if self._function.streams else value)
 
     def _report(self) -> Failure | None:
         status = self._call.status
@@ -113,18 +115,18 @@ class RemoteCall:
 
     def _check(self, now: float) -> float:
         """The worker's own watchdog cannot run while C code holds the GIL, so the last word is here."""
-        call, status, terms = self._call, self._call.status, self._call.terms
+        call, status, spec = self._call, self._call.status, self._call.spec
         if self._killed or not call.in_worker:
             return math.inf
         if status.started_at is None and (starting := self._starting) and now >= starting[1]:
-            late = failures.worker_died(terms.name, f"had not started it after {START_LIMIT_S:g} s")
+            late = failures.worker_died(spec.name, f"had not started it after {START_LIMIT_S:g} s")
             self._end(starting[0], late)
             return math.inf
         if status.pid is None:
             return math.inf
         grace_s = CLOSE_GRACE_S if self._function.streams else 0
         stopped_at = min(
-            (status.started_at or math.inf) + terms.time_limit,
+            (status.started_at or math.inf) + spec.time_limit,
             status.failed_at or math.inf,
             (status.cancelled_at or math.inf) + grace_s,
         )
@@ -132,7 +134,7 @@ class RemoteCall:
         if status.ended_at is not None:
             kill_at = max(stopped_at, status.ended_at) + _KILL_AFTER_END_S if status.stopping else math.inf
         if now >= kill_at:
-            overdue = failures.time_limit(terms.name, terms.time_limit, terms.time_advice)
+            overdue = failures.time_limit(spec.name, spec.time_limit, spec.time_advice)
             self._end(call.status.pid, status.failure() or overdue)
         return kill_at - now
 
@@ -142,7 +144,7 @@ class RemoteCall:
         status = self._call.status
         if failure.toast is None:  # The function's own error dies with the worker.
             how = f"hung after its function had failed with {failure.error_type}: {failure.message}"
-            failure = failures.worker_died(self._call.terms.name, how)._replace(traceback=failure.traceback)
+            failure = failures.worker_died(self._call.spec.name, how)._replace(traceback=failure.traceback)
         # When a worker turns a call down, `run` has yet to name the argument, or to try another card.
         if status.started_at is not None or status.failed_at is None:
             self._call.fail(failure)
@@ -157,7 +159,7 @@ class RemoteCall:
         return None
 
     def _unpicklable(self, what: str, error: BaseException) -> Failure:
-        return failures.unpicklable(self._call.terms.name, what, error)
+        return failures.unpicklable(self._call.spec.name, what, error)
 
 
 def kill(worker: psutil.Process | None) -> None:

@@ -22,7 +22,7 @@ from ...core import failures
 _ATOMIC_BYTES = 2048
 """A pipe takes 4,096 bytes in one piece. The rest is left for the envelope."""
 
-Parcel = bytes | str
+Payload = bytes | str
 """A pickle, or the path of a file that holds one."""
 Reducer = Callable[[object], Any]
 
@@ -87,7 +87,7 @@ def _rebuild(kind: type[Exception], args: tuple[Any, ...], members: dict[str, An
     return error
 
 
-def pack(data: bytes, call_id: str) -> Parcel:
+def pack(data: bytes, call_id: str) -> Payload:
     if len(data) <= _ATOMIC_BYTES:
         return data
     try:
@@ -113,18 +113,18 @@ def path_of(call_id: str, name: str) -> str:
     return os.path.join(tempfile.gettempdir(), _prefix(call_id) + name)
 
 
-def unpack(parcel: Parcel) -> Any:
-    if isinstance(parcel, bytes):
-        return pickle.loads(parcel)
-    with open(parcel, "rb") as file:
-        os.unlink(parcel)
+def unpack(payload: Payload) -> Any:
+    if isinstance(payload, bytes):
+        return pickle.loads(payload)
+    with open(payload, "rb") as file:
+        os.unlink(payload)
         return pickle.load(file)
 
 
-def discard(parcel: Parcel | None) -> None:
-    if isinstance(parcel, str):
+def discard(payload: Payload | None) -> None:
+    if isinstance(payload, str):
         with contextlib.suppress(OSError):
-            os.unlink(parcel)
+            os.unlink(payload)
 
 
 def sweep(call_id: str) -> None:

@@ -70,7 +70,7 @@ for _index, _name in enumerate(_FIGURES):
     setattr(SharedStatus, _name, _cell(_index))
 
 
-class Board:
+class StatusTable:
     def __init__(self) -> None:
         self._memory = memoryview(mmap.mmap(-1, SLOTS * _SLOT_BYTES))
         self._free = deque(range(SLOTS))
@@ -92,15 +92,15 @@ class Board:
         self._free.append(status.slot)
 
 
-_boards: dict[str, Board] = {}
+_boards: dict[str, StatusTable] = {}
 
 
-def own() -> Board:
+def own() -> StatusTable:
     """The board of the calls that this process makes. Call this before forking."""
-    return _boards.get("own") or _boards.setdefault("own", Board())
+    return _boards.get("own") or _boards.setdefault("own", StatusTable())
 
 
-def inherited() -> Board:
+def inherited() -> StatusTable:
     """In a worker, its parent's board. Only the parent knows which slots are free."""
     return _boards["inherited"]
 

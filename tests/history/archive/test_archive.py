@@ -22,7 +22,7 @@ from gpu_dash import GPUResourceManager, Settings, zerogpu_decorator
 from gpu_dash.history import Sample, Store
 from gpu_dash.history.archive import segments, sync
 from gpu_dash.history.archive.sync import Archiver
-from gpu_dash.history.recovery import Local
+from gpu_dash.history.recovery import LocalStore
 from gpu_dash.history.rows import DAY_S, Batch, levels_of
 
 
@@ -39,7 +39,7 @@ def replica(bucket, tmp_path):
     opened = []
 
     def replica(**settings):
-        opened.append(local := Local(tmp_path / f"home{len(opened)}/history.sqlite3"))
+        opened.append(local := LocalStore(tmp_path / f"home{len(opened)}/history.sqlite3"))
         return local.store(), Archiver(bucket, Settings(**settings), local, list)
 
     yield replica
@@ -145,7 +145,7 @@ def test_two_processes_may_share(bucket, tmp_path, shared):
     assert [app.wait(100) for app in apps] == [0, 0]
 
     assert len({call.id for call in archived(bucket)}) == 600
-    with closing(Local(Path(homes[0], "history.sqlite3"))) as local:
+    with closing(LocalStore(Path(homes[0], "history.sqlite3"))) as local:
         Archiver(bucket, Settings(), local, list).sync()
         assert counted(local.store()) == len(ids(local.store())) == 600
 
@@ -357,7 +357,7 @@ def test_a_damaged_store_is_refilled_from_the_archive(bucket, tmp_path):
     segments.write(bucket, Batch([call(1)]))
     (path := tmp_path / "history.sqlite3").write_bytes(b"not a database" * 99)
 
-    with closing(Local(path)) as local:
+    with closing(LocalStore(path)) as local:
         Archiver(bucket, Settings(), local, list).sync()
 
         assert ids(local.store()) == ["1"]

@@ -13,12 +13,12 @@ from support.waiting import eventually
 
 from gpu_dash import Settings
 from gpu_dash.jobs import supervisor
-from gpu_dash.jobs.job_files import Note, Shelved
-from gpu_dash.jobs.scheduler import Runner
+from gpu_dash.jobs.job_files import JobFiles, RunningInfo
+from gpu_dash.jobs.scheduler import JobScheduler
 from gpu_dash.runners.workers import signalling
 from gpu_dash.runners.workers.fork import Fork
 from gpu_dash.scheduling.claims import Process
-from gpu_dash.scheduling.gpu_picker import Cards
+from gpu_dash.scheduling.gpu_picker import GPUPicker
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def misdirected(monkeypatch):
 
 def take_job(source):
     Path("job.sh").write_text(source)
-    return Shelved.take(Path("job.sh").absolute())
+    return JobFiles.take(Path("job.sh").absolute())
 
 
 def test_ids_under_two_are_never_signalled(recorded):
@@ -67,8 +67,10 @@ def test_a_note_that_names_process_one_fails_its_job_and_signals_nothing(machine
     machine.has(SMALL)
     machine.manager()
     job = take_job("true")
-    job.write_note(Note(Process(2**22 + 1, 0), SMALL.uuid, None, 0)._replace(**{role: Process.of(1)}))
-    runner = Runner(job.folder, Cards(Settings()), Settings(), 0, print)
+    job.write_note(
+        RunningInfo(Process(2**22 + 1, 0), SMALL.uuid, None, 0)._replace(**{role: Process.from_pid(1)})
+    )
+    runner = JobScheduler(job.folder, GPUPicker(Settings()), Settings(), 0, print)
 
     runner.take_over()
     runner.stop_all()
