@@ -8,7 +8,8 @@ from .config.settings import Settings
 from .core import environment
 from .core.context import GPUContext, current_context
 from .core.records import CallRecord
-from .dashboard import routes, stats_tab
+from .dashboard.routes import routes
+from .dashboard.tab import stats_tab
 from .decorator import zerogpu_decorator
 from .errors import (
     CallCancelled,
@@ -20,6 +21,7 @@ from .errors import (
     WorkerDied,
 )
 from .manager import GPUResourceManager, get_gpu_manager
+from .runtime import fork_hooks
 
 __all__ = [
     "CallCancelled",
@@ -40,5 +42,6 @@ __all__ = [
     "zerogpu_decorator",
 ]
 
+fork_hooks.install()
 if environment.is_zerogpu():
     spaces_internals.load()  # It has to patch torch before the app touches CUDA.

@@ -24,16 +24,14 @@ _POLL_S = 0.001
 _ALL_GRACE_S = 1.0
 
 
-def _restart_ids() -> None:
+def restart_ids() -> None:
     """They count up from a random start: unique across processes, and cheap to make and to index."""
     global _ids
     _ids = itertools.count(int.from_bytes(os.urandom(8), "big") >> 1)
 
 
 _ids: Iterator[int]
-_restart_ids()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_restart_ids)
+restart_ids()
 
 
 class Item(NamedTuple):

@@ -1,6 +1,1 @@
-"""The Stats tab and the routes. What they stand on is imported only when one is built."""
-
-from .routes import routes
-from .tab import stats_tab
-
-__all__ = ["routes", "stats_tab"]
+"""The Stats tab and the HTTP routes. Their dependencies are imported only when an app adds one."""

@@ -128,5 +128,7 @@ class _Recording:
 
 recording = _Recording()
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=recording.__init__)  # type: ignore[misc]
+
+def reset_after_fork() -> None:
+    global recording
+    recording = _Recording()

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import os
 import sys
 import threading
 import time
@@ -178,8 +177,9 @@ class _Ledger:
 
 _ledgers: dict[int, _Ledger] = {}
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_ledgers.clear)
+
+def reset_after_fork() -> None:
+    _ledgers.clear()
 
 
 class CudaMeter:

@@ -45,13 +45,9 @@ class _Process:
 _process = _Process()
 
 
-def _forget_parent() -> None:
+def reset_after_fork() -> None:
     global _process
     _process = _Process()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parent)
 
 
 def process_mb() -> float:

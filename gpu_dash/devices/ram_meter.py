@@ -61,13 +61,9 @@ class _Ledger:
 _ledger = _Ledger()
 
 
-def _forget_parent() -> None:
+def reset_after_fork() -> None:
     global _ledger
     _ledger = _Ledger()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parent)
 
 
 class RamMeter:

@@ -6,16 +6,15 @@ in both is taken to have stayed.
 
 from __future__ import annotations
 
-import os
-
 from .base import Meter
 
 _MOST_FUNCTIONS = 1000
 
 _before_mb: dict[tuple[str, str], float] = {}
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_before_mb.clear)
+
+def reset_after_fork() -> None:
+    _before_mb.clear()
 
 
 def kept_mb(function: str, device: str, meter: Meter) -> float | None:

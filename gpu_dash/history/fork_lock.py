@@ -5,7 +5,6 @@ SQLite has mutexes of its own. If a thread held one at a fork, the worker would 
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 import weakref
@@ -32,7 +31,7 @@ class ForkLock:
         self.lock.release()
 
 
-def _shut_all() -> None:
+def acquire_all() -> None:
     _forking.shut = []
     for reference in _gates.valuerefs():
         if (gate := reference()) is not None:
@@ -41,15 +40,11 @@ def _shut_all() -> None:
                 _forking.shut.append(gate)
 
 
-def _open_all() -> None:
+def release_all() -> None:
     while _forking.shut:
         _forking.shut.pop().lock.release()
 
 
-def _forget_parent() -> None:
-    _open_all()
+def reset_after_fork() -> None:
+    release_all()
     _gates.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_shut_all, after_in_parent=_open_all, after_in_child=_forget_parent)

@@ -6,7 +6,6 @@ This is the one place where a call is stopped on a guess: pages cannot be traced
 from __future__ import annotations
 
 import math
-import os
 import weakref
 from typing import Protocol
 
@@ -83,11 +82,7 @@ def wake() -> None:
         watchdog.meters.watch(_guard.check)
 
 
-def _forget_parent() -> None:
+def reset_after_fork() -> None:
     global _guard
     _guard = _ContainerGuard()
     _sources.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parent)

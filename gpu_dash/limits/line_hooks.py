@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import ctypes
 import dis
-import os
 import sys
 import threading
 from collections.abc import Callable
@@ -66,14 +65,11 @@ if sys.version_info >= (3, 12):
         if (hook := _hooks.get(threading.get_ident())) is not None and (callback := hook.callback):
             callback(sys._getframe(1))
 
-    def _forget_parent() -> None:
+    def reset_after_fork() -> None:
         global _lock
         _lock = threading.RLock()
         for hook in list(_hooks.values()):
             hook.remove()
-
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_forget_parent)
 
 else:
     # Prototypes of our own: those on `ctypes.pythonapi` are shared with other libraries.
@@ -82,6 +78,9 @@ else:
         ("_PyEval_SetTrace", ctypes.pythonapi)
     )
     _IS_TRUE = ctypes.cast(ctypes.pythonapi.PyObject_IsTrue, ctypes.c_void_p)
+
+    def reset_after_fork() -> None:
+        """Do nothing: a trace function belongs to its thread, and the fork did not copy that thread."""
 
     class LineHook:
         """The hook of the thread that makes it, built on the thread's trace function.

@@ -6,7 +6,6 @@ One keeps deadlines and stops calls. The other reads memory, which can be slow a
 from __future__ import annotations
 
 import logging
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -26,9 +25,9 @@ Check = Callable[[float], float | None]
 class _Watchdog:
     def __init__(self, name: str) -> None:
         self._name = name
-        self.forget_parent()
+        self.reset()
 
-    def forget_parent(self) -> None:
+    def reset(self) -> None:
         self.checks: set[Check] = set()
         self.awake = threading.Event()
         self.unstarted = threading.Lock()
@@ -75,6 +74,7 @@ def _run(check: Check) -> float:
 _deadlines, meters = _Watchdog("gpu-dash-watchdog"), _Watchdog("gpu-dash-meters")
 watch, unwatch = _deadlines.watch, _deadlines.unwatch
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_deadlines.forget_parent)
-    os.register_at_fork(after_in_child=meters.forget_parent)
+
+def reset_after_fork() -> None:
+    _deadlines.reset()
+    meters.reset()

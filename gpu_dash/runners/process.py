@@ -131,7 +131,7 @@ class ProcessRunner:
     def _fork(self) -> Fork:
         if (obstacle := _obstacle()) is not None:
             raise GPUDashError(obstacle)
-        after_fork.draw_at_fork()
+        after_fork.request_seeds()
         return Fork(partial(child_loop.serve, self._function))
 
 

@@ -7,7 +7,6 @@ never lets an idle one go.
 from __future__ import annotations
 
 import logging
-import os
 import threading
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
@@ -25,8 +24,9 @@ log = logging.getLogger("gpu_dash")
 _idle: list[SimpleQueue[Work]] = []
 _this_thread = threading.local()
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_idle.clear)
+
+def reset_after_fork() -> None:
+    _idle.clear()
 
 
 def submit(job: Work) -> None:

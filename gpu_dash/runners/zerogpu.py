@@ -103,7 +103,7 @@ class ZeroGPURunner:
         call.requested_s = spaces_internals.requested_seconds(order.duration_s, self._size)
         request = spaces_internals.follow_request(lambda: not call.settled)
         request.on_grant, request.on_fork = partial(_note_grant, call), remote_call.await_start
-        after_fork.draw_at_fork()
+        after_fork.request_seeds()
         watch = _DeathWatch(job, request)
         programs = overrun.Programs(call.status)
         watchdog.watch(watch.check)

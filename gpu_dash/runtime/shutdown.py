@@ -68,15 +68,11 @@ def _on_sigterm(is_fatal: bool) -> None:
         engine.history.save()
 
 
-def _forget_parent() -> None:
+def reset_engines_after_fork() -> None:
     """A forked child has none of the parent's threads, and must not use or close its database."""
     for engine in list(_engines):
         _inherited.append(engine.history)
         engine.reset()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parent)
 
 
 _WAIT_S = 5.0
@@ -115,11 +111,7 @@ def precede(first: Callable[[bool], None]) -> None:
             signal.signal(signal.SIGTERM, _Handler(first, earlier))
 
 
-def _leave_to_parent() -> None:
+def restore_sigterm_handler() -> None:
     if isinstance(handler := signal.getsignal(signal.SIGTERM), _Handler):
         with contextlib.suppress(ValueError):
             signal.signal(signal.SIGTERM, handler.earlier)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_to_parent)

@@ -23,7 +23,7 @@ _PIPES_EVERY_S = 0.1
 _streams: dict[int, tuple[object, object]] = {}
 
 
-def disown() -> None:
+def release_parent_resources() -> None:
     _reopen_streams()
     with contextlib.suppress(OSError, ValueError):
         for descriptor in _connections():
@@ -127,12 +127,12 @@ _for_next_fork: ContextVar[dict[str, int] | None] = ContextVar("gpu_dash_seeds",
 _inherited: dict[str, int] = {}
 
 
-def draw_at_fork() -> None:
+def request_seeds() -> None:
     """Draw seeds if this context forks a worker. ZeroGPU decides whether it does."""
     _for_next_fork.set({})
 
 
-def apply() -> None:
+def apply_seeds() -> None:
     """Seed the generators of this new worker. torch's seed covers the CPU and every GPU."""
     if "numpy" in _inherited:
         sys.modules["numpy.random"].seed(_inherited["numpy"])
@@ -140,7 +140,7 @@ def apply() -> None:
         sys.modules["torch"].manual_seed(_inherited["torch"])
 
 
-def _draw() -> None:
+def draw_seeds() -> None:
     if (seeds := _for_next_fork.get()) is not None:
         # The library may be absent, or another thread may be importing it.
         with contextlib.suppress(KeyError, AttributeError):
@@ -149,11 +149,7 @@ def _draw() -> None:
             seeds["torch"] = int(sys.modules["torch"].randint(_LIMIT, (), device="cpu"))
 
 
-def _inherit() -> None:
+def inherit_seeds() -> None:
     global _inherited
     _inherited = _for_next_fork.get() or {}
     _for_next_fork.set(None)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_draw, after_in_child=_inherit)

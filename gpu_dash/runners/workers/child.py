@@ -27,12 +27,8 @@ Dumps = Callable[[object], bytes]
 _forked_at: list[float] = []
 
 
-def _note_fork() -> None:
+def note_fork_time() -> None:
     _forked_at[:] = [time.monotonic()]
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
 
 
 class WorkerRequest(NamedTuple):
@@ -71,8 +67,8 @@ def serve(
     status = shared_status.inherited().attach(order.slot)
     if _forked_at:
         status.forked_at = _forked_at.pop()
-        after_fork.disown()
-        after_fork.apply()
+        after_fork.release_parent_resources()
+        after_fork.apply_seeds()
     status.pid = os.getpid()
     try:
         try:

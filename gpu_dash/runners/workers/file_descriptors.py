@@ -82,13 +82,9 @@ def _read_one() -> bool:
     return True
 
 
-def _forget_parent() -> None:
+def reset_after_fork() -> None:
     global _lock
     _lock = threading.Lock()
     while _arrived:
         for descriptor in _arrived.popitem()[1]:
             os.close(descriptor)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parent)

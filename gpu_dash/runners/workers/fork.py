@@ -144,11 +144,7 @@ def _die_with_parent(lifeline: socket.socket) -> None:
             fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
 
 
-def _forget_parent() -> None:
+def reset_after_fork() -> None:
     global _forking
     _forking = threading.Lock()
     _close(*_parents_ends)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parent)

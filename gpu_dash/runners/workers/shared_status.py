@@ -8,7 +8,6 @@ from __future__ import annotations
 import json
 import math
 import mmap
-import os
 import struct
 from collections import deque
 from typing import Any
@@ -105,10 +104,6 @@ def inherited() -> StatusTable:
     return _boards["inherited"]
 
 
-def _inherit() -> None:
+def inherit_table() -> None:
     if "own" in _boards:
         _boards["inherited"] = _boards.pop("own")
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_inherit)
