@@ -1,6 +1,6 @@
 """Everything that the library knows about the insides of Gradio.
 
-tests/test_private_names.py fails when one of these names moves. At run time a missing name costs the one
+tests/compat/test_private_names.py fails when one of these names moves. At run time a missing name costs the one
 feature that needs it, with a warning. Nothing here imports Gradio if the app has not.
 """
 

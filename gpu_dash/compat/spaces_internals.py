@@ -1,6 +1,6 @@
 """Everything that the library knows about the insides of `spaces`.
 
-tests/test_private_names.py fails when one of these names moves. At run time a name that is missing, has
+tests/compat/test_private_names.py fails when one of these names moves. At run time a name that is missing, has
 changed or raises costs the one feature that needs it, with a warning.
 """
 
@@ -23,6 +23,7 @@ from typing import Any
 
 from ..core import environment
 from ..core.records import Outcome
+from . import torch_internals
 from .private_names import optional, private_name
 
 
@@ -73,7 +74,7 @@ def torch_modes() -> list[Any]:
 def in_torch_modes() -> bool:
     """Return whether this thread is in the client's torch modes, as the thread that imported it is."""
     with contextlib.suppress(Exception):
-        stack = sys.modules["torch"].overrides._get_current_function_mode_stack()
+        stack = torch_internals.function_modes()
         return bool(stack) and any(mode in stack for mode in torch_modes())
     return "torch" in sys.modules and threading.current_thread() is threading.main_thread()
 

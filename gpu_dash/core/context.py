@@ -26,7 +26,8 @@ class GPUContext:
         return model(tokenize(text).to(gpu_context.device))
     """
 
-    def __init__(self, spec: CallSpec, status: Status) -> None:
+    def __init__(self, spec: CallSpec, status: Status, runs_alone: Callable[[], bool] = lambda: True) -> None:
+        self._runs_alone = runs_alone
         self._spec = spec
         self._status = status
         self._start_time = time.time()
@@ -94,7 +95,7 @@ class GPUContext:
             return function
         from . import cuda_graphs
 
-        return cast(F, cuda_graphs.replaying(function, self.device))
+        return cast(F, cuda_graphs.replaying(function, self.device, self._runs_alone))
 
     def __repr__(self) -> str:
         return f"<GPUContext of {self._spec.name} on {self.device}>"

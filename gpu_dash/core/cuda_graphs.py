@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from ..devices import cuda
 from . import failures
 
 _MOST_SHAPES = 8
@@ -57,7 +56,11 @@ class _Graph:
             return copy.deepcopy(self._output)  # The next replay writes over it.
 
 
-def replaying(function: Callable[..., Any], device: str) -> Callable[..., Any]:
+def replaying(
+    function: Callable[..., Any], device: str, runs_alone: Callable[[], bool] = lambda: True
+) -> Callable[..., Any]:
+    """Wrap `function` so that it replays a CUDA graph. A graph is captured only while `runs_alone()`."""
+
     def replay(*args: Any, **kwargs: Any) -> Any:
         values = [*args, *kwargs.values()]
         shapes = tuple(_shape_of(value, device) for value in values)
@@ -69,7 +72,7 @@ def replaying(function: Callable[..., Any], device: str) -> Callable[..., Any]:
         modes = casts, tf32, torch.is_inference_mode_enabled(), getattr(_owner(function), "training", None)
         key = getattr(function, "__func__", None), device, shapes, tuple(kwargs), modes
         with torch.cuda.device(device):
-            graph = _graph_for(function, key, [*args], kwargs, device)
+            graph = _graph_for(function, key, [*args], kwargs, runs_alone())
             return function(*args, **kwargs) if graph is None else graph.replay(values)
 
     return replay
@@ -95,7 +98,7 @@ def _addresses(owner: Any) -> list[int]:
 
 
 def _graph_for(
-    function: Callable[..., Any], key: object, args: list[Any], kwargs: dict[str, Any], device: str
+    function: Callable[..., Any], key: object, args: list[Any], kwargs: dict[str, Any], may_capture: bool
 ) -> _Graph | None:
     owner = _owner(function)
     try:
@@ -105,7 +108,7 @@ def _graph_for(
     if addresses != (now := _addresses(owner)):
         _graphs[owner] = now, (known := {})
     # While a capture lasts, some releases of torch refuse random numbers to every other thread.
-    if key in known or len(known) >= _MOST_SHAPES or cuda.calls_on(device) > 1:
+    if key in known or len(known) >= _MOST_SHAPES or not may_capture:
         return known.get(key)
     # Autocast's cache would be freed under the graph.
     dtype, is_on = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import sys
-import threading
 from typing import Any, NamedTuple
+
+from ..compat import torch_internals
 
 Segment = dict[str, Any]
 """One `cudaMalloc`, as a snapshot gives it. Its `blocks` are the tensors in it and the gaps between them."""
-
-_in_snapshot = threading.local()
 
 
 class Usage(NamedTuple):
@@ -57,26 +55,4 @@ def usage(index: int) -> Usage:
 
 def segments(index: int) -> list[Segment]:
     """Take a snapshot of one device. It costs milliseconds, where `usage` costs microseconds."""
-    torch = sys.modules["torch"]
-    _skip_compiler_import(torch)
-    _in_snapshot.active = True
-    try:
-        return [segment for segment in torch.cuda.memory_snapshot() if segment["device"] == index]
-    finally:
-        _in_snapshot.active = False
-
-
-@functools.cache
-def _skip_compiler_import(torch: Any) -> None:
-    """Keep our snapshots from importing `torch._inductor`, which takes seconds.
-
-    A snapshot asks torch for that module in order to name compiled frames, and torch imports it on request.
-    """
-    import_on_request = torch.__getattr__
-
-    def get_attribute(name: str) -> Any:
-        if name == "_inductor" and getattr(_in_snapshot, "active", False):
-            raise AttributeError(name)
-        return import_on_request(name)
-
-    torch.__getattr__ = get_attribute
+    return [segment for segment in torch_internals.memory_snapshot() if segment["device"] == index]

@@ -7,21 +7,19 @@ name of its own, so a snapshot of the allocator shows whose each block is.
 from __future__ import annotations
 
 import gc
-import inspect
 import itertools
 import os
-import sys
 import threading
 import types
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from ..compat import torch_internals
 from . import allocator
 
 CONVOLUTION_FILE = os.path.join("torch", "nn", "modules", "conv.py")
 _ALL_LINES = range(2**31)
-_GLOBAL = "global_record_annotations"
 
 _numbers = itertools.count()
 
@@ -107,14 +105,10 @@ class _Recording:
         self._is_ours = False
 
     def start(self, index: int) -> None:
-        torch = sys.modules["torch"]
         with self._lock:
             # An app that records for itself keeps its own settings, and its stacks serve as well.
-            if not torch._C._cuda_isHistoryEnabled():
-                record = torch.cuda.memory._record_memory_history
-                # Without it, newer versions leave a callback on this thread that no other can remove.
-                on_all_threads = {_GLOBAL: True} if _GLOBAL in inspect.signature(record).parameters else {}
-                record("state", context="state", stacks="python", **on_all_threads)
+            if not torch_internals.is_recording_stacks():
+                torch_internals.start_recording_stacks()
                 self._is_ours = True
             self._devices.add(index)
 
@@ -123,7 +117,7 @@ class _Recording:
             self._devices.discard(index)
             if self._is_ours and not self._devices:
                 self._is_ours = False
-                allocator.torch_cuda().memory._record_memory_history(None)
+                torch_internals.stop_recording_stacks()
 
 
 recording = _Recording()

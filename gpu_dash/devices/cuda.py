@@ -15,6 +15,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from ..compat import torch_internals
 from . import allocator, block_owners
 from .allocator import Usage
 from .allocator import initialised_torch as initialised_torch
@@ -274,9 +275,9 @@ class CudaMeter:
         if initialised_torch():
             with ledger.lock:
                 ledger.arrange()
-        elif (cuda := allocator.torch_cuda()) is not None and not ledger.is_waiting_for_cuda:
+        elif allocator.torch_cuda() is not None and not ledger.is_waiting_for_cuda:
             ledger.is_waiting_for_cuda = True
-            cuda._lazy_call(ledger.on_cuda_start)
+            torch_internals.call_when_cuda_starts(ledger.on_cuda_start)
 
     def _begin_alone(self) -> None:
         ledger = self._ledger

@@ -6,11 +6,12 @@ language model several times over, so a worker would meet its time limit for no 
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+
+from ..compat import threading_internals
 
 _MARK = "_zerogpu"
 """The client's name: it reports such a storage as CUDA's, so that one fails to unpickle, as on a Space."""
@@ -34,20 +35,12 @@ def start(shadows: Iterable[tuple[Any, Any]]) -> None:
             _mark(shadow)
     torch.asarray, torch.Tensor._make_subclass = _asarray, _make_subclass
     torch.Generator = _AnyGenerator("Generator", (), {})
-    start_thread = threading.Thread.start
+    threading_internals.add_start_hook(lambda thread: threading_internals.wrap_run(thread, _run_in_mode))
 
-    def start_pretending(thread: Any) -> None:
-        run = thread.run
 
-        def run_pretending() -> None:
-            del thread.run
-            with _Mode():
-                run()
-
-        thread.run = run_pretending
-        start_thread(thread)
-
-    threading.Thread.start = start_pretending  # type: ignore[method-assign,assignment]
+def _run_in_mode(run: threading_internals.Run) -> None:
+    with _Mode():
+        run()
 
 
 class _AnyGenerator(type):

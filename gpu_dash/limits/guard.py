@@ -18,7 +18,7 @@ from ..core import environment, failures
 from ..core.call_state import CallSpec, Status, Tuning
 from ..core.context import GPUContext
 from ..core.failures import Failure
-from ..devices import block_owners, retained_memory
+from ..devices import block_owners, cuda, retained_memory
 from . import descendants, torch_state, watchdog
 from .helper_threads import HelperThreads
 from .interrupt import Interrupt, Interrupter
@@ -54,7 +54,7 @@ class Guard:
         interrupter: Interrupter | None = None,
         isolated: bool = False,
     ) -> None:
-        self.context = GPUContext(spec, status)
+        self.context = GPUContext(spec, status, lambda: cuda.calls_on(spec.device) <= 1)
         self.interrupter = interrupter or Interrupter()
         self.helpers = HelperThreads(self.interrupter)
         self.value: Any = None

@@ -14,6 +14,7 @@ from contextvars import ContextVar
 from types import FunctionType
 from typing import Any
 
+from ..compat import threading_internals
 from . import watchdog
 from .interrupt import Interrupt, Interrupter
 
@@ -27,7 +28,7 @@ _OF_CALL: ContextVar[HelperThreads | None] = ContextVar("gpu_dash_helper_threads
 class _Helper:
     def __init__(self, thread: threading.Thread) -> None:
         self.interrupter: Interrupter | None = None
-        target = getattr(thread, "_target", None)
+        target = threading_internals.target_of(thread)
         given = [*vars(thread).values(), *_bound_values(target)]
         self.streamers = _streamers_in(given)
         self.generates = bool(self.streamers) or "generate" in _names_of(target)
@@ -51,7 +52,7 @@ class HelperThreads:
 
     def begin(self) -> None:
         """Adopt the threads that this thread starts from now on."""
-        _patch_thread_start()
+        threading_internals.add_start_hook(_adopt_into_current_call)
         self._outer = _OF_CALL.get()
         _OF_CALL.set(self)
 
@@ -75,14 +76,8 @@ class HelperThreads:
 
     def adopt(self, thread: threading.Thread) -> Callable[[], None]:
         """Make a thread that is about to start one of the call's. Returns the step that undoes that."""
-        helper, run, was_replaced = _Helper(thread), thread.run, "run" in vars(thread)
-
-        def run_for_the_call() -> None:
-            if not was_replaced:
-                vars(thread).pop("run", None)  # It would keep the thread and its arguments in a cycle.
-            self._run(helper, run)
-
-        thread.run = run_for_the_call  # type: ignore[method-assign]
+        helper = _Helper(thread)
+        threading_internals.wrap_run(thread, functools.partial(self._run, helper))
         if helper.generates:
             self._generating.add(helper)
             if (error := self.error) is not None:
@@ -155,24 +150,12 @@ def _with_members(values: Iterable[object]) -> Iterator[object]:
 
 
 def _serves_other_calls(thread: threading.Thread) -> bool:
-    module = getattr(getattr(thread, "_target", None) or type(thread), "__module__", "")
-    return str(module).startswith(_POOL_MODULES) or thread.name.startswith("gpu-dash-")
+    module = getattr(threading_internals.target_of(thread) or type(thread), "__module__", "")
+    return str(module).startswith(_POOL_MODULES) or threading_internals.is_ours(thread)
 
 
-@functools.cache
-def _patch_thread_start() -> None:
-    start_thread = threading.Thread.start
-
-    @functools.wraps(start_thread)
-    def start(thread: threading.Thread) -> None:
-        helpers = _OF_CALL.get()
-        if helpers is None or helpers._call_has_ended or _serves_other_calls(thread):
-            return start_thread(thread)
-        undo = helpers.adopt(thread)
-        try:
-            return start_thread(thread)
-        except BaseException:
-            undo()
-            raise
-
-    threading.Thread.start = start  # type: ignore[method-assign,assignment]
+def _adopt_into_current_call(thread: threading.Thread) -> Callable[[], None] | None:
+    helpers = _OF_CALL.get()
+    if helpers is None or helpers._call_has_ended or _serves_other_calls(thread):
+        return None
+    return helpers.adopt(thread)

@@ -7,7 +7,6 @@ if the call is blocked on it, or if nothing holds its `Popen` any more once the 
 from __future__ import annotations
 
 import contextlib
-import functools
 import subprocess
 import sys
 import traceback
@@ -18,6 +17,7 @@ from typing import Any
 
 import psutil
 
+from ..compat import subprocess_internals
 from ..devices import child_ram
 from . import descendants
 from .interrupt import Interrupter
@@ -38,7 +38,7 @@ class Programs:
         self._outer: Programs | None = None
 
     def begin(self) -> None:
-        _patch_popen()
+        subprocess_internals.add_start_hook(_add_to_current_call)
         self._outer = _OF_CALL.get()
         _OF_CALL.set(self)
 
@@ -63,7 +63,7 @@ class Programs:
                 continue
             if by_asyncio or program in in_a_wait or argument in _pipes_of(program):
                 pids.add(program.pid)
-            elif not _is_dropped(program):
+            elif not subprocess_internals.is_abandoned(program):
                 known = self._held_at_stop.get(reference, set())  # They may be orphans by now.
                 self._held_at_stop[reference] = known.union(_family(program.pid))
         return [program for program in map(_child, pids) if program is not None]
@@ -73,7 +73,11 @@ class Programs:
         if _OF_CALL.get() is self:
             _OF_CALL.set(self._outer)
         for reference, family in self._held_at_stop.copy().items():
-            if (program := reference()) is None or program.returncode is not None or _is_dropped(program):
+            if (
+                (program := reference()) is None
+                or program.returncode is not None
+                or subprocess_internals.is_abandoned(program)
+            ):
                 descendants.kill_with_theirs(family)
 
 
@@ -99,11 +103,6 @@ def _in_a_wait(thread: Interrupter) -> list[object]:
     return found
 
 
-def _is_dropped(program: Any) -> bool:
-    """Whether the app holds no reference to it. `subprocess` then keeps it in a list until it ends."""
-    return program in (getattr(subprocess, "_active", None) or ())
-
-
 def _pipes_of(program: Any) -> list[int]:
     numbers = []
     for pipe in filter(None, (program.stdin, program.stdout, program.stderr)):
@@ -120,14 +119,6 @@ def _system_call_argument(thread: Interrupter) -> int | None:
     return None
 
 
-@functools.cache
-def _patch_popen() -> None:
-    start_program = subprocess.Popen.__init__
-
-    @functools.wraps(start_program)
-    def start(program: Any, *args: Any, **kwargs: Any) -> None:
-        start_program(program, *args, **kwargs)
-        if (programs := _OF_CALL.get()) is not None:
-            programs.add(program, sys._getframe(1).f_globals.get("__name__", "").startswith("asyncio."))
-
-    subprocess.Popen.__init__ = start  # type: ignore[method-assign,assignment]
+def _add_to_current_call(program: Any, by_asyncio: bool) -> None:
+    if (programs := _OF_CALL.get()) is not None:
+        programs.add(program, by_asyncio)

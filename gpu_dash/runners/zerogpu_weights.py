@@ -16,7 +16,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..compat import spaces_internals
+from ..compat import spaces_internals, threading_internals
 from ..errors import GPUDashError
 from .workers import shared_tensors
 
@@ -104,7 +104,7 @@ def forbid_use(name: str) -> Iterator[None]:
     if not hollow:
         yield
         return
-    _follow_new_threads()
+    threading_internals.add_start_hook(_guard_new_thread)
     with _guarding(_mode_class()(name, {id(tensor): tensor for tensor in list(hollow.keys())})):
         yield
 
@@ -145,22 +145,13 @@ def _mode_class() -> Any:
     return Mode
 
 
-@functools.cache
-def _follow_new_threads() -> None:
-    """torch's modes are thread-local, and a streaming fallback does its work on a helper thread."""
-    start_thread = threading.Thread.start
+def _guard_new_thread(thread: threading.Thread) -> None:
+    """Pass the guard on: torch's modes are thread-local, and a streaming fallback uses a helper thread."""
+    if (mode := getattr(_guarded, "mode", None)) is None or threading_internals.is_ours(thread):
+        return
 
-    def start(thread: Any) -> None:
-        mode = getattr(_guarded, "mode", None)
-        if mode is not None and not thread.name.startswith("gpu-dash-"):
-            run = thread.run
+    def run_guarded(run: threading_internals.Run) -> None:
+        with _guarding(mode):
+            run()
 
-            def run_guarded() -> None:
-                del thread.run
-                with _guarding(mode):
-                    run()
-
-            thread.run = run_guarded
-        start_thread(thread)
-
-    threading.Thread.start = start  # type: ignore[method-assign,assignment]
+    threading_internals.wrap_run(thread, run_guarded)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 
+from ..compat import threading_internals
 from ..core import call
 from ..devices import block_owners, cuda, host, ram_meter, retained_memory
 from ..history import fork_lock
@@ -22,6 +23,7 @@ _IN_CHILD = (
     child.note_fork_time,
     # Locks, and threads that the child does not have.
     fork_lock.reset_after_fork,
+    threading_internals.reset_after_fork,
     line_hooks.reset_after_fork,
     watchdog.reset_after_fork,
     thread_pool.reset_after_fork,

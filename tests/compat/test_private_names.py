@@ -20,7 +20,7 @@ def names_in(module):
 
 
 @pytest.mark.everywhere
-@pytest.mark.parametrize(("module", "path"), names_in("_gradio.py") + LOCAL_CONTEXT)
+@pytest.mark.parametrize(("module", "path"), names_in("compat/gradio_internals.py") + LOCAL_CONTEXT)
 def test_gradios_names(module, path):
     import gradio as gr
 
@@ -44,7 +44,7 @@ def test_blocks_have_startup_events():
 
 
 @pytest.mark.zerogpu
-@pytest.mark.parametrize(("module", "path"), sorted(set(names_in("_spaces.py"))))
+@pytest.mark.parametrize(("module", "path"), sorted(set(names_in("compat/spaces_internals.py"))))
 def test_the_names_of_spaces(module, path):
     if ".torch." in module and not importlib.util.find_spec("torch"):
         module, path = "spaces.zero.torch", "patch"  # Without torch the rest cannot be imported.

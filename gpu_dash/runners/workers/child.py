@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ...compat import gradio_internals
+from ...compat import gradio_internals, threading_internals
 from ...core import failures
 from ...core.call_state import CallSpec
 from ...core.context import set_worker_context
@@ -114,7 +114,7 @@ def serve(
 def helpers_run_on(earlier: list[threading.Thread]) -> bool:
     """Whether threads that the call started are alive still, after a moment in which to notice its end."""
     until = time.monotonic() + _HELPERS_GRACE_S
-    while any(t not in earlier and not t.name.startswith("gpu-dash-") for t in threading.enumerate()):
+    while any(t not in earlier and not threading_internals.is_ours(t) for t in threading.enumerate()):
         if time.monotonic() >= until:
             return True
         time.sleep(TICK_S)

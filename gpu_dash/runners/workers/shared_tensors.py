@@ -15,6 +15,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from ...compat import torch_internals
 from ...compat.private_names import optional
 from . import file_descriptors, serialization
 
@@ -29,7 +30,7 @@ def _reduce_storage(value: Any, share: Callable[[Any], Any]) -> Any:
     torch: Any = sys.modules.get("torch")
     if type(value) is getattr(torch, "TypedStorage", None):
         with optional(_FEATURE):
-            if (storage := value._untyped_storage).device.type == "cpu":
+            if (storage := torch_internals.untyped_storage(value)).device.type == "cpu":
                 return _typed, (storage, value.dtype)
     elif type(value) is getattr(torch, "UntypedStorage", None) and value.device.type == "cpu":
         if not value.nbytes():
@@ -77,7 +78,7 @@ def _mapped(descriptor: int, size: int) -> Any:
     with contextlib.suppress(Exception):
         os.close(probe := os.dup(descriptor))
         if file_descriptors.is_spare(probe // 2):  # The files that are being loaded are still open too.
-            return torch.UntypedStorage._new_shared_fd_cpu(descriptor, size)
+            return torch_internals.storage_from_file(descriptor, size)
     storage, done = torch.UntypedStorage(size), 0
     while done < size:
         if not (count := os.preadv(descriptor, [bytes_of(storage)[done:]], done)):
@@ -98,7 +99,7 @@ class Arguments:
     def _share(self, storage: Any) -> Any:
         with optional(_FEATURE):
             if storage.is_shared() or _has_room(storage.nbytes()):
-                descriptor, size = storage._share_fd_cpu_()
+                descriptor, size = torch_internals.share_storage(storage)
                 if descriptor >= 0:  # The app's own mapping of a file has none.
                     path = f"/proc/{os.getpid()}/fd/{descriptor}"
                     os.close(os.open(path, os.O_RDWR))  # Some sandboxes refuse this.
@@ -147,15 +148,14 @@ class _Result:
         self.files: list[int] = []
 
     def reduce(self, value: object) -> Any:
-        storage: Any = getattr(value, "_untyped_storage", value) if _is_storage(value) else None
-        if storage is not None and storage.device.type == "cuda":
+        if _is_storage(value) and torch_internals.device_type_of(value) == "cuda":
             raise pickle.PicklingError("A tensor on cuda cannot leave the worker. Call .cpu() on it.")
         return _reduce_storage(value, self._share)
 
     def _share(self, storage: Any) -> Any:
         reduced = _taken, (self.key, len(self.files), storage.nbytes())
         with optional(_FEATURE):
-            if storage.is_shared() and (descriptor := storage._share_fd_cpu_()[0]) >= 0:
+            if storage.is_shared() and (descriptor := torch_internals.share_storage(storage)[0]) >= 0:
                 self.files.append(os.dup(descriptor))
                 return reduced
         # A copy, as a stream may go on to change a tensor that it has yielded.

@@ -1,0 +1,72 @@
+"""The one patch of `threading.Thread.start`, through which gpu_dash learns of each new thread.
+
+Python does not tell a new thread who started it, and gives it none of that thread's context. The patch is
+applied when the first hook is added, and never removed.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+Run = Callable[[], None]
+StartHook = Callable[[threading.Thread], Callable[[], None] | None]
+"""Is called with a thread that is about to start. It may return a function to call if the start fails."""
+
+_hooks: list[StartHook] = []
+_adding = threading.Lock()
+
+
+def add_start_hook(hook: StartHook) -> None:
+    """Call `hook` before each `Thread.start` from now on. Adding the same hook again does nothing."""
+    if hook not in _hooks:
+        with _adding:
+            if not _hooks:
+                _patch_start()
+            if hook not in _hooks:
+                _hooks.insert(0, hook)
+
+
+def wrap_run(thread: threading.Thread, wrapper: Callable[[Run], None]) -> None:
+    """Make a thread that has not started call `wrapper(run)` in place of its own `run()`."""
+    run, was_replaced = thread.run, "run" in vars(thread)
+
+    def wrapped() -> None:
+        if not was_replaced:
+            vars(thread).pop("run", None)  # It would keep the thread and its arguments in a cycle.
+        wrapper(run)
+
+    thread.run = wrapped  # type: ignore[method-assign]
+
+
+def target_of(thread: threading.Thread) -> Any:
+    """Return the `target` that the thread was given, or `None`."""
+    return getattr(thread, "_target", None)
+
+
+def is_ours(thread: threading.Thread) -> bool:
+    """Return whether this is one of gpu_dash's own background threads."""
+    return thread.name.startswith("gpu-dash-")
+
+
+def reset_after_fork() -> None:
+    global _adding
+    _adding = threading.Lock()
+
+
+def _patch_start() -> None:
+    original = threading.Thread.start
+
+    @functools.wraps(original)
+    def start(thread: threading.Thread) -> None:
+        on_failure = [hook(thread) for hook in _hooks.copy()]
+        try:
+            return original(thread)
+        except BaseException:
+            for undo in filter(None, on_failure):
+                undo()
+            raise
+
+    threading.Thread.start = start  # type: ignore[method-assign,assignment]

@@ -1,0 +1,92 @@
+"""The private names of torch that gpu_dash uses, and its one patch of torch.
+
+Nothing here imports torch: the app has done so by the time any of these functions is called.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+_GLOBAL = "global_record_annotations"
+
+_in_snapshot = threading.local()
+
+
+def memory_snapshot() -> list[dict[str, Any]]:
+    """Return `torch.cuda.memory_snapshot()`, without the import of torch's compiler that it would cause."""
+    torch = sys.modules["torch"]
+    _skip_compiler_import(torch)
+    _in_snapshot.active = True
+    try:
+        return list(torch.cuda.memory_snapshot())
+    finally:
+        _in_snapshot.active = False
+
+
+@functools.cache
+def _skip_compiler_import(torch: Any) -> None:
+    """Keep our snapshots from importing `torch._inductor`, which takes seconds.
+
+    A snapshot asks torch for that module in order to name compiled frames, and torch imports it on request.
+    """
+    import_on_request = torch.__getattr__
+
+    def get_attribute(name: str) -> Any:
+        if name == "_inductor" and getattr(_in_snapshot, "active", False):
+            raise AttributeError(name)
+        return import_on_request(name)
+
+    torch.__getattr__ = get_attribute
+
+
+def is_recording_stacks() -> bool:
+    """Return whether the allocator records a stack for each allocation, for us or for the app."""
+    return bool(sys.modules["torch"]._C._cuda_isHistoryEnabled())
+
+
+def start_recording_stacks() -> None:
+    """Make the allocator keep the Python stack of each live block."""
+    record = sys.modules["torch"].cuda.memory._record_memory_history
+    # Without this option, newer versions leave a callback on this thread that no other thread can remove.
+    options = {_GLOBAL: True} if _GLOBAL in inspect.signature(record).parameters else {}
+    record("state", context="state", stacks="python", **options)
+
+
+def stop_recording_stacks() -> None:
+    sys.modules["torch"].cuda.memory._record_memory_history(None)
+
+
+def call_when_cuda_starts(callback: Callable[[], object]) -> None:
+    """Run `callback` when the app initialises CUDA, or now if it already has."""
+    sys.modules["torch"].cuda._lazy_call(callback)
+
+
+def function_modes() -> list[Any]:
+    """Return the `TorchFunctionMode`s that this thread is in."""
+    return list(sys.modules["torch"].overrides._get_current_function_mode_stack())
+
+
+def untyped_storage(storage: Any) -> Any:
+    """Return the storage inside a `TypedStorage`, with no deprecation warning."""
+    return storage._untyped_storage
+
+
+def device_type_of(storage: Any) -> str:
+    """Return `"cpu"` or `"cuda"` for a storage of either kind, with no deprecation warning."""
+    return str(getattr(storage, "_untyped_storage", storage).device.type)
+
+
+def share_storage(storage: Any) -> tuple[int, int]:
+    """Move a CPU storage into shared memory. Return its file descriptor (-1 if it has none) and size."""
+    descriptor, size = storage._share_fd_cpu_()
+    return descriptor, size
+
+
+def storage_from_file(descriptor: int, size: int) -> Any:
+    """Return a CPU storage that maps a shared memory file."""
+    return sys.modules["torch"].UntypedStorage._new_shared_fd_cpu(descriptor, size)
