@@ -3,6 +3,11 @@
 The names in `__all__` are the public interface. Every submodule is private.
 """
 
+from .compat import reload_mode
+
+reload_mode.keep_first_import(__name__)
+
+# ruff: noqa: E402
 from .compat import spaces_internals
 from .config.settings import Settings
 from .core import environment

@@ -6,6 +6,7 @@ thread, a lock or a measurement in a global variable has to reset it, and is lis
 
 from __future__ import annotations
 
+import functools
 import os
 
 from ..compat import threading_internals
@@ -46,6 +47,7 @@ _IN_CHILD = (
 )
 
 
+@functools.cache
 def install() -> None:
     """Register the hooks one by one, so that Python runs the others if one of them raises."""
     if not hasattr(os, "register_at_fork"):
