@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import AsyncIterator, Callable, Generator
 from contextlib import aclosing, closing
 from typing import Any, Literal, TypeVar, overload
 
 from .compat import spaces_internals
 from .config.options import Duration, Options, Seconds
+from .core import clock
 from .core.context import GPUContext, enclosing_context, entered
 from .core.records import Priority
 from .core.signature import UserFunction
@@ -140,7 +140,7 @@ def _plain(decorated: DecoratedFunction) -> Callable[..., Any]:
         try:
             decorated.submit(call, args, kwargs)
             call.receive()
-            return call.conclude()
+            return call.take_result()
         finally:
             call.cancel("its caller was interrupted")
 
@@ -167,7 +167,7 @@ def _stream(decorated: DecoratedFunction) -> Callable[..., Any]:
             while (item := call.receive()) is not None:
                 yield item.value
                 call.resume.put(None)
-            return call.conclude()
+            return call.take_result()
         finally:
             call.cancel("its stream was closed")
 
@@ -183,7 +183,7 @@ def _awaited(decorated: DecoratedFunction) -> Callable[..., Any]:
         try:
             decorated.submit(call, args, kwargs)
             await call.await_item()
-            return call.conclude(linger=False)
+            return call.take_result(wait_for_release=False)
         finally:
             call.cancel("its caller was cancelled")
 
@@ -208,7 +208,7 @@ def _async_stream(decorated: DecoratedFunction) -> Callable[..., Any]:
             while (item := await call.await_item()) is not None:
                 yield item.value
                 call.resume.put(None)
-            call.conclude(linger=False)
+            call.take_result(wait_for_release=False)
         finally:
             call.cancel("its stream was closed")
 
@@ -226,4 +226,4 @@ class _noticing_failure:
 
     def __exit__(self, kind: object, *_: object) -> None:
         if kind is not None and self._status is not None:
-            self._status.cancelled_at = time.monotonic()
+            self._status.cancelled_at = clock.now()

@@ -10,7 +10,7 @@ from typing import Any
 
 from .config import options, parsers
 from .config.settings import Settings
-from .core import environment
+from .core import clock, environment
 from .core.context import GPUContext, current_context, enclosing_context
 from .core.records import CallRecord, Priority
 from .devices import cuda
@@ -111,8 +111,8 @@ class GPUResourceManager:
 
     def get_statistics(self) -> dict[str, Any]:
         """The state right now, ready for JSON. `calls` has the ids that `cancel` takes."""
-        engine, now = self._engine, time.monotonic()
-        calls = [call for call in engine.calls() if call.admitted or not call.settled]
+        engine, now = self._engine, clock.now()
+        calls = [call for call in engine.calls() if call.admitted or not call.has_result]
         active = [call for call in calls if call.admitted]
         return {
             "gpu_enabled": bool(engine.gpus),
@@ -124,7 +124,9 @@ class GPUResourceManager:
             "max_concurrent": engine.max_concurrent,
             "active_priorities": [call.spec.priority for call in active],
             "oldest_context_age_s": max((now - call.made_at for call in active), default=None),
-            "calls": [{"id": call.id, "function": call.spec.name, "state": call.state} for call in calls],
+            "calls": [
+                {"id": call.id, "function": call.spec.name, "state": call.display_state} for call in calls
+            ],
             "dropped_records": engine.history.dropped,
         }
 

@@ -14,6 +14,7 @@ os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 
 from gpu_dash import GPUResourceManager, zerogpu_decorator
 from gpu_dash import manager as manager_module
+from gpu_dash.core import clock as core_clock
 from gpu_dash.core import environment
 from gpu_dash.runtime import shutdown
 
@@ -97,6 +98,15 @@ def history_ends_with_its_test():
     yield
     for engine in list(shutdown._engines):
         engine.history.close()
+
+
+@pytest.fixture
+def clock():
+    """Gives `advance(seconds)`, so that a test can reach a deadline without waiting for it."""
+    from support.clock import FAST_CLOCK
+
+    core_clock.now, core_clock.wait = FAST_CLOCK.now, FAST_CLOCK.wait
+    return FAST_CLOCK
 
 
 @pytest.fixture

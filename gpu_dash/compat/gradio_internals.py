@@ -1,7 +1,7 @@
 """Everything that the library knows about the insides of Gradio.
 
-tests/compat/test_private_names.py fails when one of these names moves. At run time a missing name costs the one
-feature that needs it, with a warning. Nothing here imports Gradio if the app has not.
+A test fails when one of these names moves. At run time, a missing name turns off only the feature that needs
+it, with a warning. Nothing here imports Gradio if the app has not.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Everything that the library knows about the insides of `spaces`.
 
-tests/compat/test_private_names.py fails when one of these names moves. At run time a name that is missing, has
-changed or raises costs the one feature that needs it, with a warning.
+A test fails when one of these names moves. At run time, a name that is missing, has changed or raises turns
+off only the feature that needs it, with a warning.
 """
 
 from __future__ import annotations
@@ -279,13 +279,26 @@ _REFUSALS: tuple[tuple[str, Outcome], ...] = (
 )
 
 
+WORKER_ERROR_TITLE = "ZeroGPU worker error"
 _TOAST_OPTIONS = ("duration", "visible", "title")
 
 
-def outcome_of(error: Exception) -> Outcome:
-    """Name an error of the client's, which tells its refusals apart only by title and text."""
+def outcome_of(error: Exception, reached_worker: bool) -> Outcome:
+    """Return the outcome for an error of the client's, which tells its refusals apart only by their text.
+
+    Until the call has `reached_worker`, none of the app's code has run, so an unknown error is ZeroGPU's.
+    """
     text = f"{getattr(error, 'title', '')} {getattr(error, 'message', error)}"
-    return next((outcome for mark, outcome in _REFUSALS if mark in text), "error")
+    if (refusal := next((outcome for mark, outcome in _REFUSALS if mark in text), None)) is not None:
+        return refusal
+    if reached_worker or isinstance(error, pickle.PicklingError):
+        return "error"
+    return "out_of_memory" if is_from_worker(error) and "OutOfMemoryError" in text else "platform_error"
+
+
+def is_from_worker(error: Exception) -> bool:
+    """Return whether the client raised this in place of an exception in its worker."""
+    return getattr(error, "title", None) == WORKER_ERROR_TITLE
 
 
 def quiet_error(output: list[Any] | None = None) -> Exception:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, Literal, TypeVar
 
+from ..core.quota import COLD_START_S
 from ..core.records import PRIORITIES, Priority
 from ..errors import SettingsError
 from . import parsers, per_function
@@ -19,7 +20,6 @@ T = TypeVar("T")
 Seconds = float | timedelta
 Duration = Seconds | Callable[..., Seconds | None] | Literal["auto"]
 
-_COLD_START_S = 10
 _LONGEST_S = 86_399
 """`spaces` reads `timedelta.seconds`, which wraps round to 0 at one day."""
 
@@ -149,5 +149,5 @@ class Options:
     def reservation_s(self, duration_s: int | None) -> int | None:
         """`None` leaves it to the platform."""
         if duration_s is None and self.time_limit is not None and self.time_limit < math.inf:
-            return duration(self.time_limit + _COLD_START_S)
+            return duration(self.time_limit + COLD_START_S)
         return duration_s

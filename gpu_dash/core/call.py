@@ -1,7 +1,8 @@
-"""One call in flight: the meeting point of its caller, its runner and whoever may stop it."""
+"""One call in flight. Its caller, its runner and anything that may stop it all share this object."""
 
 from __future__ import annotations
 
+import enum
 import itertools
 import logging
 import os
@@ -10,22 +11,22 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from . import environment, failures
+from . import clock, failures
 from .call_state import CallSpec, Conditions, Status
 from .failures import Failure
 from .mailbox import Mailbox
-from .records import CallRecord, Outcome, Source
+from .records import Outcome, Source
 
 log = logging.getLogger("gpu_dash")
 
 _RELEASE_WAIT_S = {"time_limit": 0.01, "cancelled": 0.02, "memory_limit": 0.5}
-"""How long a stopped call's caller lingers, so that its next call usually finds the slot and memory free."""
+"""How long a stopped call's caller waits for its release, so that the next call usually finds room."""
 _POLL_S = 0.001
-_ALL_GRACE_S = 1.0
+_LONGEST_GRACE_S = 1.0
 
 
 def restart_ids() -> None:
-    """They count up from a random start: unique across processes, and cheap to make and to index."""
+    """Count ids up from a new random number. That keeps them unique across processes, and cheap to index."""
     global _ids
     _ids = itertools.count(int.from_bytes(os.urandom(8), "big") >> 1)
 
@@ -34,12 +35,35 @@ _ids: Iterator[int]
 restart_ids()
 
 
+class State(enum.Enum):
+    """What a call holds. `runtime/lifecycle.py` makes every change of state."""
+
+    NEW = enum.auto()
+    """The call holds nothing yet. Its `check` runs, and its arguments are prepared."""
+    PLACING = enum.auto()
+    """Any GPU will do for the call, and the GPUs are being read."""
+    QUEUED = enum.auto()
+    """The call is waiting for a slot and memory."""
+    ADMITTED = enum.auto()
+    """The call holds a slot and memory, and its work is starting or running."""
+    RELEASED = enum.auto()
+    """The call's work has ended, and it holds nothing. This state is final."""
+
+
+TRANSITIONS: dict[State, tuple[State, ...]] = {
+    State.NEW: (State.PLACING, State.QUEUED, State.RELEASED),
+    State.PLACING: (State.QUEUED, State.RELEASED),
+    State.QUEUED: (State.ADMITTED, State.QUEUED, State.RELEASED),
+    State.ADMITTED: (State.PLACING, State.QUEUED, State.RELEASED),
+    State.RELEASED: (),
+}
+"""A call goes back to PLACING to try another GPU, and back to QUEUED to run its fallback."""
+
+
 class Item(NamedTuple):
+    """One value that a stream has yielded."""
+
     value: Any
-
-
-_ROUSE = Item(None)
-_NO_CONDITIONS = Conditions()
 
 
 class CallResult(NamedTuple):
@@ -48,163 +72,157 @@ class CallResult(NamedTuple):
     error: BaseException | None = None
     """The function's or the platform's exception, which the caller gets unchanged."""
 
+    @classmethod
+    def from_error(cls, error: BaseException, outcome: Outcome = "error") -> CallResult:
+        return cls(failures.raised(error, outcome), error=error)
+
 
 class Call:
-    """A call is *settled* when its outcome is known, and *released* when its work has really ended.
+    """A call gets one result, which wakes its caller. That can happen in any state.
 
-    A thread that will not stop is settled long before it is released. Settling takes no blocking lock,
-    since the garbage collector can close a stream on any thread, at any point.
+    For example, a call whose thread will not stop gets its result at the time limit, but stays ADMITTED.
+    `record` is called once, with the call and its failure, when the result is set.
     """
 
     def __init__(
-        self, spec: CallSpec, source: Source, keep: Callable[[CallRecord, CallSpec, Any], None]
+        self, spec: CallSpec, source: Source, record: Callable[[Call, Failure | None], None]
     ) -> None:
         self.id = f"{next(_ids):016x}"
         self.spec = spec
         self.source = source
         self.started_at = time.time()
-        self.made_at = time.monotonic()
-        self.status = Status()
+        self.made_at = clock.now()
+        self.state = State.NEW
         self.admitted = False
+        """Whether the latest attempt got a device. It stays true after the call is released."""
+        self.status = Status()
+        self.in_worker = False
         self.size: str | None = None
         self.requested_s: int | None = None
-        self.conditions = _NO_CONDITIONS
-        self.on_record: Callable[[CallRecord], None] | None = None
-        self.on_release: Callable[[], object] | None = None
-        self.place: Callable[[], None] | None = None
-        """Has a GPU chosen for it, if any will do."""
-        self.failed_devices: tuple[str, ...] = ()
-        """GPUs on which it was placed, and could not allocate."""
-        self.in_worker = False
-        self.instead: Callable[[], None] | None = None
-        """Starts the work on the CPU, if that is what should happen when no GPU can be had."""
+        self.granted_at: float | None = None
+        """When ZeroGPU's reservation began."""
+        self.first_output_at: float | None = None
+        self.conditions = Conditions()
         self.fallback_reason: Outcome | None = None
-        self.record: CallRecord | None = None
-        self.released = False
         self.resume: Mailbox[None] = Mailbox()
-        """Lets a stream that is parked at a `yield` take its next step, or notice that it is stopped."""
+        """Wakes a stream that is paused at a `yield`, to take its next step or to notice a stop."""
         self._inbox: Mailbox[Item | None] = Mailbox()
         self._result = CallResult()
-        self._first_output_at: float | None = None
-        self.granted_at: float | None = None
-        self._unsettled = threading.Lock()
-        self._keep = keep
+        self._outcome: Outcome | None = None
+        self._result_lock = threading.Lock()
+        """Is taken by the first result, and never released."""
+        self._record = record
+
+    def move_to(self, state: State) -> bool:
+        """Change state. Return `False` if the call has already been released, as by an interrupted caller."""
+        earlier = self.state
+        if earlier is State.RELEASED:
+            return False
+        if state not in TRANSITIONS[earlier]:
+            raise RuntimeError(f"A call cannot go from {earlier.name} to {state.name}.")
+        if state is not State.RELEASED:
+            self.admitted = state is State.ADMITTED
+            if earlier is State.ADMITTED:  # The figures of the last attempt do not describe the next one.
+                self.size = None
+                self.use_status(Status(), in_worker=False)
+        self.state = state
+        return True
 
     @property
-    def settled(self) -> bool:
-        return self._unsettled.locked()
+    def has_result(self) -> bool:
+        return self._result_lock.locked()
 
     @property
-    def state(self) -> str:
-        if self.settled:
+    def released(self) -> bool:
+        return self.state is State.RELEASED
+
+    @property
+    def display_state(self) -> str:
+        """The word for the call in `get_statistics()`, the metrics and the Stats tab."""
+        if self.has_result:
             return "overdue"
         if not self.admitted:
             return "waiting"
         return "starting" if self.status.started_at is None else "running"
 
     def use_status(self, status: Status, in_worker: bool) -> None:
+        """Replace the call's status, as with one in memory that a worker shares."""
         self.status, self.in_worker = status, in_worker
-        if self.settled:  # Its stop was written to the old one.
-            status.cancelled_at = time.monotonic()
-
-    def start_over(self) -> None:
-        """The call was refused before it ran, and is to be submitted again."""
-        self.admitted, self.size = False, None
-        self.use_status(Status(), in_worker=False)
-        self.released = False
-
-    def note_grant(self) -> None:
-        """ZeroGPU's reservation has begun."""
-        self.granted_at = time.monotonic()
+        if self.has_result:  # The stop was written to the old status.
+            status.cancelled_at = clock.now()
 
     def emit(self, value: Any) -> None:
-        self._first_output_at = self._first_output_at or time.monotonic()
+        """Pass one item of a stream to the caller."""
+        self.first_output_at = self.first_output_at or clock.now()
         self._inbox.put(Item(value))
 
-    def rouse(self) -> None:
-        """The end is near. A thread takes about as long to wake as the book-keeping that is left."""
-        self._inbox.put(_ROUSE)
+    def set_result(self, result: CallResult) -> bool:
+        """Record the call and wake its caller. Return `False` if the call already has a result.
 
-    def settle(self, result: CallResult) -> bool:
-        """Make the call's one record and wake its caller. The first ending wins."""
-        if not self._unsettled.acquire(blocking=False):
+        This never waits for a lock, since the garbage collector can close a stream on any thread.
+        """
+        if not self._result_lock.acquire(blocking=False):
             return False
-        self.record = self._record(result.failure)
-        self.instead = self.place = None
-        if result.failure is not None and not self.status.stopping:
-            self.status.cancelled_at = time.monotonic()
+        failure = result.failure
+        self._outcome = "ok" if failure is None else failure.outcome
         try:
-            self._keep(self.record, self.spec, self._more(self.record))
-            if self.on_record is not None:
-                self.on_record(self.record)
+            self._record(self, failure)
         except Exception:
             log.exception("A call of %s could not be recorded in full.", self.spec.name)
+        if failure is not None and not self.status.stopping:
+            self.status.cancelled_at = clock.now()
         self._result = result
         self._inbox.put(None)
         self.resume.put(None)
         return True
 
     def fail(self, failure: Failure) -> bool:
-        return self.settle(CallResult(failure))
-
-    def refuse(self, result: CallResult) -> None:
-        """There is no room or no GPU: fall back once if the call can, or else end it."""
-        instead, self.instead = self.instead, None
-        if instead is None or result.failure is None or self.settled:
-            self.released = True
-            self.settle(result)
-        else:
-            self.fallback_reason = result.failure.outcome
-            instead()
+        return self.set_result(CallResult(failure))
 
     def cancel(self, why: str) -> bool:
-        return not self.settled and self.fail(failures.cancelled(self.spec.name, why))
+        return not self.has_result and self.fail(failures.cancelled(self.spec.name, why))
 
     def stop_at_once(self, failure: Failure) -> bool:
-        """Stop it as if its time to clean up had already run out."""
+        """Fail the call, and give it no time to clean up."""
         if stopped := self.fail(failure):
-            self.status.cancelled_at = time.monotonic() - _ALL_GRACE_S
+            self.status.cancelled_at = clock.now() - _LONGEST_GRACE_S
         return stopped
 
     def receive(self) -> Item | None:
-        """Wait for the next item, or `None` once the call is settled and `conclude` is due."""
+        """Wait for the next item. Return `None` once the call has its result, which `take_result` gives."""
         while (item := self._inbox.get()) is not None:
-            if self._is_due(item):
+            if not self._was_stopped():
                 return item
         return None
 
     async def await_item(self) -> Item | None:
-        """`receive`, for a coroutine. It does the lingering too, which must not block a loop."""
+        """Do what `receive` does, in a coroutine. It also does the waiting that `take_result` would."""
         import asyncio
 
         await self._inbox.arrival()
         while (item := self._inbox.get()) is not None:
-            if self._is_due(item):
+            if not self._was_stopped():
                 return item
             await self._inbox.arrival()
-        until = time.monotonic() + self._linger_s()
+        until = time.monotonic() + self._release_wait_s()
         while not self.released and time.monotonic() < until:
             await asyncio.sleep(_POLL_S)
         return None
 
     def wait_for_release(self, until: float) -> None:
-        """It polls, as it is rare and an Event would add to the cost of every call."""
+        """Wait until the call is released, or until this `time.monotonic()`.
+
+        It polls, since few calls wait here and an Event would cost every call.
+        """
         while not self.released and time.monotonic() < until:
             time.sleep(_POLL_S)
 
-    def _is_due(self, item: Item) -> bool:
-        """A slow caller is not made to read the backlog of a stream that was stopped."""
-        stopped = self.record is not None and self.record.outcome in ("time_limit", "cancelled")
-        return item is not _ROUSE and not stopped
-
-    def _linger_s(self) -> float:
-        return 0 if self.record is None else _RELEASE_WAIT_S.get(self.record.outcome, 0)
-
-    def conclude(self, linger: bool = True) -> Any:
-        """Return or raise what the caller is due."""
+    def take_result(self, wait_for_release: bool = True) -> Any:
+        """Return the call's value to its caller, or raise its error."""
         (failure, value, error), self._result = self._result, CallResult()
         if failure is not None and failure.toast is not None:
-            self.wait_for_release(time.monotonic() + (self._linger_s() if linger else 0))
+            if wait_for_release:
+                self.wait_for_release(time.monotonic() + self._release_wait_s())
             error = failure.as_error()
             if failure.outcome != "cancelled":
                 log.warning("%s", failure.message)
@@ -215,43 +233,9 @@ class Call:
         finally:
             del error  # This frame is in its traceback, and a cycle would keep the call's tensors alive.
 
-    def _more(self, record: CallRecord) -> tuple[object, ...]:
-        """What is stored of the call after its record and its limits."""
-        status, overhead_s = self.status, None
-        if self.granted_at is not None and record.run_s is not None and self.fallback_reason is None:
-            overhead_s = max(0, time.monotonic() - self.granted_at - (record.startup_s or 0) - record.run_s)
-        # Advice would take a local card's size for that of ZeroGPU's.
-        total_mb = status.total_mb if status.total_mb is None or not environment.is_emulated() else None
-        return *self.conditions, status.loaded_mb, total_mb, status.kept_mb, overhead_s
+    def _was_stopped(self) -> bool:
+        """Return whether unread items should be dropped, so that a slow caller hears of the stop at once."""
+        return self._outcome in ("time_limit", "cancelled")
 
-    def _record(self, failure: Failure | None) -> CallRecord:
-        now, status, spec = time.monotonic(), self.status, self.spec
-        started, forked = status.started_at, status.forked_at
-        startup_s = None
-        if self.in_worker and started is not None:
-            startup_s = 0.0 if forked is None else started - forked
-        first_output_at = self._first_output_at or (now if failure is None else None)
-        record = object.__new__(CallRecord)  # A frozen class's own constructor is several times as slow.
-        vars(record).update(
-            id=self.id,
-            function=spec.name,
-            outcome="ok" if failure is None else failure.outcome,
-            priority=spec.priority,
-            device=spec.device if self.admitted else None,
-            size=self.size,
-            started_at=self.started_at,
-            wait_s=max(0.0, (forked or started or now) - self.made_at),
-            startup_s=startup_s,
-            run_s=None if started is None else (status.ended_at or now) - started,
-            first_output_s=None if first_output_at is None else first_output_at - self.made_at,
-            cold=None if startup_s is None else forked is not None,
-            requested_s=self.requested_s,
-            peak_memory_mb=status.peak_mb,
-            memory_shared=bool(status.shared),
-            fallback_reason=self.fallback_reason,
-            source=self.source,
-            error_type=None if failure is None else failure.error_type,
-            error=None if failure is None else failure.message,
-            traceback=None if failure is None else failure.traceback,
-        )
-        return record
+    def _release_wait_s(self) -> float:
+        return _RELEASE_WAIT_S.get(self._outcome or "", 0)

@@ -59,7 +59,7 @@ class ReservationPlan(NamedTuple):
 
 
 class Status:
-    """Times are from `time.monotonic`, which a process shares with those that it forks.
+    """Times are from `clock.now`, which a process shares with those that it forks.
 
     Each figure has one writer, so none needs a lock. The caller's side writes only the first two.
     """

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
+from . import clock
 from .call_state import CallSpec, Status
 from .records import Priority
 
@@ -64,7 +65,7 @@ class GPUContext:
     @property
     def elapsed_time(self) -> float:
         started = self._status.started_at
-        return 0.0 if started is None else (self._status.ended_at or time.monotonic()) - started
+        return 0.0 if started is None else (self._status.ended_at or clock.now()) - started
 
     @property
     def remaining_time(self) -> float:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import traceback
 from types import FrameType
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from .. import errors
 from .records import Outcome
@@ -24,6 +24,16 @@ _OURS: dict[Outcome, tuple[type[errors.GPUDashError], str]] = {
     "unpicklable": (errors.Unpicklable, "App error"),
 }
 
+Subtype = Literal["budget", "container", "card"]
+"""Which of several causes with one outcome it was: `max_memory_gb`, the container's RAM, or a faulty GPU."""
+
+_RECORDED_TYPES: dict[Subtype | None, str] = {
+    "budget": "MemoryLimitExceeded (budget)",
+    "container": "MemoryLimitExceeded (container)",
+    "card": "ResourcesUnavailable (card)",
+}
+"""How a record's `error_type` spells each subtype. Stored history and users' programs rely on these."""
+
 
 class Failure(NamedTuple):
     outcome: Outcome
@@ -33,9 +43,21 @@ class Failure(NamedTuple):
     toast: str | None = None
     """What the visitor is told. Set only where the error is one of ours."""
 
+    subtype: Subtype | None = None
+
+    @property
+    def recorded_type(self) -> str | None:
+        """The `error_type` of the call's record."""
+        return _RECORDED_TYPES.get(self.subtype, self.error_type)
+
     def as_error(self) -> errors.GPUDashError:
         kind, title = _OURS[self.outcome]
         return errors.visible(kind, self.message, title, self.toast or self.message)
+
+
+def subtype_of(recorded_type: str | None) -> Subtype | None:
+    """Return the subtype that a record's `error_type` stands for, if any."""
+    return next((subtype for subtype, text in _RECORDED_TYPES.items() if text == recorded_type), None)
 
 
 def ours(outcome: Outcome, message: str, toast: str, frames: str | None = None) -> Failure:
@@ -59,14 +81,11 @@ def over_budget(name: str, budget_mb: float, frames: str | None) -> Failure:
         "weights and other calls included. Raise it with the setting max_memory_gb.",
         "This request was stopped, as the app was running out of memory.",
         frames,
-    )._replace(error_type="MemoryLimitExceeded (budget)")
-
-
-CARD_FAILED = "ResourcesUnavailable (card)"
+    )._replace(subtype="budget")
 
 
 def card_failed(name: str, device: str, problem: str) -> Failure:
-    return busy(f"{device} is passed over for {name}: {problem}")._replace(error_type=CARD_FAILED)
+    return busy(f"{device} is passed over for {name}: {problem}")._replace(subtype="card")
 
 
 def container_full(name: str, limit_mb: float, free_mb: float) -> Failure:
@@ -76,7 +95,7 @@ def container_full(name: str, limit_mb: float, free_mb: float) -> Failure:
         "RAM left. It was the newest call of the lowest priority, and may not be the one that used the RAM. "
         "Lower GPU_DASH_MAX_CONCURRENT, or keep less in RAM.",
         "This request was stopped, as the app was running out of memory.",
-    )._replace(error_type="MemoryLimitExceeded (container)")
+    )._replace(subtype="container")
 
 
 def worker_died(name: str, how: str) -> Failure:

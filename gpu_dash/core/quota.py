@@ -9,6 +9,8 @@ TIERS = {"anonymous": 120, "free": 300, "pro": 2400}
 DAY_S = 86_400
 PLATFORM_DURATION_S = 60
 """What `spaces.GPU` takes when it is given no duration."""
+COLD_START_S = 10
+"""The time allowed for starting a ZeroGPU worker, when no cold start has been measured."""
 
 
 class Quota:

@@ -22,6 +22,7 @@ Outcome = Literal[
     "reservation_exceeded",
     "unpicklable",
     "worker_died",
+    "platform_error",
 ]
 
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)

@@ -25,6 +25,7 @@ COLOURS: dict[Outcome, str] = {
     "reservation_exceeded": "#999933",
     "unpicklable": "#cc6677",
     "worker_died": "#b02a4c",
+    "platform_error": "#8c6d4f",
 }
 
 SERIES = ("#7c6fe0", "#3d9bd1", "#c9862b", "#44aa99", "#cc6677", "#7a8b99")

@@ -99,7 +99,7 @@ class Metrics:
             family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
             yield family
         engine, history = self._engine, self._engine.history
-        word, states = engine.verdict().word, [call.state for call in engine.calls()]
+        word, states = engine.verdict().word, [call.display_state for call in engine.calls()]
         verdicts: dict[str, float] = {each: each == word for each in typing.get_args(Word)}
         yield _gauge("health", "1 for the current verdict.", "verdict", verdicts)
         yield _gauge(

@@ -8,6 +8,7 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..core.quota import COLD_START_S
 from ..core.records import Outcome
 from ..history import StoredCall
 
@@ -20,7 +21,6 @@ SLACK_S = 0.5
 It also keeps the jitter of very short calls, which is large only as a ratio, out of the margin.
 """
 CUT_SHORT: tuple[Outcome, ...] = ("reservation_exceeded", "time_limit")
-_UNMEASURED_COLD_START_S = 10
 _COLD_START_RISK = 0.1
 """The margin is set to cover the rest. Two bounds that were each rarely passed would add up to too much."""
 _NEARLY = 0.1
@@ -64,7 +64,7 @@ def calibrate(calls: Sequence[StoredCall], expected_s: Sequence[float | None]) -
 def cut_by_reservation(calls: Sequence[StoredCall]) -> list[StoredCall]:
     """Less those whose worker never started, in several times the usual. No reservation would have helped."""
     starts = [call.startup_s or 0 for call in calls if call.cold]
-    stuck_s = 4 * statistics.median(starts) + _UNMEASURED_COLD_START_S if starts else math.inf
+    stuck_s = 4 * statistics.median(starts) + COLD_START_S if starts else math.inf
     cut = [call for call in calls if call.outcome == "reservation_exceeded"]
     return [call for call in cut if call.run_s is not None or (call.requested_s or 0) < stuck_s]
 
@@ -73,7 +73,7 @@ def _cold_starts(calls: Sequence[StoredCall]) -> list[float]:
     starts: list[float] = [call.startup_s or 0 for call in calls if call.cold]
     unfinished = [call for call in cut_by_reservation(calls) if call.run_s is None]
     starts += [1.5 * (call.requested_s or 0) for call in unfinished]
-    return starts or [_UNMEASURED_COLD_START_S if any(call.requested_s for call in calls) else 0.0]
+    return starts or [COLD_START_S if any(call.requested_s for call in calls) else 0.0]
 
 
 def _with_lower_bounds(whole: list[float], cut: list[float]) -> list[float]:

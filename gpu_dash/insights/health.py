@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import collections
 import itertools
-import time
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
+from ..core import clock
 from ..core.call import Call
 from ..core.records import CallRecord
 from ..devices.base import Reading
@@ -67,8 +67,8 @@ def judge(
 
 def _stuck_s(call: Call) -> float:
     stopped_at = call.status.failed_at or call.status.cancelled_at
-    ran = call.state == "overdue" and call.status.started_at is not None
-    return time.monotonic() - stopped_at if ran and stopped_at is not None else 0
+    ran = call.display_state == "overdue" and call.status.started_at is not None
+    return clock.now() - stopped_at if ran and stopped_at is not None else 0
 
 
 def _streak(records: Sequence[CallRecord]) -> list[CallRecord]:

@@ -60,7 +60,7 @@ class _ContainerGuard:
             _, free_then = self._stopped
             if free >= free_then / 2:
                 return  # Its memory is on the way back.
-        running = [call for call in calls if call.state == "running" and call.status.ended_at is None]
+        running = [call for call in calls if call.display_state == "running" and call.status.ended_at is None]
         if running:
             call = max(running, key=lambda call: (PRIORITIES.index(call.spec.priority), call.made_at))
             if call.stop_at_once(failures.container_full(call.spec.name, limit / MB, free / MB)):

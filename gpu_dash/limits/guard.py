@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from ..core import environment, failures
+from ..core import clock, environment, failures
 from ..core.call_state import CallSpec, Status, Tuning
 from ..core.context import GPUContext
 from ..core.failures import Failure
@@ -73,9 +73,7 @@ class Guard:
         self._stuck_timer: StuckTimer | None = None
         self._ended = False
 
-    def run(
-        self, function: Callable[[], Any], streams: bool, on_return: Callable[[], None] | None = None
-    ) -> Iterator[Any]:
+    def run(self, function: Callable[[], Any], streams: bool) -> Iterator[Any]:
         """Run `function` under the limits, yielding its items if it streams. Never raises."""
         try:
             self.begin(streams)
@@ -86,8 +84,6 @@ class Guard:
                     yield from self._stream(self.interrupter.run(function))
                 else:
                     self.value = self.interrupter.run(function)
-                    if on_return is not None:
-                        on_return()
         except BaseException as error:
             self.note(error)
         finally:
@@ -116,7 +112,7 @@ class Guard:
             log.exception("%s runs without a memory limit, as its memory cannot be measured.", spec.name)
         self.helpers.begin()
         self._programs.begin()
-        self._status.started_at = now = time.monotonic()
+        self._status.started_at = now = clock.now()
         self._deadline = now + spec.time_limit
         watchdog.watch(self._check_time)
         watchdog.meters.watch(self._check_memory)
@@ -131,7 +127,7 @@ class Guard:
                 failure = None
             else:
                 self._error = error if failure.toast is None else None
-                self._status.fail(failure, time.monotonic())
+                self._status.fail(failure, clock.now())
         self._sample_now()
         if failure is None or failure.outcome != "error":
             traceback.clear_frames(error.__traceback__)  # Their locals hold the call's memory.
@@ -140,7 +136,7 @@ class Guard:
         """Give the verdict, and lift the limits."""
         if self._ended:
             return
-        status, now = self._status, time.monotonic()
+        status, now = self._status, clock.now()
         self.helpers.end()
         try:
             if self.helpers.error is not None:
@@ -159,7 +155,7 @@ class Guard:
     def wait_for_helpers(self) -> None:
         """After `end`, wait until the threads that were stopped with the call have let go of the GPU."""
         while self.helpers.are_generating():
-            self._note_if_stuck(time.monotonic())
+            self._note_if_stuck(clock.now())
             time.sleep(_POLL_S if self._status.stuck_at is None else watchdog.DOZE_S)
 
     def before_closing(self) -> None:

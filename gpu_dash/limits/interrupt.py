@@ -17,7 +17,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from ..core import failures
+from ..core import clock, failures
 from ..devices.block_owners import call
 from . import safe_points
 from .line_hooks import LineHook
@@ -66,7 +66,7 @@ class Interrupter:
 
     def send(self) -> None:
         """Have the thread raise `Interrupt`. Call this at every tick for as long as it should stop."""
-        if time.monotonic() >= self._resend_at:
+        if clock.now() >= self._resend_at:
             self.throw(Interrupt)
 
     def throw(self, make_error: Callable[[], BaseException]) -> None:
@@ -126,10 +126,10 @@ class Interrupter:
     def _before_line(self, frame: FrameType) -> None:
         if not self.armed or failures.is_ours(frame.f_code.co_filename):
             return
-        now = time.monotonic()
+        now = clock.now()
         if self._pending is not None:
             if self._hold.applies(self._frames_from(frame), now):
-                self._hooked_s += time.monotonic() - now
+                self._hooked_s += clock.now() - now
                 if self._hooked_s > _HOOK_BUDGET_S:
                     with self._lock:
                         self._hook.remove()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import threading
-import time
 
+from ..core import clock
 from . import watchdog
 
 GRACE_S = 3.0
@@ -23,7 +23,7 @@ def look_for(function: str, earlier: list[threading.Thread]) -> None:
     helpers = [t for t in new if type(t) is threading.Thread and t.name.startswith("Thread-")]
     if not helpers or function in _warned or len(_warned) >= _MOST_WARNED:
         return
-    look_at = time.monotonic() + GRACE_S
+    look_at = clock.now() + GRACE_S
 
     def check(now: float) -> float:
         if now >= look_at:

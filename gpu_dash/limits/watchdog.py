@@ -10,6 +10,8 @@ import threading
 import time
 from collections.abc import Callable
 
+from ..core import clock
+
 TICK_S = 0.01
 DOZE_S = 0.05
 """The tick while no check is in a hurry. Each one takes the GIL, and perhaps a core, from a model."""
@@ -58,14 +60,14 @@ class _Watchdog:
     def _rest(self, known: set[Check], seconds: float | None) -> bool:
         """True if a new check has cut the rest short."""
         self.awake.clear()
-        roused = not self.checks.copy() <= known or self.awake.wait(seconds)
+        roused = not self.checks.copy() <= known or clock.wait(self.awake, seconds)
         self.awake.set()
         return roused
 
 
 def _run(check: Check) -> float:
     try:
-        return check(time.monotonic()) or 0
+        return check(clock.now()) or 0
     except Exception:
         log.exception("A check of a running call failed.")
         return 0

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import time
 import types
 from collections.abc import Generator
 from types import FrameType
 from typing import Any
 
-from ..core import failures
+from ..core import clock, failures
 from ..core.call import CallResult
 from ..core.call_state import CallSpec
 from ..core.context import CURRENT
@@ -23,15 +22,15 @@ from ..core.signature import UserFunction
 from ..limits import torch_state, watchdog
 from ..limits.guard import Guard
 from ..limits.interrupt import RESEND_S, Interrupt, Interrupter
-from .base import Job, Start
+from .base import Job, Work
 
 
 class LoopRunner:
     def __init__(self, function: UserFunction) -> None:
         self._function = function
 
-    def prepare(self, job: Job) -> Start:
-        return Start(_AwaitedCall(self._function, job).admit)
+    def prepare(self, job: Job) -> Work:
+        return _AwaitedCall(self._function, job)
 
 
 class _AwaitedCall:
@@ -47,11 +46,12 @@ class _AwaitedCall:
         self._task.add_done_callback(self._end)
         watchdog.watch(self._check)
 
-    def admit(self) -> None:
+    def start(self, may_block: bool) -> None:
         self._admitted = True
         self._admission.put(None)
         if self._task.done():
-            self._job.finish(self._job.call, CallResult())
+            self._job.call.cancel("its event loop was stopped")
+            self._job.on_end(CallResult())
 
     def _check(self, now: float) -> float:
         call = self._job.call
@@ -59,7 +59,7 @@ class _AwaitedCall:
             if self._guard is not None:
                 self._guard.end()
             self._end(self._task)
-        elif not self._admitted and (call.settled or call.fallback_reason):
+        elif not self._admitted and (call.has_result or call.fallback_reason):
             self._admission.put(None)
         return watchdog.DOZE_S
 
@@ -74,7 +74,7 @@ class _AwaitedCall:
         modes = torch_state.capture()
         try:
             guard.begin(function.streams)
-            if not job.call.settled:
+            if not job.call.has_result:
                 running = interrupter.running = function.bind(job.args, job.kwargs, guard.context)()
                 if function.streams:
                     await self._stream(running, guard, interrupter)
@@ -84,7 +84,7 @@ class _AwaitedCall:
             raise  # Collected after its loop was closed.
         except KeyboardInterrupt as error:
             stop = failures.cancelled(job.call.spec.name, "its caller was interrupted")
-            job.call.settle(CallResult(stop._replace(toast=None), error=error))
+            job.call.set_result(CallResult(stop._replace(toast=None), error=error))
         except BaseException as error:
             if isinstance(error, asyncio.CancelledError) and not job.call.status.stopping:
                 job.call.cancel("its task was cancelled")
@@ -114,7 +114,7 @@ class _AwaitedCall:
         if task.cancelled() or not task.done():
             call.cancel("its event loop was stopped")
         elif (error := task.exception()) is not None:  # One of ours, as `_run` catches the function's.
-            call.settle(CallResult(failures.raised(error), error=error))
+            call.set_result(CallResult.from_error(error))
             if guard is not None:
                 guard.end()
         if self._admitted:
@@ -123,7 +123,7 @@ class _AwaitedCall:
                 if guard is None
                 else CallResult(call.status.failure(), guard.take_value(), guard.take_error())
             )
-            self._job.finish(call, result)()
+            self._job.on_end(result)
 
 
 class _TaskInterrupter(Interrupter):
@@ -136,7 +136,7 @@ class _TaskInterrupter(Interrupter):
     def send(self) -> None:
         if self.armed:
             super().send()
-        elif (now := time.monotonic()) >= self._resend_at and not self._hold.applies(self.frames(), now):
+        elif (now := clock.now()) >= self._resend_at and not self._hold.applies(self.frames(), now):
             self._resend_at = now + RESEND_S
             with contextlib.suppress(RuntimeError):  # Its loop has been closed.
                 self._task.get_loop().call_soon_threadsafe(self._task.cancel)

@@ -1,72 +1,70 @@
-"""What every runner does."""
+"""The interface of a runner, which takes a call to the thread, task or process where its function runs."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple, Protocol
 
-from ..core import failures
 from ..core.call import Call, CallResult
 from ..core.failures import Failure
 from ..core.signature import Args, Kwargs
 from . import thread_pool
 
 
-class Start(NamedTuple):
-    """How a call's work begins once it is admitted."""
+class Job(NamedTuple):
+    """One call, as a runner is given it."""
 
-    elsewhere: Callable[[], None]
-    """Is called on any thread, and must not block."""
-    here: Callable[[], None] | None = None
-    """If given, does the whole work on the caller's thread, when the call did not have to wait."""
+    call: Call
+    args: Args
+    kwargs: Kwargs
+    duration_s: int | None
+    on_end: Callable[[CallResult], None]
+    """The runner calls this when the work has really ended, so that the call's room can be given back."""
+
+
+class Work(Protocol):
+    def start(self, may_block: bool) -> None:
+        """Start the work of an admitted call. With `may_block`, this is the caller's thread, free to wait.
+
+        The work emits a stream's items, stops when the call has a result, and then calls `Job.on_end`.
+        """
+
+
+class Runner(Protocol):
+    def prepare(self, job: Job) -> Work:
+        """On the caller's thread, collect what the work needs from that thread. May raise `Refused`."""
 
 
 class Refused(Exception):
-    """The call cannot even be started."""
+    """The call cannot be started, for example as an argument cannot be pickled."""
 
     def __init__(self, failure: Failure) -> None:
         self.failure = failure
 
 
-class Job(NamedTuple):
-    call: Call
-    args: Args
-    kwargs: Kwargs
-    duration_s: int | None
-    finish: Callable[[Call, CallResult], Callable[[], object]]
-    """Gives the call's room back, and returns the step that wakes its caller."""
+class BlockingWork(NamedTuple):
+    """Work that is one blocking function. It runs on a pooled thread."""
 
-    def on_a_thread(self, work: Callable[[], CallResult]) -> Start:
-        return Start(partial(thread_pool.submit, lambda: self.finish(self.call, _result_of(work))))
+    job: Job
+    run: Callable[[], CallResult]
+    can_use_caller: bool = False
+    """`run` only waits, and returns soon after a stop. Running it on the caller's thread saves a switch."""
 
-    def here_if_possible(self, work: Callable[[], CallResult]) -> Start:
-        """For work that only waits, and ends soon after its call is stopped. It saves two hand-offs."""
+    def start(self, may_block: bool) -> None:
+        if not (may_block and self.can_use_caller):
+            thread_pool.submit(self._run_safely, self.job.on_end)
+            return
+        try:
+            result = self._run_safely(Exception)
+        except BaseException:
+            self.job.call.cancel("its caller was interrupted")
+            self.job.on_end(CallResult())
+            raise
+        self.job.on_end(result)
 
-        def here() -> None:
-            try:
-                result = _result_of(work, Exception)
-            except BaseException:
-                self.call.cancel("its caller was interrupted")
-                self.finish(self.call, CallResult())
-                raise
-            self.finish(self.call, result)()
-
-        return Start(self.on_a_thread(work).elsewhere, here)
-
-
-def _result_of(work: Callable[[], CallResult], caught: type[BaseException] = BaseException) -> CallResult:
-    """Do the work. An error in the runner itself ends the call too, or its caller would wait for ever."""
-    try:
-        return work()
-    except caught as error:
-        return CallResult(failures.raised(error), error=error)
-
-
-class Runner(Protocol):
-    def prepare(self, job: Job) -> Start:
-        """On the caller's thread, take what the call needs from there, and return what starts its work.
-
-        The work emits a stream's items, stops when the call is settled, and finishes the job when it has
-        really ended.
-        """
+    def _run_safely(self, caught: type[BaseException] = BaseException) -> CallResult:
+        """Turn an error in the runner itself into the call's result, or the caller would wait for ever."""
+        try:
+            return self.run()
+        except caught as error:
+            return CallResult.from_error(error)

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from ..compat import gradio_internals
-from ..core import environment, failures
+from ..core import environment
 from ..core.call import CallResult
 from ..core.context import GPUContext
 from ..core.records import Outcome
@@ -26,6 +26,7 @@ REASONS: dict[Outcome | None, str] = {
     "quota_exceeded": "There is not enough GPU quota left",
     "no_gpu": "No GPU is free",
     "busy": "The app is busy",
+    "platform_error": "ZeroGPU could not start this request",
 }
 """The outcomes that lead to a fallback, and how each is put to the visitor."""
 
@@ -52,7 +53,7 @@ class FallbackRunner(ThreadRunner):
             with zerogpu_weights.forbid_use(call.spec.name) if environment.is_zerogpu() else nullcontext():
                 return super()._run(job, modes)
         except Exception as error:
-            return CallResult(failures.raised(error), error=error)
+            return CallResult.from_error(error)
 
 
 def _awaited(bound: Callable[[], Any]) -> Any:

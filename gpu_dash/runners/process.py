@@ -22,7 +22,7 @@ from ..core.signature import UserFunction
 from ..devices import cuda
 from ..errors import GPUDashError, SettingsError
 from ..limits import torch_state, watchdog
-from .base import Job, Start
+from .base import BlockingWork, Job, Work
 from .workers import after_fork, child_loop, serialization
 from .workers.child import Broken, Retire, WorkerRequest
 from .workers.fork import Fork
@@ -58,17 +58,17 @@ class ProcessRunner:
         self._idle: list[Fork] = []
         weakref.finalize(self, _kill_all, self._idle)
 
-    def prepare(self, job: Job) -> Start:
+    def prepare(self, job: Job) -> Work:
         remote = RemoteCall(self._function, job)
         send = partial(self._send, job.call, remote, torch_state.capture())
         work = partial(copy_context().run, remote.run, send, partial(_explain, job.call))
         caller_is_free = not self._function.streams and not self._function.is_async
-        return job.here_if_possible(work) if caller_is_free else job.on_a_thread(work)
+        return BlockingWork(job, work, can_use_caller=caller_is_free)
 
     def _send(
         self, call: Call, remote: RemoteCall, modes: torch_state.Modes | None, order: WorkerRequest
     ) -> Iterator[Any]:
-        message = child_loop.write_order(order, modes)
+        message = pickle.dumps((order, modes))
         while True:
             warm = self._take_idle()
             worker = warm or self._fork()
@@ -82,7 +82,7 @@ class ProcessRunner:
                 return
             except (EOFError, OSError):
                 how = worker.kill_and_wait()
-                if warm and call.status.started_at is None and not (call.settled or call.status.stopping):
+                if warm and call.status.started_at is None and not (call.has_result or call.status.stopping):
                     continue  # It died while idle, and the function has not begun.
                 raise _Died(how) from None
             except BaseException as error:
@@ -174,4 +174,4 @@ def _explain(call: Call, error: Exception, report: Failure | None) -> CallResult
         return CallResult(report, error=own)
     if isinstance(error, _Died):
         return CallResult(failures.worker_died(call.spec.name, str(error)))
-    return CallResult(failures.raised(error), error=error)
+    return CallResult.from_error(error)

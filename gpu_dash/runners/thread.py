@@ -14,7 +14,7 @@ from ..core.signature import UserFunction
 from ..limits import leaked_threads, torch_state
 from ..limits.guard import Guard
 from . import thread_pool
-from .base import Job, Start
+from .base import BlockingWork, Job, Work
 
 
 class ThreadRunner:
@@ -22,8 +22,8 @@ class ThreadRunner:
         self._function = function
         self._streams = function.streams
 
-    def prepare(self, job: Job) -> Start:
-        return job.on_a_thread(partial(copy_context().run, self._run, job, torch_state.capture()))
+    def prepare(self, job: Job) -> Work:
+        return BlockingWork(job, partial(copy_context().run, self._run, job, torch_state.capture()))
 
     def _bind(self, job: Job, context: GPUContext) -> Callable[[], Any]:
         return self._function.bind(job.args, job.kwargs, context)
@@ -35,17 +35,18 @@ class ThreadRunner:
         earlier = threading.enumerate() if self._streams else None
         try:
             with torch_state.enter(modes):
-                for item in guard.run(self._bind(job, guard.context), self._streams, call.rouse):
+                for item in guard.run(self._bind(job, guard.context), self._streams):
                     call.emit(item)
                     # In step with the caller, as a bare generator is: many yield a list, then change it.
                     call.resume.get()
         finally:
             if guard.interrupter.has_struck:
-                thread_pool.retire_this_thread()  # Its thread-local state, such as torch's modes, may be half set.
+                # Its thread-local state, such as torch's modes, may be half set.
+                thread_pool.retire_this_thread()
         if earlier is not None and call.status.stopping and not call.status.shared:
             leaked_threads.look_for(call.spec.name, earlier)
         result = CallResult(call.status.failure(), guard.take_value(), guard.take_error())
         if call.status.stopping and guard.helpers.are_generating():
-            call.settle(result)  # The caller need not wait for them, but the call's room must.
+            call.set_result(result)  # The caller need not wait for them, but the call's room must.
             guard.wait_for_helpers()
         return result

@@ -10,18 +10,16 @@ import logging
 import threading
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
 
 IDLE_S = 10.0
 
-Work = Callable[[], Callable[[], object]]
-"""Does the work, and returns the step that wakes its caller.
-
-The thread is back in the pool before that step, so a caller's next call finds it there.
-"""
+T = TypeVar("T")
+_Job = tuple[Callable[[], Any], Callable[[Any], object] | None]
 
 log = logging.getLogger("gpu_dash")
 
-_idle: list[SimpleQueue[Work]] = []
+_idle: list[SimpleQueue[_Job]] = []
 _this_thread = threading.local()
 
 
@@ -29,13 +27,17 @@ def reset_after_fork() -> None:
     _idle.clear()
 
 
-def submit(job: Work) -> None:
+def submit(work: Callable[[], T], then: Callable[[T], object] | None = None) -> None:
+    """Run `work` on a pooled thread, and pass its value to `then`, which must not block.
+
+    The thread is back in the pool before `then` runs. So a caller that `then` wakes can reuse the thread.
+    """
     try:
         jobs = _idle.pop()
     except IndexError:
         jobs = SimpleQueue()
         threading.Thread(target=_serve, args=(jobs,), name="gpu-dash-call", daemon=True).start()
-    jobs.put(job)
+    jobs.put((work, then))
 
 
 def retire_this_thread() -> None:
@@ -43,24 +45,25 @@ def retire_this_thread() -> None:
     _this_thread.is_retired = True
 
 
-def _serve(jobs: SimpleQueue[Work]) -> None:
+def _serve(jobs: SimpleQueue[_Job]) -> None:
     while True:
         try:
-            job = jobs.get(timeout=IDLE_S)
+            work, then = jobs.get(timeout=IDLE_S)
         except Empty:
             try:
                 _idle.remove(jobs)
             except ValueError:
                 continue  # Just taken: its job is on the way.
             return
-        wake_caller = job()
+        value = work()
         is_retired = getattr(_this_thread, "is_retired", False)
         if not is_retired:
             _idle.append(jobs)
         try:
-            wake_caller()
+            if then is not None:
+                then(value)
         except Exception:  # The thread is in the pool again, where a job may be waiting for it.
             log.exception("A call could not be finished.")
         if is_retired:
             return
-        del job, wake_caller  # They hold the call's arguments and result.
+        del work, then, value  # They hold the call's arguments and result.

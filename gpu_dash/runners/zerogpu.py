@@ -16,13 +16,13 @@ import psutil
 
 from ..compat import spaces_internals
 from ..compat.private_names import optional
-from ..core import failures
+from ..core import clock, failures
 from ..core.call import Call, CallResult
 from ..core.failures import Failure
 from ..core.signature import UserFunction
 from ..limits import descendants, watchdog
 from . import zerogpu_weights
-from .base import Job, Start
+from .base import BlockingWork, Job, Work
 from .workers import after_fork, child, file_descriptors, overrun, parent, serialization, shared_tensors
 from .workers.child import WorkerRequest
 from .workers.serialization import Payload
@@ -54,7 +54,7 @@ class ZeroGPURunner:
 
         self._on_gpu = spaces_internals.gpu(stream if function.streams else call, _duration_of, size)
 
-    def prepare(self, job: Job) -> Start:
+    def prepare(self, job: Job) -> Work:
         call = job.call
         weights, tensors = zerogpu_weights.References(), shared_tensors.Arguments()
 
@@ -75,13 +75,13 @@ class ZeroGPURunner:
             file_descriptors.connect()
             with self._workers_that_have(weights):
                 send = partial(self._send, job, remote_call)
-                result = remote_call.run(send, partial(_explain, call, time.monotonic()))
+                result = remote_call.run(send, partial(_explain, call, remote_call, clock.now()))
             file_descriptors.discard(call.id)
-            if result.failure is not None or call.settled:
+            if result.failure is not None or call.has_result:
                 serialization.sweep(call.id)
             return result
 
-        return job.on_a_thread(partial(copy_context().run, run))
+        return BlockingWork(job, partial(copy_context().run, run))
 
     @contextlib.contextmanager
     def _workers_that_have(self, weights: zerogpu_weights.References) -> Iterator[None]:
@@ -101,7 +101,7 @@ class ZeroGPURunner:
     def _send(self, job: Job, remote_call: parent.RemoteCall, order: WorkerRequest) -> Iterator[Payload]:
         call = job.call
         call.requested_s = spaces_internals.requested_seconds(order.duration_s, self._size)
-        request = spaces_internals.follow_request(lambda: not call.settled)
+        request = spaces_internals.follow_request(lambda: not call.has_result)
         request.on_grant, request.on_fork = partial(_note_grant, call), remote_call.await_start
         after_fork.request_seeds()
         watch = _DeathWatch(job, request)
@@ -114,7 +114,7 @@ class ZeroGPURunner:
                 order._replace(arguments=serialization.pack(order.arguments, call.id))
             ):
                 yield payload
-                watch.heard_at = time.monotonic()
+                watch.heard_at = clock.now()
         except Exception as error:
             request.release()
             # A worker that raised is never used again, but its helper threads may run on.
@@ -140,7 +140,7 @@ class _DeathWatch:
     """The client hangs, with the GPU held, if its worker dies part-way through a long message."""
 
     def __init__(self, job: Job, request: spaces_internals.Request) -> None:
-        self.heard_at = time.monotonic()
+        self.heard_at = clock.now()
         self._job = job
         self._request = request
         self._looked_at = self.heard_at
@@ -162,14 +162,12 @@ class _DeathWatch:
         self._request.release()
         serialization.sweep(job.call.id)
         file_descriptors.discard(job.call.id)
-        job.finish(
-            job.call, CallResult(failures.worker_died(job.call.spec.name, "ended while it was sending"))
-        )()
+        job.on_end(CallResult(failures.worker_died(job.call.spec.name, "ended while it was sending")))
 
 
 def _note_grant(call: Call) -> None:
-    call.note_grant()
-    if call.granted_at is not None and call.requested_s is not None:
+    call.granted_at = clock.now()
+    if call.requested_s is not None:
         call.status.reserved_until = call.granted_at + call.requested_s
 
 
@@ -226,23 +224,42 @@ def _retire(reason: BaseException, output: list[Payload]) -> Exception:
     return spaces_internals.sendable(reason.error if isinstance(reason, child.Raised) else reason)
 
 
-def _explain(call: Call, asked_at: float, error: Exception, report: Failure | None) -> CallResult:
+def _explain(
+    call: Call, remote_call: parent.RemoteCall, asked_at: float, error: Exception, report: Failure | None
+) -> CallResult:
+    """Name the cause of an error that the client raised. The worker's own `report` comes first."""
+    name = call.spec.name
     if report is not None:
         return CallResult(report, error=error)
     if isinstance(error, _DeadOnArrival):
-        return CallResult(failures.worker_died(call.spec.name, "ended just as the call was sent to it"))
-    outcome = spaces_internals.outcome_of(error)
-    failure = failures.raised(error, outcome)._replace(traceback=None)
-    if outcome == "worker_died":
-        name, granted_at = call.spec.name, max(asked_at, (call.granted_at or 0) - overrun.GRANT_LAG_S)
-        if call.requested_s is not None and time.monotonic() - granted_at >= call.requested_s:
+        return CallResult(failures.worker_died(name, "ended just as the call was sent to it"))
+    reached_worker = call.status.pid is not None  # Our code sets it, after the client has started CUDA.
+    failure = failures.raised(error, spaces_internals.outcome_of(error, reached_worker))._replace(
+        traceback=None
+    )
+    if failure.outcome == "cancelled":
+        return CallResult(failures.cancelled(name, "the visitor left ZeroGPU's queue"))
+    if failure.outcome == "worker_died":
+        granted_at = max(asked_at, (call.granted_at or 0) - overrun.GRANT_LAG_S)
+        if call.requested_s is not None and clock.now() - granted_at >= call.requested_s:
             why = f"{name} outlasted its {call.requested_s} s reservation. Raise it with duration=…."
             failure = failure._replace(
                 outcome="reservation_exceeded", message=why, traceback=overrun.last_stack(call.id)
             )
+        elif remote_call.has_new_worker and not reached_worker:
+            why = f"ZeroGPU's new worker died before {name} began."
+            failure = failure._replace(outcome="platform_error", message=why)
         else:
             why = f"The worker of {name} died. It crashed, or was killed for the RAM that it used."
             failure = failure._replace(message=why)
-    elif outcome == "cancelled":
-        return CallResult(failures.cancelled(call.spec.name, "the visitor left ZeroGPU's queue"))
+    elif failure.outcome == "platform_error":
+        why = f"ZeroGPU failed before {name} began: {failure.message}"
+        if spaces_internals.is_from_worker(error):  # Only the error's class reaches this process.
+            why = (
+                f"ZeroGPU could not start a worker for {name}: {failure.message}. The log has the traceback."
+            )
+        failure = failure._replace(message=why)
+    elif failure.outcome == "out_of_memory":
+        why = f'The app\'s weights did not fit on the GPU, so {name} did not begin. Try size="xlarge".'
+        failure = failure._replace(message=why)
     return CallResult(failure, error=error)

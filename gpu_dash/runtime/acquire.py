@@ -7,6 +7,7 @@ import inspect
 import math
 import sys
 from types import FrameType
+from typing import NamedTuple
 
 from ..core import failures
 from ..core.call import Call, CallResult
@@ -16,6 +17,7 @@ from ..core.records import Priority
 from ..limits import torch_state
 from ..limits.guard import Guard
 from .engine import Engine
+from .lifecycle import Attempt, Lifecycle
 
 _SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -51,7 +53,8 @@ class Allocation:
             raise RuntimeError("Each `with` block needs its own call of acquire_resources().")
         self._is_used = True
         self._call = call = self._engine.open(self._spec)
-        _admit(self._engine, call, self._wait_s, self._cpu_fallback)
+        self._lifecycle = Lifecycle(self._engine, call)
+        self._wait_for_room()
         self._guard = guard = Guard(call.spec, call.status, call.fail)
         self._outer, self._modes = CURRENT.get(), torch_state.capture()
         frame = _frame_of_block(sys._getframe(1))
@@ -72,7 +75,7 @@ class Allocation:
             torch_state.restore(self._modes)
         self._end(error)
         self._call.receive()
-        self._call.conclude()
+        self._call.take_result()
 
     def _end(self, error: BaseException | None) -> None:
         call, guard = self._call, self._guard
@@ -82,35 +85,37 @@ class Allocation:
         finally:
             guard.end()
             CURRENT.set(self._outer)
-            self._engine.dispatcher.release(call)
             own = guard.take_error()  # The `with` statement raises it, unless it was a helper thread's.
-            call.settle(CallResult(call.status.failure(), error=None if own is error else own))
+            self._lifecycle.end(CallResult(call.status.failure(), error=None if own is error else own))
+
+    def _wait_for_room(self) -> None:
+        """Return once the call is admitted, or raise the reason why it was not."""
+        call, lifecycle, work = self._call, self._lifecycle, _WakeCaller(self._call)
+        # The CPU is the last resort, so the block waits for it at least as long as a decorated call would.
+        on_cpu = Attempt(work, "cpu", max(self._wait_s, self._engine.settings.max_wait_s))
+        try:
+            if self._engine.gpus:
+                lifecycle.begin(Attempt(work, None, self._wait_s), on_cpu if self._cpu_fallback else None)
+            elif self._cpu_fallback:
+                lifecycle.begin(on_cpu)
+            else:
+                lifecycle.on_refused(
+                    failures.busy("acquire_resources found no GPU, and cpu_fallback is off.")
+                )
+            if call.receive() is None:
+                call.take_result()
+        except BaseException:
+            lifecycle.abandon("its caller was interrupted")
+            raise
 
 
-def _admit(engine: Engine, call: Call, wait_s: float, cpu_fallback: bool) -> None:
-    if not engine.gpus and not cpu_fallback:
-        call.fail(failures.busy("acquire_resources found no GPU, and cpu_fallback is off."))
+class _WakeCaller(NamedTuple):
+    """The work of a `with` block, which runs on its caller's thread once that is woken."""
 
-    def start() -> None:
-        call.emit(None)
+    call: Call
 
-    def on_cpu() -> None:
-        # The CPU is the last resort, so the block waits for it as a decorated call would.
-        cpu_wait_s = max(wait_s, engine.settings.max_wait_s)
-        engine.dispatcher.submit(call, start, devices=("cpu",), wait_s=cpu_wait_s)
-
-    try:
-        if engine.gpus:
-            call.instead = on_cpu if cpu_fallback else None
-            engine.placement.submit(call, start, wait_s)
-        elif cpu_fallback:
-            on_cpu()
-        if call.receive() is None:
-            call.conclude()
-    except BaseException:
-        call.cancel("its caller was interrupted")
-        engine.dispatcher.release(call)
-        raise
+    def start(self, may_block: bool) -> None:
+        self.call.emit(None)
 
 
 def _frame_of_block(frame: FrameType) -> FrameType:

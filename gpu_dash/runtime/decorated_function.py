@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import logging
 import math
-import time
 from collections.abc import Callable
-from functools import partial
 
 from ..compat import gradio_internals, spaces_internals
 from ..config import options
 from ..config.options import Options
 from ..config.settings import Settings
-from ..core import failures
+from ..core import clock, failures
 from ..core.call import Call, CallResult
 from ..core.call_state import CallSpec, ReservationPlan, Status
 from ..core.context import GPUContext, enclosing_context
@@ -20,17 +17,16 @@ from ..core.signature import Args, Kwargs, UserFunction
 from ..errors import SettingsError
 from ..limits import torch_state, watchdog
 from ..runners import fallback
-from ..runners.base import Job, Refused, Runner, Start
+from ..runners.base import Job, Refused, Runner
 from ..runners.process import ProcessRunner
 from ..runners.thread import ThreadRunner
 from ..runners.zerogpu import ZeroGPURunner
 from ..scheduling.dispatcher import FALLBACK_POOL
 from .engine import Engine
+from .lifecycle import Attempt, Lifecycle
 from .reservations import Reservations
 
 _MAX_NAME = 200
-
-log = logging.getLogger("gpu_dash")
 
 
 class DecoratedFunction:
@@ -125,7 +121,7 @@ class DecoratedFunction:
             if spec.is_placed:
                 spec = spec._replace(device=engine.emptiest_gpu())
             status = Status()
-            status.started_at = time.monotonic()
+            status.started_at = clock.now()
             context = GPUContext(spec._replace(time_limit=math.inf, memory_mb=None), status)
         if context is not None and self._check is not None:
             self._check.bind(args, kwargs, None)()
@@ -135,62 +131,42 @@ class DecoratedFunction:
         return self._engine.open(self._current_spec())
 
     def submit(self, call: Call, args: Args, kwargs: Kwargs) -> None:
-        """Have the call run, or settle it. Either way its caller then waits on it."""
-        engine = self._engine
+        """Start the call, or give it a result that says why not. Either way, its caller then waits for it."""
+        lifecycle = Lifecycle(self._engine, call)
         try:
             if self._check is not None:
                 self._check.bind(args, kwargs, None)()
         except Exception as error:
-            call.settle(CallResult(failures.raised(error, "rejected"), error=error))
+            lifecycle.end(CallResult.from_error(error, "rejected"))
             return
         event = gradio_internals.current_event()
         if event is not None:
             self._stop_with_visitor(call, event)
-        if call.settled:
+        if call.has_result:
+            lifecycle.end(CallResult())
             return
         try:
             queue_size = None if event is None else gradio_internals.queue_size()
             if event is not None:
-                engine.announce(queue_size)
-            job = Job(
-                call, args, kwargs, self._reservations.choose(call, args, kwargs, queue_size), self._finish
-            )
-            if self._fallback is not None:
-                call.instead = partial(self._fall_back, call, self._fallback.prepare(job))
-            start = self._runner.prepare(job)
+                self._engine.announce(queue_size)
+            duration_s = self._reservations.choose(call, args, kwargs, queue_size)
+            first, on_cpu = self._attempts(Job(call, args, kwargs, duration_s, lifecycle.on_work_ended))
         except Refused as refusal:
-            call.fail(refusal.failure)
+            lifecycle.end(CallResult(refusal.failure))
         except Exception as error:
-            call.settle(CallResult(failures.raised(error), error=error))
+            lifecycle.end(CallResult.from_error(error))
         else:
-            wait_s = engine.settings.max_wait_s
-            if call.spec.is_placed:
-                in_worker = isinstance(self._runner, ProcessRunner)
-                call.place = partial(engine.placement.submit, call, start.elsewhere, wait_s, not in_worker)
-                call.place()
-            else:
-                engine.dispatcher.submit(call, *start, devices=(call.spec.device,), wait_s=wait_s)
+            lifecycle.begin(first, on_cpu)
 
-    def _finish(self, call: Call, result: CallResult) -> Callable[[], object]:
-        self._engine.dispatcher.release(call)
-        if (
-            result.failure is not None
-            and result.failure.error_type == failures.CARD_FAILED
-            and (place := call.place)
-        ):
-            log.warning("%s", result.failure.message)
-            call.failed_devices += (call.spec.device,)
-            call.start_over()
-            return place
-        refused = result.failure is not None and result.failure.outcome in fallback.REASONS
-        return partial(call.refuse if refused else call.settle, result)
-
-    def _fall_back(self, call: Call, start: Start) -> None:
-        call.start_over()
-        if (tuning := call.spec.tuning) is not None:  # It is a GPU's, and would slow most CPUs.
-            call.spec = call.spec._replace(tuning=tuning._replace(mixed_precision=False))
-        wait_s = time.monotonic() - call.made_at + self._engine.settings.max_wait_s
-        self._engine.dispatcher.submit(call, start.elsewhere, devices=(FALLBACK_POOL,), wait_s=wait_s)
+    def _attempts(self, job: Job) -> tuple[Attempt, Attempt | None]:
+        """Prepare the function's own work, and that of its fallback if it has one."""
+        spec, wait_s = job.call.spec, self._engine.settings.max_wait_s
+        on_cpu = (
+            None if self._fallback is None else Attempt(self._fallback.prepare(job), FALLBACK_POOL, wait_s)
+        )
+        pool = None if spec.is_placed else spec.device
+        in_worker = isinstance(self._runner, ProcessRunner)
+        return Attempt(self._runner.prepare(job), pool, wait_s, test_gpu=not in_worker), on_cpu
 
     def _stop_with_visitor(self, call: Call, event: gradio_internals.Event) -> None:
         """Gradio's Stop only abandons the thread of a plain function, so we have to notice it ourselves."""
@@ -200,9 +176,9 @@ class DecoratedFunction:
                 call.cancel("the visitor stopped it")
             elif self._engine.settings.stop_on_disconnect and event.has_lost_its_visitor():
                 call.cancel("the visitor left")
-            if call.settled:
+            if call.has_result:
                 watchdog.unwatch(check)
-            return 0 if call.settled else math.inf
+            return 0 if call.has_result else math.inf
 
         check(0)
         watchdog.watch(check)

@@ -12,9 +12,10 @@ from typing import TypeVar
 from ..compat import gradio_internals, spaces_internals
 from ..config import device_checks
 from ..config.settings import DEFAULT_SLOTS, Settings
-from ..core import environment
+from ..core import environment, recording
 from ..core.call import Call
 from ..core.call_state import CallSpec
+from ..core.failures import Failure
 from ..devices import cuda, host, inventory
 from ..devices.base import Reading
 from ..durations.learner import Learner, LearnerRegistry
@@ -157,7 +158,15 @@ class Engine:
         self.start()
         with self._counting:
             self.total_requests += 1
-        return Call(spec, gradio_internals.request_source(), self.history.add)
+        return Call(spec, gradio_internals.request_source(), self._record)
+
+    def _record(self, call: Call, failure: Failure | None) -> None:
+        record, conditions = recording.make_record(call, failure), call.conditions
+        self.history.add(record, call.spec, recording.stored_details(call, record))
+        if conditions.figures is not None:  # The call had `duration="auto"`.
+            self.learning.learner_for(record.function, conditions.setup or "").note(
+                record, conditions.predicted_s
+            )
 
     def calls(self) -> list[Call]:
         return [] if self._dispatcher is None else self._dispatcher.calls()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 
 from ..compat import spaces_internals
@@ -74,7 +73,6 @@ class Reservations:
         arguments = self._function.by_parameter(args, kwargs)
         forecast = learner.forecast(features.extract(arguments), call.spec.time_limit)
         call.conditions = conditions._replace(figures=forecast.figures, predicted_s=forecast.predicted_s)
-        call.on_record = functools.partial(learner.note, predicted_s=forecast.predicted_s)
         scale = conditions.duration_scale
         return default_s if scale is None else forecast.duration_s(scale, default_s)
 

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import threading
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from ..core import failures
-from ..core.call import Call, CallResult
+from ..core.call import Call
+from ..core.failures import Failure
 from ..devices import cuda
 from ..devices.base import Reading
-from ..limits import container_ram, watchdog
+from ..limits import watchdog
 from . import claims
 from .admission import Admission, NeverFits, Pool, QueueFull, Request
 
@@ -20,10 +19,19 @@ FALLBACK_POOL = "fallback"
 """The CPU, with slots of its own: a fallback must not wait in the line that it was turned away from."""
 
 
+class Listener(Protocol):
+    """Is told what became of a submitted call, on any thread, with no lock held."""
+
+    def on_admitted(self, device: str, at_once: bool) -> None:
+        """Must not block, unless `at_once` is true: it is then called on the thread that submitted."""
+
+    def on_refused(self, failure: Failure) -> None: ...
+
+
 class _Entry(NamedTuple):
     call: Call
     request: Request
-    start: Callable[[], None]
+    listener: Listener
     give_up_at: float
 
 
@@ -39,25 +47,15 @@ class Dispatcher:
         self._weights_mb: dict[str, float] = {}
 
     def submit(
-        self,
-        call: Call,
-        start: Callable[[], None],
-        run_here: Callable[[], None] | None = None,
-        *,
-        devices: tuple[str, ...],
-        wait_s: float,
-        must_fit: bool = False,
+        self, call: Call, listener: Listener, devices: tuple[str, ...], give_up_at: float, must_fit: bool
     ) -> None:
-        """Have `start` called once there is room, or settle the call as busy. `release` must follow it.
-
-        `start` must not block. If there is room at once, `run_here` is called in its place, and may.
-        """
+        """Queue a call for any of `devices`. Once it is admitted, it holds its room until `release`."""
         spec = call.spec
         request = Request(call.id, spec.priority, spec.memory_mb or 0, devices, call.made_at, must_fit)
         try:
             with self._lock:
                 admitted = self._admission.arrive(request)
-                self._entries[call.id] = _Entry(call, request, start, call.made_at + wait_s)
+                self._entries[call.id] = _Entry(call, request, listener, give_up_at)
                 if request.granted is None:
                     watchdog.watch(self._check_waiting)
         except NeverFits:
@@ -65,25 +63,21 @@ class Dispatcher:
             why = f"reserves {request.memory_mb:g} MB, but the device has {largest:.0f} MB in all."
             if request.memory_mb <= largest:
                 why = f"reserves {request.memory_mb:g} MB, more than max_memory_gb leaves beside the weights."
-            self._refuse(call, f"{why} Ask for less, or lower its priority's ceiling in the settings.")
+            self._refuse(
+                call, listener, f"{why} Ask for less, or lower its priority's ceiling in the settings."
+            )
         except QueueFull:
-            self._refuse(call, "was refused, as too many calls are waiting. GPU_DASH_MAX_WAITING sets that.")
+            self._refuse(
+                call, listener, "was refused, as too many calls are waiting. GPU_DASH_MAX_WAITING sets that."
+            )
         else:
-            if run_here is not None and admitted == [request]:
-                _admit(call, request)
-                run_here()
-            else:
-                self._start(admitted)
+            self._announce(admitted, at_once=admitted == [request])
 
     def release(self, call: Call) -> None:
         with self._lock:
             entry = self._entries.pop(call.id, None)
             admitted = [] if entry is None else self._admission.leave(entry.request)
-        call.released = True
-        self._start(admitted)
-        if call.on_release is not None:
-            with contextlib.suppress(RuntimeError):  # No thread can be started.
-                call.on_release()
+        self._announce(admitted)
 
     def measure(self, readings: list[Reading]) -> None:
         cards = [reading for reading in readings if reading.device != "cpu"]
@@ -105,7 +99,7 @@ class Dispatcher:
                         pool.budget_mb = self._budget_mb - self._weights_mb.get(name, 0)
             self._free_stuck_slots()
             admitted = self._admission.admit()
-        self._start(admitted)
+        self._announce(admitted)
 
     def configure(self, slots: float, fallback_slots: float, max_waiting: int, budget_mb: float) -> None:
         """It takes effect with the next `measure`."""
@@ -163,18 +157,11 @@ class Dispatcher:
     def _pools_on(self, device: str) -> list[str]:
         return [pool for pool in self._admission.pools if _device_of(pool) == device]
 
-    def _start(self, admitted: list[Request]) -> None:
+    def _announce(self, admitted: list[Request], at_once: bool = False) -> None:
         for request in admitted:
-            entry = self._entries.get(request.id)
-            if entry is None:
-                continue  # Its caller has already given the room back.
-            call = entry.call
-            _admit(call, request)
-            try:
-                entry.start()
-            except Exception as error:  # No new thread could be started, say.
-                self.release(call)
-                call.settle(CallResult(failures.raised(error), error=error))
+            entry = self._entries.get(request.id)  # It is gone if its caller has given the room back.
+            if entry is not None and request.granted is not None:
+                entry.listener.on_admitted(_device_of(request.granted), at_once)
 
     def _free_stuck_slots(self) -> bool:
         """Take back the slots of stuck calls, and say whether there were any."""
@@ -190,35 +177,28 @@ class Dispatcher:
             admitted = self._admission.admit() if self._free_stuck_slots() else []
             for request in list(self._admission.waiting):
                 entry = self._entries[request.id]
-                if request.granted is None and (entry.call.settled or now >= entry.give_up_at):
+                if request.granted is None and (entry.call.has_result or now >= entry.give_up_at):
                     del self._entries[request.id]
                     admitted += self._admission.leave(request)
                     gone.append(entry)
             if not self._admission.waiting:
                 watchdog.unwatch(self._check_waiting)
-        self._start(admitted)
-        for call, request, _, give_up_at in gone:
+        self._announce(admitted)
+        for call, request, listener, give_up_at in gone:
             waited = f"found no room within {round(give_up_at - call.made_at, 3):g} s."
             cure = "GPU_DASH_MAX_WAIT_S and GPU_DASH_MAX_CONCURRENT change that."
             if request.must_fit:
                 cure = f"It needs {request.memory_mb:g} MB and a slot. "
                 cure += "GPU_DASH_MAX_WAIT_S, or a block's wait=…, gives it longer."
-            self._refuse(call, f"{waited} {cure}")
+            self._refuse(call, listener, f"{waited} {cure}")
 
-    def _refuse(self, call: Call, why: str) -> None:
-        if stuck := [other.spec.name for other in self.calls() if other.admitted and other.settled]:
+    def _refuse(self, call: Call, listener: Listener, why: str) -> None:
+        if stuck := [other.spec.name for other in self.calls() if other.admitted and other.has_result]:
             why += (
                 f" Room is held by stopped calls that have not ended: {len(stuck)}, such as {stuck[0]}. "
                 "Their tracebacks in the Stats tab show what they wait for."
             )
-        call.refuse(CallResult(failures.busy(f"{call.spec.name} {why}")))
-
-
-def _admit(call: Call, request: Request) -> None:
-    if request.granted is not None and (device := _device_of(request.granted)) != call.spec.device:
-        call.spec = call.spec._replace(device=device)
-    call.admitted = True
-    container_ram.wake()
+        listener.on_refused(failures.busy(f"{call.spec.name} {why}"))
 
 
 def _device_of(pool: str) -> str:

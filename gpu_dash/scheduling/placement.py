@@ -11,11 +11,11 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from functools import partial
 
 from ..config.settings import Settings
-from ..core import failures
-from ..core.call import Call, CallResult
+from ..core import clock, failures
+from ..core.call import Call
+from ..core.failures import Failure
 from ..devices import cuda
 from ..limits import watchdog
 from ..runners import thread_pool
@@ -38,67 +38,30 @@ class Placement:
         self._sharing = threading.Lock()
         self._has_warned = False
 
-    def submit(self, call: Call, start: Callable[[], None], wait_s: float, probe: bool = True) -> None:
-        """As `Dispatcher.submit`. Without `probe`, the call's worker makes the first allocation."""
-        self._on_a_thread(call, partial(self._enter, call, start, wait_s, probe))
+    def readable_gpus(self) -> list[str]:
+        """Read the GPUs and other processes' claims, and list the GPUs on which a call can be placed."""
+        self._refresh()
+        return self._dispatcher.readable()
+
+    def still_fits(self, call: Call) -> bool:
+        """Publish an admitted call's claim, and return whether it fits beside the latest claims of others."""
+        self._refresh()
+        return self._dispatcher.still_fits(call)
 
     def keep_up(self) -> None:
         """For once a second. An app that places nothing does not touch the claims."""
         if self._published or self._dispatcher.is_placing():
-            self._share_soon()
-
-    def _on_a_thread(self, call: Call, step: Callable[[], None]) -> None:
-        def work() -> Callable[[], object]:
-            try:
-                step()
-            except Exception as error:
-                self._dispatcher.release(call)
-                call.settle(CallResult(failures.raised(error), error=error))
-            return _nothing
-
-        thread_pool.submit(work)
-
-    def _enter(self, call: Call, start: Callable[[], None], wait_s: float, probe: bool) -> None:
-        self._refresh()
-        devices = tuple(device for device in self._dispatcher.readable() if device not in call.failed_devices)
-        if devices and not call.settled:
-            confirm = partial(self._on_a_thread, call, partial(self._confirm, call, start, wait_s, probe))
-            self._dispatcher.submit(call, confirm, devices=devices, wait_s=wait_s, must_fit=True)
-            return
-        why = "no GPU's memory can be read, so none is picked. A decorator can name one with device=…"
-        if call.failed_devices:
-            why = (
-                f"a first allocation failed on {', '.join(call.failed_devices)}, and no other GPU can be read"
-            )
-        call.refuse(CallResult(failures.busy(f"{call.spec.name} could not be placed: {why}.")))
-
-    def _confirm(self, call: Call, start: Callable[[], None], wait_s: float, probe: bool) -> None:
-        self._refresh()
-        device = call.spec.device
-        if self._dispatcher.still_fits(call) and not call.settled:
-            if not probe or (problem := _first_allocation(call)) is None:
-                if not call.settled:
-                    call.on_release = self._share_soon
-                    start()
-                    return
-            else:
-                log.warning("%s is passed over for %s: %s", device, call.spec.name, problem)
-                call.failed_devices += (device,)
-        self._dispatcher.release(call)
-        self._share_soon()
-        if not call.settled:
-            call.start_over()
-            self._enter(call, start, wait_s, probe)
+            self.share_claims_soon()
 
     def _refresh(self) -> None:
         """A disk that hangs must not hold up a call, which then goes by NVML alone."""
-        self._share_soon().wait(_DISK_WAIT_S)
+        self.share_claims_soon().wait(_DISK_WAIT_S)
         self._read()
 
-    def _share_soon(self) -> threading.Event:
+    def share_claims_soon(self) -> threading.Event:
         done = threading.Event()
 
-        def work() -> Callable[[], object]:
+        def work() -> None:
             if self._sharing.acquire(timeout=_DISK_WAIT_S):
                 try:
                     self._share()
@@ -111,9 +74,8 @@ class Placement:
                         )
                 finally:
                     self._sharing.release()
-            return done.set
 
-        thread_pool.submit(work)
+        thread_pool.submit(work, lambda _: done.set())
         return done
 
     def _share(self) -> None:
@@ -132,9 +94,19 @@ class Placement:
             self._dispatcher.claims = self._claims.of_others()
 
 
-def _first_allocation(call: Call) -> str | None:
-    """The time limit has not begun, and a card that hangs must not keep the caller for ever."""
-    device, give_up_at = call.spec.device, time.monotonic() + _CARD_WAIT_S
+def no_usable_gpu(name: str, failed_gpus: tuple[str, ...]) -> Failure:
+    why = "no GPU's memory can be read, so none is picked. A decorator can name one with device=…"
+    if failed_gpus:
+        why = f"a first allocation failed on {', '.join(failed_gpus)}, and no other GPU can be read"
+    return failures.busy(f"{name} could not be placed: {why}.")
+
+
+def try_allocation(call: Call) -> Failure | None:
+    """Try an allocation on the call's GPU, and return its failure, if any.
+
+    If the GPU hangs, the call fails as busy, since its time limit has not begun.
+    """
+    device, give_up_at = call.spec.device, clock.now() + _CARD_WAIT_S
 
     def check(now: float) -> float:
         if now >= give_up_at:
@@ -143,10 +115,7 @@ def _first_allocation(call: Call) -> str | None:
 
     watchdog.watch(check)
     try:
-        return cuda.first_allocation(device)
+        problem = cuda.first_allocation(device)
     finally:
         watchdog.unwatch(check)
-
-
-def _nothing() -> None:
-    pass
+    return None if problem is None else failures.card_failed(call.spec.name, device, problem)

@@ -79,14 +79,14 @@ def test_the_newest_call_of_the_lowest_priority_is_stopped_and_its_record_says_s
 
 
 def test_a_reading_taken_just_before_the_stopped_call_ends_stops_no_other(monkeypatch):
-    older, newer = (Mock(state="running", made_at=at, released=False) for at in (1, 2))
+    older, newer = (Mock(display_state="running", made_at=at, released=False) for at in (1, 2))
     for call in (older, newer):
         call.status.ended_at, call.spec.priority = None, "low"
     readings = iter([900, 50, 50, 900, 50])
 
     def free(exact_below):
         if newer.stop_at_once.called:
-            newer.released, newer.state = True, "ended"
+            newer.released, newer.display_state = True, "ended"
         return next(readings) * MB
 
     guard = container_ram._ContainerGuard()

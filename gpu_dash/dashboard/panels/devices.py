@@ -30,7 +30,9 @@ def panel(engine: Engine, readings: list[Reading], calls: list[Call]) -> str:
 
 def _device(engine: Engine, reading: Reading, calls: list[Call]) -> str:
     title = reading.name if reading.device == "cpu" else f"{reading.device} · {reading.name}"
-    running = [call for call in calls if call.state in ("running", "overdue") and call.spec.device != "cpu"]
+    running = [
+        call for call in calls if call.display_state in ("running", "overdue") and call.spec.device != "cpu"
+    ]
     if engine.on_zerogpu and reading.device != "cpu" and not running:
         return _meter(title, [], [], "No GPU is held. Figures come from the workers, while calls run.")
     found = memory_breakdown.for_device(reading, calls, engine.on_zerogpu)

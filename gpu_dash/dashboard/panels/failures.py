@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from html import escape
 
+from ...core.failures import subtype_of
 from ...core.records import BLAMELESS, Outcome
 from ...history import StoredCall
 from ...insights.summaries import FailureGroup
@@ -27,6 +28,7 @@ TO_TRY: dict[Outcome, str] = {
     "reservation_exceeded": "Raise duration. It has to cover the cold start too.",
     "unpicklable": "Pass and return plain values, and call .cpu() on tensors.",
     "worker_died": "Suspect native code, or too much RAM. Off ZeroGPU, isolate=True names the signal.",
+    "platform_error": "ZeroGPU failed before the function began. A fallback= can serve the visitor anyway.",
 }
 _FOR_THE_CONTAINER = (
     "The whole app was running out of RAM. Lower GPU_DASH_MAX_CONCURRENT, or keep less in RAM."
@@ -64,9 +66,10 @@ def _without_details(groups: list[FailureGroup]) -> list[FailureGroup]:
 
 
 def _group(group: FailureGroup, last: StoredCall | None) -> str:
-    kind = group.error_type if group.outcome in ("error", "rejected") or "(" in group.error_type else ""
+    subtype = subtype_of(group.error_type)
+    kind = group.error_type if group.outcome in ("error", "rejected") or subtype else ""
     where = " at ".join(filter(None, [kind, group.place]))
-    advice = _FOR_THE_CONTAINER if "(container)" in group.error_type else TO_TRY[group.outcome]
+    advice = _FOR_THE_CONTAINER if subtype == "container" else TO_TRY[group.outcome]
     details = f"<p><b>What to try.</b> {escape(advice)}</p>"
     if last is not None and last.error:
         details += f'<p class="gd-message">{escape(last.error)}</p>'

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from html import escape
 
-from ...core import environment
+from ...core import clock, environment
 from ...core.call import Call
 from ...history import History
 from ...insights.health import Verdict
@@ -28,7 +28,7 @@ _STATES = {
 
 
 def panels(engine: Engine, maintainer: bool, stored_success_at: float | None) -> dict[str, str]:
-    calls = [call for call in engine.calls() if call.admitted or not call.settled]
+    calls = [call for call in engine.calls() if call.admitted or not call.has_result]
     readings = functools.cache(engine.readings)
 
     def gpus() -> list[str]:
@@ -81,14 +81,14 @@ def _environment(engine: Engine, gpus: list[str]) -> str:
 
 
 def _now_tile(calls: list[Call]) -> str:
-    running = sum(call.state in ("running", "overdue") for call in calls)
+    running = sum(call.display_state in ("running", "overdue") for call in calls)
     return markup.tile("Running", str(running), f"{len(calls) - running} waiting")
 
 
 def _running(calls: list[Call], maintainer: bool) -> str:
     if not calls:
         return markup.empty("Nothing is running. Calls appear here while they run or wait.")
-    now, shown = time.monotonic(), sorted(calls, key=lambda call: not call.admitted)[:_MOST_ROWS]
+    now, shown = clock.now(), sorted(calls, key=lambda call: not call.admitted)[:_MOST_ROWS]
     head = ["Function", "Priority", "State", "Time", "Memory", ""]
     return markup.table(head, (_row(call, now, maintainer) for call in shown))
 
@@ -102,11 +102,11 @@ def _row(call: Call, now: float, maintainer: bool) -> str:
         is_sampled = status.shared and spec.device != "cpu" and status.used_mb is not None
         memory = _against(status.used_mb, spec.memory_mb or math.inf, megabytes)
         memory += " <small>sampled</small>" if is_sampled else ""
-    words, detail = _STATES[call.state], ""
+    words, detail = _STATES[call.display_state], ""
     if status.stuck_at is not None:
         words, detail = "stuck", " <small>slot given back</small>"
-    state = f'<span class="gd-state gd-{call.state}">{words}</span>{detail}'
-    may_cancel = maintainer and not call.settled
+    state = f'<span class="gd-state gd-{call.display_state}">{words}</span>{detail}'
+    may_cancel = maintainer and not call.has_result
     cancel = f'<button type="button" data-cancel="{call.id}">Cancel</button>' if may_cancel else ""
     return markup.row(call.id, [markup.name(spec.name), spec.priority, state, spent, memory, cancel])
 

@@ -24,7 +24,8 @@ def figure(calls: list[StoredCall]) -> Figure:
         for call, offset in _in_lanes([call for call in reversed(calls) if call.function == name]):
             admitted_at = call.started_at + (call.wait_s or 0)
             run_at = admitted_at + (call.startup_s or 0)
-            about = f"{charts.text(name)}<br>{formatting.outcome(call.outcome)}: waited {formatting.seconds(call.wait_s)}"
+            about = f"{charts.text(name)}<br>{formatting.outcome(call.outcome)}"
+            about += f": waited {formatting.seconds(call.wait_s)}"
             about += f", cold start {formatting.seconds(call.startup_s)}" if call.cold else ""
             about += "" if call.run_s is None else f", ran {formatting.seconds(call.run_s)}"
             for kind, since, until in (

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ...compat import gradio_internals, threading_internals
-from ...core import failures
+from ...core import clock, failures
 from ...core.call_state import CallSpec
 from ...core.context import set_worker_context
 from ...core.signature import UserFunction
@@ -28,7 +28,7 @@ _forked_at: list[float] = []
 
 
 def note_fork_time() -> None:
-    _forked_at[:] = [time.monotonic()]
+    _forked_at[:] = [clock.now()]
 
 
 class WorkerRequest(NamedTuple):
@@ -74,11 +74,11 @@ def serve(
         try:
             args, kwargs, request = serialization.unpack(order.arguments)
         except Exception as error:
-            status.fail(failures.unpicklable(order.spec.name, "An argument", error), time.monotonic())
+            status.fail(failures.unpicklable(order.spec.name, "An argument", error), clock.now())
             raise Retire from None
         spec = order.spec
         if spec.is_placed and spec.device != "cpu" and (problem := cuda.first_allocation(spec.device)):
-            status.fail(failures.card_failed(spec.name, spec.device, problem), time.monotonic())
+            status.fail(failures.card_failed(spec.name, spec.device, problem), clock.now())
             raise Retire
         gradio_internals.restore(request)
         guard = Guard(order.spec, status, isolated=isolated)
@@ -128,6 +128,6 @@ def _pickled(
         data = dumps(value)
     except BaseException as error:  # A `__reduce__` can raise anything, and no signal reaches this thread.
         what = f"The result ({type(value).__name__})"
-        status.fail(failures.unpicklable(order.spec.name, what, error), time.monotonic())
+        status.fail(failures.unpicklable(order.spec.name, what, error), clock.now())
     else:
         yield data

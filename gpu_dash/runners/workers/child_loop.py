@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import sys
 from contextvars import Context
@@ -10,7 +11,6 @@ from typing import Any
 import psutil
 
 from ...compat import gradio_internals
-from ...core.call_state import CallSpec
 from ...core.signature import UserFunction
 from ...limits import descendants, torch_state
 from . import child, serialization
@@ -21,21 +21,9 @@ ITEM, EVENT, RESULT, END, ERROR, LAST_END, LAST_ERROR, RETIRE = range(8)
 """The kinds of message. A call ends with any from RESULT on, and its worker with any from LAST_END on."""
 
 
-def write_order(order: WorkerRequest, modes: torch_state.Modes | None) -> bytes:
-    """As plain tuples, since pickling a class by name costs more than all the rest."""
-    return pickle.dumps(
-        (order.call_id, order.slot, tuple(order.spec), order.arguments, modes and tuple(modes))
-    )
-
-
-def _read_order(message: bytes) -> tuple[WorkerRequest, torch_state.Modes | None]:
-    call_id, slot, spec, arguments, modes = pickle.loads(message)
-    return WorkerRequest(call_id, slot, CallSpec(*spec), arguments, None), modes and torch_state.Modes(*modes)
-
-
 def serve(function: UserFunction, channel: Channel) -> None:
     while True:
-        Context().run(_serve_one, function, channel, *_read_order(channel.receive()[1]))
+        Context().run(_serve_one, function, channel, *pickle.loads(channel.receive()[1]))
 
 
 def _serve_one(
@@ -74,7 +62,5 @@ def _serve_one(
 
 def _flush() -> None:
     for stream in (sys.stdout, sys.stderr):
-        try:  # noqa: SIM105 - this is on every call's path.
+        with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()
-        except (AttributeError, OSError, ValueError):
-            pass

@@ -6,14 +6,13 @@ import contextlib
 import math
 import os
 import pickle
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import psutil
 
 from ...compat import gradio_internals
-from ...core import failures
+from ...core import clock, failures
 from ...core.call import CallResult
 from ...core.failures import Failure
 from ...core.signature import UserFunction
@@ -67,7 +66,7 @@ class RemoteCall:
         call.use_status(status, in_worker=True)
         watchdog.watch(self._check)
         try:
-            if call.settled:
+            if call.has_result:
                 return CallResult()
             order = WorkerRequest(call.id, status.slot, call.spec, self._pickled, self._job.duration_s)
             return self._receive(send(order))
@@ -77,9 +76,14 @@ class RemoteCall:
             watchdog.unwatch(self._check)
             table.give_back(status)
 
+    @property
+    def has_new_worker(self) -> bool:
+        """Whether `await_start` was called. On ZeroGPU, that means that a worker was forked for the call."""
+        return self._starting is not None
+
     def await_start(self, pid: int) -> None:
         """The time limit runs only once the function does, so the wait for that has a limit of its own."""
-        self._starting = pid, time.monotonic() + START_LIMIT_S
+        self._starting = pid, clock.now() + START_LIMIT_S
 
     def _result_of(
         self, error: Exception, explain: Callable[[Exception, Failure | None], CallResult]
@@ -94,7 +98,7 @@ class RemoteCall:
     def _receive(self, sent: Iterator[Payload]) -> CallResult:
         call, value = self._call, None
         for payload in sent:
-            if call.settled:
+            if call.has_result:
                 serialization.discard(payload)
                 continue
             try:

@@ -1,0 +1,49 @@
+"""Produces what is kept of a call, at the moment when the call gets its result."""
+
+from __future__ import annotations
+
+from . import clock, environment
+from .call import Call
+from .failures import Failure
+from .records import CallRecord
+
+
+def make_record(call: Call, failure: Failure | None) -> CallRecord:
+    now, status, spec = clock.now(), call.status, call.spec
+    started, forked = status.started_at, status.forked_at
+    startup_s = None
+    if call.in_worker and started is not None:
+        startup_s = 0.0 if forked is None else started - forked
+    first_output_at = call.first_output_at or (now if failure is None else None)
+    return CallRecord(
+        id=call.id,
+        function=spec.name,
+        outcome="ok" if failure is None else failure.outcome,
+        priority=spec.priority,
+        device=spec.device if call.admitted else None,
+        size=call.size,
+        started_at=call.started_at,
+        wait_s=max(0.0, (forked or started or now) - call.made_at),
+        startup_s=startup_s,
+        run_s=None if started is None else (status.ended_at or now) - started,
+        first_output_s=None if first_output_at is None else first_output_at - call.made_at,
+        cold=None if startup_s is None else forked is not None,
+        requested_s=call.requested_s,
+        peak_memory_mb=status.peak_mb,
+        memory_shared=bool(status.shared),
+        fallback_reason=call.fallback_reason,
+        source=call.source,
+        error_type=None if failure is None else failure.recorded_type,
+        error=None if failure is None else failure.message,
+        traceback=None if failure is None else failure.traceback,
+    )
+
+
+def stored_details(call: Call, record: CallRecord) -> tuple[object, ...]:
+    """Return the fields that history stores after the record's own and the call's limits."""
+    status, overhead_s = call.status, None
+    if call.granted_at is not None and record.run_s is not None and call.fallback_reason is None:
+        overhead_s = max(0, clock.now() - call.granted_at - (record.startup_s or 0) - record.run_s)
+    # Advice would mistake a local card's size for that of ZeroGPU's.
+    total_mb = status.total_mb if status.total_mb is None or not environment.is_emulated() else None
+    return *call.conditions, status.loaded_mb, total_mb, status.kept_mb, overhead_s
