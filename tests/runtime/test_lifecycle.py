@@ -88,7 +88,7 @@ def test_a_call_whose_gpu_fails_is_placed_again(machine, monkeypatch, path_of):
     monkeypatch.setattr(
         cuda, "first_allocation", lambda device: "it is broken" if device == "cuda:0" else None
     )
-    manager = GPUResourceManager()
+    manager = machine.manager()
 
     with manager.acquire_resources(memory_required=100) as context:
         assert context.device == "cuda:1"
