@@ -15,7 +15,7 @@ from gpu_dash.scheduling.gpu_picker import GPUPicker
 SUITE = """
 import pytest, time
 from gpu_dash import Settings
-from gpu_dash.sharing.claims import Claims
+from gpu_dash.scheduling.claims import Claims
 
 def work(name):
     began = time.time()

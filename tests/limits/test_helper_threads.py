@@ -42,22 +42,22 @@ def chat(model, start="target", threads=None, **options):
 
 @pytest.mark.parametrize("start", ["target", "lambda", "partial"])
 @pytest.mark.parametrize("ending", ["time_limit", "cancelled", "error"])
-def test_generate_ends_with_its_call(manager, model, start, result):
+def test_generate_ends_with_its_call(manager, model, start, ending):
     threads = []
 
-    @zerogpu_decorator(time_limit=0.5 if result == "time_limit" else 60)
+    @zerogpu_decorator(time_limit=0.5 if ending == "time_limit" else 60)
     def reply():
         for count, piece in enumerate(chat(model, start, threads, **ENDLESS)):
-            if result == "error" and count == 3:
+            if ending == "error" and count == 3:
                 raise KeyError
             yield piece
 
     with contextlib.closing(reply()) as pieces, contextlib.suppress(TimeLimitExceeded, KeyError):
-        next(pieces) if result == "cancelled" else list(pieces)
+        next(pieces) if ending == "cancelled" else list(pieces)
 
     everything_comes_back(manager)
     threads[0].join(1)
-    assert not threads[0].is_alive() and outcomes(manager) == [result]
+    assert not threads[0].is_alive() and outcomes(manager) == [ending]
 
 
 def test_a_call_that_only_joins_generate_ends_too(manager, model):

@@ -40,11 +40,11 @@ def test_the_worker_stays_warm_after_an_error_whose_frames_reach_the_caller(mana
 
 
 def test_an_error_that_cannot_be_pickled_keeps_its_name_and_message(manager):
-    class LocalStore(Exception):
+    class Local(Exception):
         pass
 
     def fail():
-        raise LocalStore("why")
+        raise Local("why")
 
     with pytest.raises(RuntimeError, match="Local: why"):
         isolated(fail)()

@@ -12,6 +12,7 @@ from support.processes import alive, environment
 from support.waiting import eventually
 
 from gpu_dash import Settings
+from gpu_dash.emulator import supervisor as emulator
 from gpu_dash.jobs import supervisor
 from gpu_dash.jobs.job_files import JobFiles, RunningInfo
 from gpu_dash.jobs.scheduler import JobScheduler
@@ -120,7 +121,7 @@ def test_the_emulators_reaper_signals_no_id_under_two(recorded, monkeypatch, tol
     Path("told").write_text(told)
     with open("told") as file:
         monkeypatch.setattr(sys, "stdin", file)
-        exec(supervisor._REAPER, {})
+        exec(emulator._REAPER, {})
 
     assert recorded == signalled
 

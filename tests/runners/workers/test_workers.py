@@ -188,14 +188,14 @@ def test_a_worker_can_feed_a_program_that_the_app_keeps_running(manager):
 
 @pytest.mark.parametrize("ending", ["closed", "raised"])
 @pytest.mark.parametrize("helper_polls", [False, True])
-def test_no_helper_thread_outlives_a_call_that_ended_early(manager, result, helper_polls):
+def test_no_helper_thread_outlives_a_call_that_ended_early(manager, ending, helper_polls):
     def stream(gpu_context):
         def helper():
             while not (helper_polls and gpu_context.cancelled):
                 time.sleep(0.005)
 
         threading.Thread(target=helper).start()
-        while result == "closed":
+        while ending == "closed":
             yield os.getpid()
             time.sleep(0.005)
         yield os.getpid()
@@ -204,12 +204,12 @@ def test_no_helper_thread_outlives_a_call_that_ended_early(manager, result, help
     decorated = in_worker(stream)
     with contextlib.closing(decorated()) as items:
         pid = next(items)
-        if result == "raised":
+        if ending == "raised":
             with pytest.raises(gr.Error):
                 next(items)
     everything_comes_back(manager)
 
-    if helper_polls and not (environment.is_emulated() and result == "raised"):
+    if helper_polls and not (environment.is_emulated() and ending == "raised"):
         assert alive(pid)
     else:
         eventually(lambda: not alive(pid))
