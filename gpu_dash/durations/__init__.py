@@ -1,1 +1,1 @@
-"""`duration="auto"`: how long a call will take, learnt from the figures of its arguments."""
+"""Implements `duration="auto"`: learns to predict a call's run time from features of its arguments."""

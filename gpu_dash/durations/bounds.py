@@ -1,4 +1,7 @@
-"""A reservation that few calls will outlast: a margin on the expected run, plus a cold start."""
+"""Turns a predicted run time into a reservation that few calls will exceed.
+
+The reservation is the prediction times a safety margin, plus time for a cold start.
+"""
 
 from __future__ import annotations
 
@@ -13,56 +16,83 @@ from ..core.records import Outcome
 from ..history import StoredCall
 
 LEAST_CALLS = 30
+"""How many completed calls are needed before a model is fitted or advice is given."""
 RISK = 0.007
-"""The share of calls that may outlast a bound, if all start cold. Rounding up saves some of those."""
-SLACK_S = 0.5
-"""Added to every run, for the messages to and from the scheduler, which we cannot time.
+"""The fraction of calls that may exceed their bound, if all of them start cold.
 
-It also keeps the jitter of very short calls, which is large only as a ratio, out of the margin.
+Fewer really do, because reservations are rounded up to whole seconds.
+"""
+SLACK_S = 0.5
+"""Added to every run time for the messages to and from ZeroGPU's scheduler, which cannot be timed here.
+
+It also keeps very short calls from widening the margin. Their jitter is small in seconds, but large as a
+ratio.
 """
 CUT_SHORT: tuple[Outcome, ...] = ("reservation_exceeded", "time_limit")
+"""The outcomes of calls that were stopped before they finished, so their full run time is unknown."""
 _COLD_START_RISK = 0.1
-"""The margin is set to cover the rest. Two bounds that were each rarely passed would add up to too much."""
-_NEARLY = 0.1
-_TWICE = math.log(2)
+"""The fraction of cold starts that may take longer than `Bound.cold_start_s`.
+
+The margin covers those. If both the cold start and the margin were rarely exceeded, their sum would be too
+large.
+"""
+_CLOSE_LOG_RATIO = 0.1
+"""Two log ratios that differ by less than this, about 10 %, count as close."""
+_LOG_2 = math.log(2)
 
 
 class Bound(NamedTuple):
+    """What is added to a predicted run time to get a safe reservation."""
+
     margin: float
+    """The factor by which the predicted run time is multiplied."""
     cold_start_s: float
     longest_cold_start_s: float
 
     def run_s(self, expected_s: float) -> float:
+        """Return the run time that few calls with this prediction will exceed, without a cold start."""
         return (expected_s + SLACK_S) * self.margin
 
     def reservation_s(self, expected_s: float, time_limit_s: float | None) -> float:
-        """No call runs for long past its time limit, so there is no use in reserving for that."""
-        most_s = (time_limit_s or math.inf) + 2 * SLACK_S + self.longest_cold_start_s
-        return min(self.run_s(expected_s) + self.cold_start_s, most_s)
+        """Return the seconds to reserve, including a cold start.
+
+        A call is stopped soon after its time limit, so no time is reserved for running longer than that.
+        """
+        max_s = (time_limit_s or math.inf) + 2 * SLACK_S + self.longest_cold_start_s
+        return min(self.run_s(expected_s) + self.cold_start_s, max_s)
 
 
 def calibrate(calls: Sequence[StoredCall], expected_s: Sequence[float | None]) -> Bound:
-    """`expected_s` has each call's run time as it would have been foreseen, or `None` to leave the call out.
+    """Return a bound that all but RISK of calls like these stay within.
 
-    Nobody knows whether the next call will start cold, so each is scored as if it had: a warm one is lent
-    the start of another.
+    `expected_s` has the run time that would have been predicted for each call, or `None` to leave the call
+    out.
+
+    Nobody knows whether the next call will start cold, so every call is scored as a cold one. A warm call is
+    given the startup time of one of the cold calls.
     """
     starts = _cold_starts(calls)
     logs = [math.log(SLACK_S + start) for start in starts]
     step = 0.3 / math.sqrt(len(starts)) if any(starts) else 0
-    usual_s, longest_s = (math.exp(_upper(logs, risk, step)) - SLACK_S for risk in (_COLD_START_RISK, RISK))
-    lent, whole, cut = itertools.cycle(starts), list[float](), list[float]()
+    usual_s, longest_s = (
+        math.exp(_upper_quantile(logs, risk, step)) - SLACK_S for risk in (_COLD_START_RISK, RISK)
+    )
+    borrowed_starts, completed, cut = itertools.cycle(starts), list[float](), list[float]()
     for call, expected in zip(calls, expected_s, strict=True):
         if expected is not None and call.run_s is not None and call.outcome in ("ok", *CUT_SHORT):
-            beyond_s = ((call.startup_s or 0) if call.cold else next(lent)) - usual_s
-            ratio = max(call.work_s + SLACK_S + beyond_s, SLACK_S / 10) / (expected + SLACK_S)
-            (whole if call.outcome == "ok" else cut).append(math.log(ratio))
-    scores = _with_lower_bounds(whole, cut) or [0]
-    return Bound(math.exp(max(0, _upper(scores, RISK, 0.02))), max(0, usual_s), max(0, longest_s))
+            extra_startup_s = ((call.startup_s or 0) if call.cold else next(borrowed_starts)) - usual_s
+            ratio = max(call.work_s + SLACK_S + extra_startup_s, SLACK_S / 10) / (expected + SLACK_S)
+            (completed if call.outcome == "ok" else cut).append(math.log(ratio))
+    scores = _with_cut_calls(completed, cut) or [0]
+    return Bound(math.exp(max(0, _upper_quantile(scores, RISK, 0.02))), max(0, usual_s), max(0, longest_s))
 
 
 def cut_by_reservation(calls: Sequence[StoredCall]) -> list[StoredCall]:
-    """Less those whose worker never started, in several times the usual. No reservation would have helped."""
+    """Return the calls that were stopped because their reservation was too short.
+
+    A call is left out if its worker had not started after several times the usual cold start. That worker was
+    stuck, so a longer reservation would not have helped.
+    """
     starts = [call.startup_s or 0 for call in calls if call.cold]
     stuck_s = 4 * statistics.median(starts) + COLD_START_S if starts else math.inf
     cut = [call for call in calls if call.outcome == "reservation_exceeded"]
@@ -70,32 +100,38 @@ def cut_by_reservation(calls: Sequence[StoredCall]) -> list[StoredCall]:
 
 
 def _cold_starts(calls: Sequence[StoredCall]) -> list[float]:
+    """Return the cold start times, or one default value if there are none.
+
+    A start that used up the whole reservation counts as 1.5 times that reservation.
+    """
     starts: list[float] = [call.startup_s or 0 for call in calls if call.cold]
     unfinished = [call for call in cut_by_reservation(calls) if call.run_s is None]
     starts += [1.5 * (call.requested_s or 0) for call in unfinished]
     return starts or [COLD_START_S if any(call.requested_s for call in calls) else 0.0]
 
 
-def _with_lower_bounds(whole: list[float], cut: list[float]) -> list[float]:
-    """A call that was cut short needed more than it got: half as much again, or more if many were cut.
+def _with_cut_calls(completed: list[float], cut: list[float]) -> list[float]:
+    """Return the log ratios of the completed calls, plus estimates for the calls that were cut short.
 
-    One that was stopped well within the usual says nothing of the tail.
+    A call that was cut short needed more time than it got. Assume 1.5 times as much, or more if many calls
+    were cut. A call that was stopped well within the usual range says nothing about slow calls, and is left
+    out.
     """
-    high = sorted(whole)[-1 - len(whole) // 20] if whole else -math.inf
-    more = math.log(1.5 + 2 * len(cut) / max(1, len(whole) + len(cut)))
-    return whole + [score + more for score in cut if score >= high - _NEARLY]
+    high = sorted(completed)[-1 - len(completed) // 20] if completed else -math.inf
+    log_increase = math.log(1.5 + 2 * len(cut) / max(1, len(completed) + len(cut)))
+    return completed + [score + log_increase for score in cut if score >= high - _CLOSE_LOG_RATIO]
 
 
-def _upper(logs: Sequence[float], risk: float, least_step: float) -> float:
-    """What the next value will exceed with this chance."""
+def _upper_quantile(logs: Sequence[float], risk: float, min_step: float) -> float:
+    """Return the value that the next sample will exceed with probability `risk`."""
     top = sorted(logs, reverse=True)
-    if len(top) >= LEAST_CALLS // 2 and top[0] - top[1] > max(_TWICE, 3 * (top[1] - top[6])):
-        del top[0]  # It stands alone, as a first call that compiles does. A second like it will count.
-    # The next of n + 1 like values is above the kth highest of the others with a chance of k / (n + 1).
+    if len(top) >= LEAST_CALLS // 2 and top[0] - top[1] > max(_LOG_2, 3 * (top[1] - top[6])):
+        del top[0]  # Drop a single outlier, such as a first call that compiles. Two outliers count.
+    # A new sample exceeds the kth highest of n earlier samples with probability k / (n + 1).
     rank = (len(top) + 1) * risk
     if rank >= 1:
         return top[int(rank) - 1]
-    # There are too few for that. Go on beyond the highest, as if the tail kept thinning at the rate seen.
+    # With too few samples for that, extrapolate above the highest one, assuming an exponential tail.
     tail = top[: max(6, len(top) // 5)]
     step = sum(value - tail[-1] for value in tail) / max(1, len(tail) - 1)
-    return top[0] + min(_TWICE, max(step, least_step) * math.log(1 / rank))
+    return top[0] + min(_LOG_2, max(step, min_step) * math.log(1 / rank))

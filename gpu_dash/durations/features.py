@@ -1,6 +1,6 @@
-"""The few numbers that stand for a call's arguments. They are all that is kept of them.
+"""Extracts a few numeric features from a call's arguments. Nothing else about the arguments is stored.
 
-A figure's name is made from a parameter's, so no text of a visitor's is ever in it.
+Feature names are built from parameter names, so they never contain a visitor's text.
 """
 
 from __future__ import annotations
@@ -15,50 +15,57 @@ import tempfile
 from collections.abc import Collection, Mapping
 from typing import Any
 
-Figures = dict[str, float]
+Features = dict[str, float]
 
 MOST = 24
-_LARGEST = 1e30
-_ITEMS_READ = 32
-"""Of one argument. The rest are taken to be like those that were read."""
-_DEPTH = 4
+"""The maximum number of features per call."""
+_MAX_VALUE = 1e30
+_MAX_ITEMS_SAMPLED = 32
+"""About how many items of one argument are sampled. The other items are assumed to be similar."""
+_MAX_DEPTH = 4
 
 
-def extract(arguments: Mapping[str, Any]) -> Figures:
-    """What is left out, such as `None`, counts as 0."""
-    figures: Figures = {}
+def extract(arguments: Mapping[str, Any]) -> Features:
+    """Return the features of the arguments, such as `steps` or `len(prompt)`.
+
+    A value such as `None` gives no feature. The model treats a missing feature as 0.
+    """
+    features: Features = {}
     for name, value in arguments.items():
-        if isinstance(value, numbers.Real) or _is_scalar_array(value):
-            if value == value:  # NaN is not.
-                figures[name] = float(max(-_LARGEST, min(_LARGEST, value)))
+        if isinstance(value, numbers.Real) or _is_numpy_bool(value):
+            if value == value:  # This is false for NaN.
+                features[name] = float(max(-_MAX_VALUE, min(_MAX_VALUE, value)))
         elif (seconds := _audio_seconds(value)) is not None:
-            figures[f"seconds({name})"] = seconds
+            features[f"seconds({name})"] = seconds
         elif isinstance(value, list | tuple | dict | set | frozenset):
-            figures[f"len({name})"] = len(value)
-            figures |= extract({f"{name}[{place}]": number for place, number in _numbers_in(value)})
-            if size := _size(value, _ITEMS_READ, _DEPTH):
-                figures[f"size({name})"] = size
+            features[f"len({name})"] = len(value)
+            features |= extract({f"{name}[{position}]": number for position, number in _numbers_in(value)})
+            if size := _nested_size(value, _MAX_ITEMS_SAMPLED, _MAX_DEPTH):
+                features[f"size({name})"] = size
         elif (measured := _measure(value)) is not None:
-            figures[f"{measured[0]}({name})"] = measured[1]
-    return dict(itertools.islice(figures.items(), MOST))
+            features[f"{measured[0]}({name})"] = measured[1]
+    return dict(itertools.islice(features.items(), MOST))
 
 
 def _numbers_in(value: Collection[Any]) -> list[tuple[int, Any]]:
-    """Of a size or a dict of options, by place. A longer list of numbers could be a prompt's tokens."""
+    """Return the position and value of each number in a short collection, such as a size or options.
+
+    A longer list is skipped, because its numbers could be the tokens of a prompt.
+    """
     if isinstance(value, set | frozenset) or len(value) > (12 if isinstance(value, dict) else 3):
         return []
     items = value.values() if isinstance(value, dict) else value
-    return [(place, item) for place, item in enumerate(items) if isinstance(item, int | float)]
+    return [(position, item) for position, item in enumerate(items) if isinstance(item, int | float)]
 
 
-def _is_scalar_array(value: Any) -> bool:
-    """NumPy's flags are no `numbers.Real`."""
+def _is_numpy_bool(value: Any) -> bool:
+    """Return whether the value is a NumPy bool, which is not a `numbers.Real`."""
     numpy = sys.modules.get("numpy")
     return numpy is not None and isinstance(value, numpy.bool_)
 
 
 def _audio_seconds(value: Any) -> float | None:
-    """Gradio gives audio as its sample rate and an array."""
+    """Return the length of Gradio audio, a `(sample_rate, array)` tuple, or `None` for any other value."""
     if type(value) is not tuple or len(value) != 2 or not isinstance(value[0], numbers.Integral):
         return None
     rate, shape = int(value[0]), _shape(value[1])
@@ -66,15 +73,19 @@ def _audio_seconds(value: Any) -> float | None:
 
 
 def _shape(value: Any) -> tuple[int, ...] | None:
-    """It asks the class, since objects such as `gr.Request` make up attributes."""
+    """Return the shape of an array or a tensor, or `None` for any other value.
+
+    It looks for `shape` on the class, because objects such as `gr.Request` create attributes on demand.
+    """
     try:
         shape = value.shape if hasattr(type(value), "shape") else None
-    except Exception:  # As a weight does that ZeroGPU has packed.
+    except Exception:  # For example, a weight that ZeroGPU has offloaded raises here.
         return None
     return shape if isinstance(shape, tuple) and all(isinstance(side, int) for side in shape) else None
 
 
 def _measure(value: Any) -> tuple[str, float] | None:
+    """Return the kind of size and the size of a file, text, image or array, as in `("pixels", 4096)`."""
     if isinstance(value, os.PathLike) or (isinstance(value, str) and _is_upload(value)):
         try:
             return "bytes", os.stat(value).st_size
@@ -90,25 +101,33 @@ def _measure(value: Any) -> tuple[str, float] | None:
 
 
 def _is_upload(text: str) -> bool:
-    """Any other text that looks like a path may be a visitor's, who must not have us look at the disk."""
-    folder = _upload_folder(os.environ.get("GRADIO_TEMP_DIR"))
+    """Return whether the text is a path inside Gradio's upload folder.
+
+    Any other path may have been typed by a visitor, who must not be able to probe the disk.
+    """
+    folder = _upload_prefixes(os.environ.get("GRADIO_TEMP_DIR"))
     return text.startswith(folder) and os.path.normpath(text) == text
 
 
 @functools.cache
-def _upload_folder(chosen: str | None) -> tuple[str, ...]:
-    folder = chosen or os.path.join(tempfile.gettempdir(), "gradio")
-    return tuple(os.path.join(spell(folder), "") for spell in (os.path.abspath, os.path.realpath))
+def _upload_prefixes(configured: str | None) -> tuple[str, ...]:
+    """Return the path of Gradio's upload folder, both before and after resolving symlinks."""
+    folder = configured or os.path.join(tempfile.gettempdir(), "gradio")
+    return tuple(os.path.join(resolve(folder), "") for resolve in (os.path.abspath, os.path.realpath))
 
 
-def _size(value: Any, most: int, depth: int) -> float:
-    """The characters, pixels, elements or bytes in it, however it is nested."""
+def _nested_size(value: Any, max_items: int, depth: int) -> float:
+    """Estimate the total characters, pixels, elements or bytes in a nested value, by sampling its items."""
     if not isinstance(value, list | tuple | dict | set | frozenset):
         return (_measure(value) or ("", 0))[1]
     if not value or not depth:
         return 0
     items: Collection[Any] = value.values() if isinstance(value, dict) else value
-    most = max(most, 4)  # All of a chat message, however many there are.
-    step = math.ceil(len(items) / (min(most, 8) if isinstance(value, list) else most))
-    read = value[::-step] if isinstance(value, list | tuple) else list(itertools.islice(items, most))
-    return sum(_size(item, most // len(read), depth - 1) for item in read) * len(items) / len(read)
+    max_items = max(max_items, 4)  # Read every field of a chat message, even in a long chat.
+    step = math.ceil(len(items) / (min(max_items, 8) if isinstance(value, list) else max_items))
+    sample = value[::-step] if isinstance(value, list | tuple) else list(itertools.islice(items, max_items))
+    return (
+        sum(_nested_size(item, max_items // len(sample), depth - 1) for item in sample)
+        * len(items)
+        / len(sample)
+    )

@@ -1,7 +1,9 @@
-"""Fitting a Model to stored calls.
+"""Fits a Model of run time to stored calls.
 
-On logarithms a product of powers is a sum, so this is least squares. A figure is let in only if it explains
-clearly more than chance would. It uses no BLAS or LAPACK, whose locks a fork on another thread could strand.
+The logarithm of a product of powers is a sum, so this is linear least squares on logarithms. A feature is
+used only if it explains clearly more than chance would.
+
+BLAS and LAPACK are avoided: if another thread forked while they held a lock, the child could deadlock.
 """
 
 from __future__ import annotations
@@ -18,119 +20,148 @@ from . import bounds, features
 from .bounds import LEAST_CALLS, SLACK_S, Bound
 from .model import Factor, Model
 
-_EVIDENCE = 14
-"""What a figure must gain, in twice the log-likelihood. One that means nothing does so in 1 fit of 2,000."""
-_FIXED_SHARES = (0, 0.25, 0.45, 0.6, 0.72, 0.82, 0.9, 0.96)
-"""The fixed part is tried at each of these shares of a short run."""
+_MIN_LIKELIHOOD_GAIN = 14
+"""How much a feature must raise twice the log-likelihood to be used.
+
+An irrelevant feature reaches this by chance in 1 fit out of 2,000.
+"""
+_FIXED_FRACTIONS = (0, 0.25, 0.45, 0.6, 0.72, 0.82, 0.9, 0.96)
+"""The candidates for the fixed part of the run time, as fractions of a short run."""
 _MANY_VALUES = 10
-_NOISE = 0.003
-"""No time is known better than this share of it."""
+"""An unused feature with at least this many distinct values gets a `Factor.leeway`."""
+_MIN_RELATIVE_ERROR = 0.003
+"""The smallest relative error that a measured time is assumed to have."""
 
 
 class _Fit(NamedTuple):
     score: float
+    """The error plus a penalty for each parameter. Lower is better."""
     fixed_s: float
     weights: Any
-    """The logarithm of the typical product, and then each figure's power."""
+    """The logarithm of `Model.typical_s`, followed by each feature's exponent."""
     errors: Any
-    """Each call's log ratio to what a fit without it would have predicted."""
+    """Each call's leave-one-out error: the log ratio of its time to the prediction of a fit without it."""
 
 
 def fit(calls: Sequence[StoredCall]) -> Model | None:
-    """`None` while there are too few. Only calls that ran to their end are samples of the time."""
-    whole = [call for call in calls if _is_sample(call)]
-    if len(whole) < LEAST_CALLS:
+    """Return a model of the calls' run time, or `None` if too few of them completed.
+
+    Only completed calls are fitted. Calls that were cut short affect only the model's bound.
+    """
+    completed = [call for call in calls if _is_training_sample(call)]
+    if len(completed) < LEAST_CALLS:
         return None
-    each = [json.loads(call.figures or "") for call in whole]
-    names = list(dict.fromkeys(name for own in each for name in own))[: 2 * features.MOST]
-    values = np.array([[own.get(name, 0) for name in names] for own in each], float)
-    factors = [_factor(name, column) for name, column in zip(names, values.T, strict=True)]
-    varied = [place for place, factor in enumerate(factors) if factor.low < factor.high]
-    logs = np.log(values[:, varied] + [factors[place].offset for place in varied])
-    logs -= [factors[place].centre for place in varied]
-
-    seconds = np.array([call.work_s for call in whole])
-    design = np.column_stack([np.ones(len(whole)), logs])
-    short_s = float(np.sort(seconds)[len(whole) // 20])
-    best = min((_fit(design, seconds, short_s * share) for share in _FIXED_SHARES), key=lambda f: f.score)
-    for place, power in zip(varied, best.weights[1:].tolist(), strict=True):
-        if power:
-            factors[place] = factors[place]._replace(power=power, leeway=0)
-    model = Model(
-        len(whole), best.fixed_s, math.exp(best.weights[0]), factors, *_extent(logs), Bound(1, 0, 0)
+    features_per_call = [json.loads(call.figures or "") for call in completed]
+    names = list(dict.fromkeys(name for call_features in features_per_call for name in call_features))[
+        : 2 * features.MOST
+    ]
+    values = np.array(
+        [[call_features.get(name, 0) for name in names] for call_features in features_per_call], float
     )
-    foreseen = ((seconds + SLACK_S) / np.exp(best.errors) - SLACK_S).tolist()
-    others = [call for call in calls if not _is_sample(call)]
-    foreseen += [model.predict_s(json.loads(call.figures)) if call.figures else None for call in others]
-    return model._replace(bound=bounds.calibrate(whole + others, foreseen))
+    factors = [_make_factor(name, column) for name, column in zip(names, values.T, strict=True)]
+    varied = [index for index, factor in enumerate(factors) if factor.low < factor.high]
+    logs = np.log(values[:, varied] + [factors[index].offset for index in varied])
+    logs -= [factors[index].centre for index in varied]
+
+    seconds = np.array([call.work_s for call in completed])
+    design = np.column_stack([np.ones(len(completed)), logs])
+    short_s = float(np.sort(seconds)[len(completed) // 20])
+    best = min(
+        (_fit_with_fixed_part(design, seconds, short_s * share) for share in _FIXED_FRACTIONS),
+        key=lambda f: f.score,
+    )
+    for index, power in zip(varied, best.weights[1:].tolist(), strict=True):
+        if power:
+            factors[index] = factors[index]._replace(power=power, leeway=0)
+    model = Model(
+        len(completed), best.fixed_s, math.exp(best.weights[0]), factors, *_seen_region(logs), Bound(1, 0, 0)
+    )
+    predicted = ((seconds + SLACK_S) / np.exp(best.errors) - SLACK_S).tolist()
+    others = [call for call in calls if not _is_training_sample(call)]
+    predicted += [model.predict_s(json.loads(call.figures)) if call.figures else None for call in others]
+    return model._replace(bound=bounds.calibrate(completed + others, predicted))
 
 
-def _is_sample(call: StoredCall) -> bool:
+def _is_training_sample(call: StoredCall) -> bool:
     return call.outcome == "ok" and call.figures is not None and call.run_s is not None
 
 
-def _factor(name: str, values: Any) -> Factor:
+def _make_factor(name: str, values: Any) -> Factor:
+    """Describe one feature's values as a Factor, with an exponent of 0 for now."""
     low, high = float(values.min()), float(values.max())
     span, seen = high - low, set(values.tolist())
-    # The step from the lowest value is 1, unless that is too coarse for a fraction or lost in a huge number.
+    # The offset makes every value positive. It moves the lowest value to 1, or to less if the range is small,
+    # or to more if the values are so large that 1 would be lost in rounding.
     offset = 0 if low > 0 else max(min(1, span / 20) or 1, -low * 1e-9) - low
     leeway = span / 2 if len(seen) >= _MANY_VALUES else 0
     return Factor(name, low, high, leeway, offset, float(np.log(values + offset).mean()), 0, seen == {0, 1})
 
 
-def _fit(design: Any, seconds: Any, fixed_s: float) -> _Fit:
+def _fit_with_fixed_part(design: Any, seconds: Any, fixed_s: float) -> _Fit:
+    """Fit the product of powers, given the fixed part of the run time."""
     padded = seconds + SLACK_S
     product = np.maximum(seconds - fixed_s, 1e-3 * padded)
-    # A call counts by the share of its time that the product is, so one that returned at once barely does.
+    # Weight each call by the product's share of its time, so a call that returned at once counts little.
     share = product / padded
-    weights, _ = _stepwise(design * share[:, None], np.log(product) * share)
-    # That favours calls that were slow by chance. So fit again, by the shares that were to be expected.
+    weights, _ = _stepwise_regression(design * share[:, None], np.log(product) * share)
+    # Those weights favour calls that were slow by chance, so fit again with the predicted shares.
     expected = np.exp(np.einsum("ij,j", design, weights))
     share = np.minimum(expected / (expected + fixed_s + SLACK_S), 2 * share)
-    weights, leverage = _stepwise(design * share[:, None], np.log(product) * share)
+    weights, leverage = _stepwise_regression(design * share[:, None], np.log(product) * share)
     errors = np.log(padded / (fixed_s + SLACK_S + np.exp(np.einsum("ij,j", design, weights))))
-    score = len(seconds) * math.log(float(np.mean(errors**2)) + _NOISE**2)
-    score += _EVIDENCE * np.count_nonzero(weights[1:]) + 4 * (fixed_s > 0)
+    score = len(seconds) * math.log(float(np.mean(errors**2)) + _MIN_RELATIVE_ERROR**2)
+    score += _MIN_LIKELIHOOD_GAIN * np.count_nonzero(weights[1:]) + 4 * (fixed_s > 0)
     return _Fit(score, fixed_s, weights, errors / (1 - np.minimum(leverage, 0.5)))
 
 
-def _stepwise(design: Any, target: Any) -> tuple[Any, Any]:
-    """Least squares on the first column and on those that earn a place. Gives the weights and leverages."""
+def _stepwise_regression(design: Any, target: Any) -> tuple[Any, Any]:
+    """Run least squares with forward selection, and return the weights and each row's leverage.
+
+    The first column is always used. Another column is added only if it improves the fit enough.
+    """
     rows, columns = design.shape
     both = np.column_stack([design, target])
-    table = np.einsum("ij,ik->jk", both, both)
-    sizes, floor, chosen = table.diagonal().copy(), table[0, 0] * _NOISE**2, [0]
-    _sweep(table, 0)
+    matrix = np.einsum("ij,ik->jk", both, both)
+    sizes, floor, chosen = matrix.diagonal().copy(), matrix[0, 0] * _MIN_RELATIVE_ERROR**2, [0]
+    _sweep(matrix, 0)
     while len(chosen) < min(columns, rows // 5):
-        left = table.diagonal()[:-1]
-        is_new = left > 1e-8 * sizes[:-1]  # A column that is swept, or repeats one, has nothing left.
-        gains = np.where(is_new, table[:-1, -1] ** 2 / np.where(is_new, left, 1), 0)
-        best, unexplained = int(gains.argmax()), max(0, table[-1, -1]) + floor
+        remaining = matrix.diagonal()[:-1]
+        is_new = (
+            remaining > 1e-8 * sizes[:-1]
+        )  # False for a column that is chosen or duplicates a chosen one.
+        gains = np.where(is_new, matrix[:-1, -1] ** 2 / np.where(is_new, remaining, 1), 0)
+        best, unexplained = int(gains.argmax()), max(0, matrix[-1, -1]) + floor
         ratio = unexplained / max(unexplained - gains[best], floor)
-        if (rows - len(chosen) - 1) * math.log(ratio) < _EVIDENCE:
+        if (rows - len(chosen) - 1) * math.log(ratio) < _MIN_LIKELIHOOD_GAIN:
             break
-        _sweep(table, best)
+        _sweep(matrix, best)
         chosen.append(best)
     weights = np.zeros(columns)
-    weights[chosen] = table[chosen, -1]
-    return weights, _distances(design[:, chosen], -table[np.ix_(chosen, chosen)])
+    weights[chosen] = matrix[chosen, -1]
+    return weights, _squared_distances(design[:, chosen], -matrix[np.ix_(chosen, chosen)])
 
 
-def _sweep(table: Any, at: int) -> None:
-    """One step of inverting a symmetric table in place. The swept rows and columns hold minus the inverse."""
-    pivot, column = table[at, at], table[:, at].copy()
-    table -= np.outer(column, column) / pivot
-    table[at, :] = table[:, at] = column / pivot
-    table[at, at] = -1 / pivot
+def _sweep(matrix: Any, k: int) -> None:
+    """Apply the sweep operator, one step of inverting a symmetric matrix in place.
+
+    The rows and columns that have been swept hold the negative of the inverse.
+    """
+    pivot, column = matrix[k, k], matrix[:, k].copy()
+    matrix -= np.outer(column, column) / pivot
+    matrix[k, :] = matrix[:, k] = column / pivot
+    matrix[k, k] = -1 / pivot
 
 
-def _distances(points: Any, precision: Any) -> Any:
+def _squared_distances(points: Any, precision: Any) -> Any:
+    """Return each point's squared Mahalanobis distance from the origin."""
     return (np.einsum("ij,jk->ik", points, precision) * points).sum(axis=1)
 
 
-def _extent(logs: Any) -> tuple[list[list[float]], float]:
-    table = np.einsum("ij,ik->jk", logs, logs) / len(logs)
-    table += np.diag(1e-3 * table.diagonal() + 1e-12)  # Two figures may always have been equal.
-    for at in range(len(table)):
-        _sweep(table, at)
-    return (-table).tolist(), 2 * float(_distances(logs, -table).max())
+def _seen_region(logs: Any) -> tuple[list[list[float]], float]:
+    """Return `Model.precision` and `Model.max_distance`, which describe the feature combinations seen."""
+    matrix = np.einsum("ij,ik->jk", logs, logs) / len(logs)
+    # This keeps the matrix invertible if two features have always been equal.
+    matrix += np.diag(1e-3 * matrix.diagonal() + 1e-12)
+    for k in range(len(matrix)):
+        _sweep(matrix, k)
+    return (-matrix).tolist(), 2 * float(_squared_distances(logs, -matrix).max())

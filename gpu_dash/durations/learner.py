@@ -1,4 +1,9 @@
-"""One function's learning. `forecast` and `note` are on a call's path and take no lock; `refit` is not."""
+"""Learns each function's run time from the stored calls, and forecasts how long to reserve.
+
+A Learner handles one function. The LearnerRegistry holds all the learners of a manager and refits them on the
+history thread. They read their calls from the store, so what they learn survives a restart and includes the
+calls of other replicas.
+"""
 
 from __future__ import annotations
 
@@ -15,80 +20,107 @@ from ..core import quota
 from ..core.records import CallRecord
 from ..history import Store, StoredCall
 from . import bounds
-from .features import Figures
+from .features import Features
 from .model import Model
 
 WINDOW = 600
-"""It learns from this many of the latest calls."""
-_BACKOFF = 2
-_CALM_CALLS = 10
-"""Each call that is cut short multiplies what is asked by _BACKOFF, until this many in a row end well."""
-_MOST_CUTS = 8
+"""How many of a function's latest calls the model is fitted to."""
+_BACKOFF_FACTOR = 2
+"""Each call that exceeds its reservation multiplies the following reservations by this factor."""
+_SUCCESSES_TO_END_BACKOFF = 10
+"""The backoff ends after this many calls succeed with no reservation exceeded in between."""
+_MAX_BACKOFF_STEPS = 8
+_MAX_LEARNERS = 200
+_PAUSE_FACTOR = 20
+"""The pause after fitting is this many times as long as the fitting took, to limit its CPU use."""
+
+log = logging.getLogger("gpu_dash")
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Forecast(NamedTuple):
+    """The prediction for one call."""
+
     figures: str
-    """As they are stored."""
+    """The call's features as JSON, the form in which they are stored."""
     predicted_s: float | None = None
     need_s: float | None = None
-    """What to reserve, or `None` for the default."""
+    """The seconds to reserve, or `None` to use the default duration."""
 
     def duration_s(self, scale: float, default_s: int | None) -> int | None:
-        """Never more than the default, of which `None` is the platform's."""
+        """Return the `duration` to ask for, which is never more than the default.
+
+        The `spaces` client multiplies it by `scale`. If `default_s` is `None`, the platform's default
+        applies.
+        """
         if self.need_s is None or self.need_s > scale * (default_s or quota.PLATFORM_DURATION_S):
             return default_s
         return min(quota.duration_for(self.need_s, scale), default_s or quota.PLATFORM_DURATION_S)
 
 
 class Learner:
+    """Learns one function's run time.
+
+    `forecast` and `note` run during a call, so they take no lock. `refit` is slow and runs outside of calls.
+    """
+
     def __init__(self) -> None:
         self.model: Model | None = None
         self.calls = 0
+        """How many successful calls the last refit read."""
         self.is_due = True
-        self._unfitted = 0
-        self._cuts = 0
-        self._calm = 0
-        self._stored_cuts = 0
+        """True if the model should be refitted."""
+        self._calls_since_fit = 0
+        self._overruns = 0
+        self._successes = 0
+        self._stored_overruns = 0
 
     @property
     def backoff(self) -> int:
-        return int(_BACKOFF ** min(_MOST_CUTS, max(self._cuts, self._stored_cuts)))
+        """The factor by which reservations are raised, because recent calls exceeded their reservations."""
+        return int(_BACKOFF_FACTOR ** min(_MAX_BACKOFF_STEPS, max(self._overruns, self._stored_overruns)))
 
-    def forecast(self, figures: Figures, time_limit_s: float | None) -> Forecast:
-        model, stored = self.model, _encode(figures)
-        if model is None or (predicted_s := model.predict_s(figures)) is None:
+    def forecast(self, features: Features, time_limit_s: float | None) -> Forecast:
+        model, stored = self.model, _to_json(features)
+        if model is None or (predicted_s := model.predict_s(features)) is None:
             return Forecast(stored)
         return Forecast(
             stored, predicted_s, model.bound.reservation_s(predicted_s, time_limit_s) * self.backoff
         )
 
     def note(self, record: CallRecord | StoredCall, predicted_s: float | None) -> None:
-        """The call has ended. What it shows will reach `refit` by way of the store."""
+        """Update the backoff after a call has ended, and decide whether a refit is due.
+
+        The call's data is not kept here: `refit` reads it from the store.
+        """
         if record.outcome == "reservation_exceeded":
-            self._cuts, self._calm = self._cuts + 1, 0
+            self._overruns, self._successes = self._overruns + 1, 0
         elif record.outcome == "ok" and record.fallback_reason is None:
-            self._calm += 1
-            if self._calm >= _CALM_CALLS:
-                self._cuts = 0
+            self._successes += 1
+            if self._successes >= _SUCCESSES_TO_END_BACKOFF:
+                self._overruns = 0
         elif record.outcome != "time_limit":
             return
-        self._unfitted += 1
+        self._calls_since_fit += 1
         model = self.model
         if (
             model is None
             or predicted_s is None
             or self.backoff > 1
-            or self._unfitted > model.calls // 20
+            or self._calls_since_fit > model.calls // 20
             or (record.run_s or 0) + bounds.SLACK_S > model.bound.run_s(predicted_s)
             or (record.startup_s or 0) > model.bound.longest_cold_start_s
         ):
             self.is_due = True
 
     def refit(self, read: Callable[[], Sequence[StoredCall]]) -> None:
-        """`read` gives the latest calls, newest first."""
-        from . import fitting  # Other programs are spared the import of numpy.
+        """Fit a new model to the calls that `read` returns, which must be the latest calls, newest first."""
+        from . import fitting  # Imported late, so that only apps that learn durations import numpy.
 
-        self.is_due, self._unfitted = False, 0  # First, so that a call that ends meanwhile is not missed.
+        self.is_due, self._calls_since_fit = (
+            False,
+            0,
+        )  # Reset first, or a call that ends during the fit is missed.
         try:
             calls = read()
             self.model = fitting.fit(calls)
@@ -96,65 +128,66 @@ class Learner:
             self.model = None
             raise
         self.calls = sum(call.outcome == "ok" for call in calls)
-        self._stored_cuts = _recent_cuts(calls)
+        self._stored_overruns = _count_recent_overruns(calls)
 
 
-_encode = json.JSONEncoder(separators=(",", ":")).encode
+def _count_recent_overruns(calls: Sequence[StoredCall]) -> int:
+    """Count the recent stored calls that exceeded their reservation.
 
-
-def _recent_cuts(calls: Sequence[StoredCall]) -> int:
-    """So that a restart, or another replica, backs off too."""
-    cuts = calm = 0
+    With this count, the backoff also applies after a restart and on other replicas.
+    """
+    overruns = successes = 0
     for call in calls:
-        calm += call.outcome == "ok"
+        successes += call.outcome == "ok"
         if call.outcome == "reservation_exceeded":
-            cuts, calm = cuts + 1, 0
-        elif calm >= _CALM_CALLS:
+            overruns, successes = overruns + 1, 0
+        elif successes >= _SUCCESSES_TO_END_BACKOFF:
             break
-    return cuts
-
-
-_MOST_LEARNERS = 200
-_REST_PER_FIT = 20
-"""Fitting takes at most one part in this many of the history thread's time."""
-
-log = logging.getLogger("gpu_dash")
+    return overruns
 
 
 class LearnerRegistry:
+    """Holds one Learner for each function name and fingerprint (`setup`)."""
+
     def __init__(self) -> None:
         self._learners: OrderedDict[tuple[str, str], Learner] = OrderedDict()
         self._restored: object = None
-        self._fit_at = 0.0
+        self._next_fit_at = 0.0
 
     def learner_for(self, function: str, setup: str) -> Learner:
         if (learner := self._learners.get((function, setup))) is None:
             learner = self._learners.setdefault((function, setup), Learner())
-            if len(self._learners) > _MOST_LEARNERS:
+            if len(self._learners) > _MAX_LEARNERS:
                 self._learners.popitem(last=False)
         return learner
 
     def catch_up(self, store: Callable[[], Store]) -> None:
-        """For the history thread. `store` gives one that has every call so far."""
-        if not self._learners or time.monotonic() < self._fit_at:
+        """Refit the learners that are due, or all of them if calls were restored from the archive.
+
+        This runs on the history thread. `store` returns a store that contains every call so far.
+        """
+        if not self._learners or time.monotonic() < self._next_fit_at:
             return
         began, restored = time.thread_time(), (id(current := store()), current.restored_calls)
-        is_news, self._restored = restored != self._restored, restored
+        has_new_history, self._restored = restored != self._restored, restored
         for (function, setup), learner in self._learners.copy().items():
-            if learner.is_due or is_news:
+            if learner.is_due or has_new_history:
                 try:
                     learner.refit(functools.partial(_timed_calls, store, function, setup))
                 except Exception as error:
                     warn_once(function, type(error).__name__)
                     log.debug("The fit failed.", exc_info=True)
-        self._fit_at = time.monotonic() + _REST_PER_FIT * (time.thread_time() - began)
+        self._next_fit_at = time.monotonic() + _PAUSE_FACTOR * (time.thread_time() - began)
 
 
 def from_store(store: Store) -> dict[str, Learner]:
-    """What each function had learnt by its last call, for when no app is running."""
+    """Return a fitted Learner for each function with `duration="auto"`, for use when no app is running.
+
+    Each learner uses the fingerprint of its function's latest predicted call.
+    """
     learners = {}
     latest = "(SELECT function, setup, max(started_at) FROM calls WHERE predicted_s IS NOT NULL GROUP BY 1)"
-    for function, setup in store.table("function, setup", latest)[:_MOST_LEARNERS]:
+    for function, setup in store.table("function, setup", latest)[:_MAX_LEARNERS]:
         learners[function] = Learner()
         with contextlib.suppress(Exception):
             learners[function].refit(functools.partial(_timed_calls, lambda: store, function, setup))
@@ -165,6 +198,6 @@ def _timed_calls(store: Callable[[], Store], function: str, setup: str) -> list[
     return store().latest_runs(function, setup, WINDOW, timed=True)
 
 
-@functools.lru_cache(maxsize=_MOST_LEARNERS)
+@functools.lru_cache(maxsize=_MAX_LEARNERS)
 def warn_once(function: str, error_type: str) -> None:
     log.warning('%s asks for its default duration, as duration="auto" failed: %s.', function, error_type)

@@ -1,4 +1,4 @@
-"""What has been learnt of a function's time: a fixed part, and a product of powers of its figures."""
+"""The learned model of a function's run time: a fixed part, plus a product of powers of its features."""
 
 from __future__ import annotations
 
@@ -11,35 +11,42 @@ from .bounds import Bound
 
 
 class Factor(NamedTuple):
-    """One figure, as the calls so far have had it."""
+    """One feature: the range of its values in the calls so far, and its effect on run time."""
 
     name: str
     low: float
     high: float
     leeway: float
-    """How far outside that range it may be. Only one that makes no difference, like a seed, gets any."""
+    """How far a value may be outside `low` to `high` and still get a prediction.
+
+    It is 0 unless the feature has many values and does not affect run time, such as a seed.
+    """
     offset: float
-    """Added to it, so that it has a logarithm."""
+    """Added to the value to make it positive before its logarithm is taken."""
     centre: float
-    """The mean of those logarithms."""
+    """The mean of `log(value + offset)` over the calls."""
     power: float
+    """The feature's exponent. It is 0 if the feature does not affect run time."""
     is_flag: bool
+    """True if the only values seen are 0 and 1."""
 
 
 class Model(NamedTuple):
     calls: int
+    """How many calls the model was fitted to."""
     fixed_s: float
     typical_s: float
-    """The product, with every figure at its centre."""
+    """The variable part of the run time when every feature is at its `centre`."""
     factors: Sequence[Factor]
     precision: Sequence[Sequence[float]]
-    farthest: float
-    """The squared distance from the centre, by `precision`, beyond which a mix of figures is new."""
+    """The inverse covariance matrix of the logarithms of the features that vary."""
+    max_distance: float
+    """A combination of features counts as unseen beyond this squared Mahalanobis distance."""
     bound: Bound
 
-    def predict_s(self, figures: Mapping[str, float]) -> float | None:
-        """`None` for an input outside the range seen."""
-        unknown, logs, exponent = dict(figures), [], 0.0
+    def predict_s(self, features: Mapping[str, float]) -> float | None:
+        """Return the predicted run time, or `None` for features outside the range seen so far."""
+        unknown, logs, exponent = dict(features), [], 0.0
         for name, low, high, leeway, offset, centre, power, _ in self.factors:
             value = unknown.pop(name, 0)
             if not low <= value <= high:
@@ -49,15 +56,16 @@ class Model(NamedTuple):
             if low < high:
                 logs.append(log := math.log(value + offset) - centre)
                 exponent += power * log
-        # Each figure can be in its range and the mix be new: a tall image, where all so far were square.
+        # Every feature may be in range while the combination is new: a tall image after only square ones.
         distance = sum(map(operator.mul, logs, [sum(map(operator.mul, row, logs)) for row in self.precision]))
-        if distance > self.farthest or any(unknown.values()):
+        if distance > self.max_distance or any(unknown.values()):
             return None
         return self.fixed_s + self.typical_s * math.exp(exponent)
 
     def sentence(self) -> str:
-        powers = [_power(factor) for factor in self.factors if factor.power and not factor.is_flag]
-        flags = [_flag(factor) for factor in self.factors if factor.power and factor.is_flag]
+        """Return a sentence that describes the model, for the Stats tab."""
+        powers = [_describe_power(factor) for factor in self.factors if factor.power and not factor.is_flag]
+        flags = [_describe_flag(factor) for factor in self.factors if factor.power and factor.is_flag]
         if powers:
             what = f"{self.fixed_s:.1f} s plus a part" if self.fixed_s >= 0.05 else "a time"
             time = f"A run takes {what} in proportion to " + " \N{MULTIPLICATION SIGN} ".join(powers)
@@ -71,11 +79,11 @@ class Model(NamedTuple):
         )
 
 
-def _power(factor: Factor) -> str:
+def _describe_power(factor: Factor) -> str:
     base = f"({factor.name} + {factor.offset:.2g})" if factor.offset else factor.name
     return base if round(factor.power, 1) == 1 else f"{base}^{factor.power:.{1 + (abs(factor.power) < 0.1)}f}"
 
 
-def _flag(factor: Factor) -> str:
+def _describe_flag(factor: Factor) -> str:
     ratio = ((1 + factor.offset) / factor.offset) ** factor.power
     return f", {ratio:.1f} times as much with {factor.name}"
