@@ -1,1 +1,1 @@
-"""A local ZeroGPU: the real `spaces` client, with a stand-in scheduler and a real or pretend GPU."""
+"""Emulates ZeroGPU locally: the real `spaces` client, with a local scheduler and a real or fake GPU."""

@@ -1,4 +1,4 @@
-"""The app's process under the emulator: set the stage, then run the app as Python would."""
+"""The entry point of the app's process under the emulator. It applies the patches, then runs the app."""
 
 from __future__ import annotations
 
@@ -11,12 +11,14 @@ from . import offload, patches
 
 
 def main(arguments: list[str]) -> None:
-    # Only now: on ZeroGPU, importing this package imports `spaces`, which must wait for the stand-ins.
+    # The parent process must not set this. With it set, importing gpu_dash imports `spaces` at once, before
+    # the patches are ready.
     os.environ["SPACES_ZERO_GPU"] = "true"
     if has_fake_gpu():
         patches.fake_gpu(cold_start_s=float(os.environ[EMULATOR_VARIABLE]))
     else:
-        offload.check_client()  # It imports `spaces`, which cannot hook `launch` if Gradio imports it first.
+        # This also imports `spaces` before Gradio does. Otherwise `spaces` could not patch `launch`.
+        offload.check_client()
     patches.add_visitor_token()
     if arguments[0] == "-m":
         sys.argv = arguments[1:]

@@ -1,7 +1,8 @@
-"""CUDA inside an emulated worker: tensors stay in RAM, and those "on the GPU" carry a mark.
+"""Fakes CUDA inside an emulated worker. Tensors stay in RAM, and those "on the GPU" are marked.
 
-The client's own pretence, which the web process keeps, makes a shadow of every tensor. That slows a
-language model several times over, so a worker would meet its time limit for no fault of the app's.
+The `spaces` client has its own fake CUDA, which the web process still uses. It creates an alias of every
+tensor, which makes a language model several times slower. A worker that used it could reach its time limit
+through no fault of the app.
 """
 
 from __future__ import annotations
@@ -14,36 +15,46 @@ import torch
 from ..compat import threading_internals
 
 _MARK = "_zerogpu"
-"""The client's name: it reports such a storage as CUDA's, so that one fails to unpickle, as on a Space."""
+"""The attribute that marks a tensor's storage as being on the GPU.
+
+The `spaces` client uses the same name, and reports a marked storage as a CUDA storage. So returning such a
+tensor from a worker fails to unpickle, as it does on a Space.
+"""
 _CUDA = torch.device("cuda", 0)
 _CPU = torch.device("cpu")
-_SAME_DEVICE = {
+_SAME_DEVICE_OPS = {
     *("linear", "embedding", "conv1d", "conv2d", "conv3d", "matmul", "mm", "bmm"),
     *("add", "sub", "mul", "div", "cat", "stack"),
 }
+"""The operations that fail when their inputs are on different devices."""
 _GET_DEVICE = torch.Tensor.device.__get__
 
-# From before the client replaces them with forms that make shadows.
+# The originals, saved before the client replaces them with versions that create aliases.
 _asarray, _make_subclass = torch.asarray, torch.Tensor._make_subclass
 
 
-def start(shadows: Iterable[tuple[Any, Any]]) -> None:
-    """Give each shadow its weights back, and pretend on every thread that starts from now on."""
+def start(aliases: Iterable[tuple[Any, Any]]) -> None:
+    """Start faking CUDA on every thread that starts from now on.
+
+    `aliases` pairs each of the client's fake CUDA tensors with its real weights, which are put back into it.
+    """
     with torch._C.DisableTorchFunction():
-        for shadow, weights in shadows:
-            shadow.data = weights
-            _mark(shadow)
+        for alias, weights in aliases:
+            alias.data = weights
+            _mark(alias)
     torch.asarray, torch.Tensor._make_subclass = _asarray, _make_subclass
-    torch.Generator = _AnyGenerator("Generator", (), {})
+    torch.Generator = _CpuGeneratorMeta("Generator", (), {})
     threading_internals.add_start_hook(lambda thread: threading_internals.wrap_run(thread, _run_in_mode))
 
 
 def _run_in_mode(run: threading_internals.Run) -> None:
-    with _Mode():
+    with _FakeCudaMode():
         run()
 
 
-class _AnyGenerator(type):
+class _CpuGeneratorMeta(type):
+    """Makes the replacement for `torch.Generator` return a CPU generator when it is asked for CUDA."""
+
     _real = torch.Generator
 
     def __instancecheck__(cls, instance: object) -> bool:
@@ -53,14 +64,16 @@ class _AnyGenerator(type):
         return cls._real("cpu" if _is_cuda(device) else device)
 
 
-class _Mode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+class _FakeCudaMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Runs every torch operation on the CPU, and marks the results that would be on the GPU."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        if name == "__get__" and func == _GET_DEVICE and _marked(args[0]):
+        if name == "__get__" and func == _GET_DEVICE and _is_marked(args[0]):
             return _CUDA
         if name in ("to", "cuda", "cpu", "type_as"):
             return _move(func, name, args, kwargs)
-        if name in ("numpy", "__array__") and _marked(args[0]) and not kwargs.get("force"):
+        if name in ("numpy", "__array__") and _is_marked(args[0]) and not kwargs.get("force"):
             raise TypeError("can't convert cuda:0 device type tensor to numpy. Use Tensor.cpu() first.")
         device = None if name == "_parse_to" else kwargs.get("device")
         if device is not None and _is_cuda(device):
@@ -69,37 +82,38 @@ class _Mode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if isinstance(result, torch.Tensor | tuple | list):
             inputs = list(_tensors((*args, *kwargs.values())))
             if device is None:
-                # An index or a source may be anywhere: the tensor that is acted on decides.
+                # For indexing and `copy_`, only the first tensor decides the result's device.
                 deciding = inputs[:1] if name in ("__getitem__", "copy_") else inputs
-                if any(map(_marked, deciding)):
+                if any(map(_is_marked, deciding)):
                     _check_same_device(name, inputs)
                     for tensor in _tensors((result,)):
                         _mark(tensor)
             elif isinstance(result, torch.Tensor):
-                return _placed(result, _is_cuda(device), inputs)
+                return _on_device(result, _is_cuda(device), inputs)
         return result
 
 
 def _move(func: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
+    """Emulate `Tensor.to`, `cuda`, `cpu` and `type_as`."""
     tensor, *rest = args
     if name in ("cuda", "cpu"):
-        return _placed(tensor, name == "cuda", [tensor])
+        return _on_device(tensor, name == "cuda", [tensor])
     if kwargs.get("device") is not None:
         device = kwargs["device"]
         kwargs = kwargs | {"device": _CPU if _is_cuda(device) else device}
     elif rest and isinstance(rest[0], torch.Tensor):
-        device = _CUDA if _marked(rest[0]) else _CPU
+        device = _CUDA if _is_marked(rest[0]) else _CPU
     elif rest and isinstance(rest[0], str | int | torch.device):
         device = rest[0]
         rest[0] = _CPU if _is_cuda(device) else device
     else:
-        device = _CUDA if _marked(tensor) else _CPU
-    return _placed(func(tensor, *rest, **kwargs), _is_cuda(device), [tensor])
+        device = _CUDA if _is_marked(tensor) else _CPU
+    return _on_device(func(tensor, *rest, **kwargs), _is_cuda(device), [tensor])
 
 
-def _placed(tensor: Any, on_cuda: bool, sources: list[Any]) -> Any:
-    """Crossing to or from the GPU makes a copy, as it does on a card."""
-    if _marked(tensor) != on_cuda:
+def _on_device(tensor: Any, on_cuda: bool, sources: list[Any]) -> Any:
+    """Return the tensor on the GPU or on the CPU. Changing device makes a copy, as with a real GPU."""
+    if _is_marked(tensor) != on_cuda:
         if any(_storage(source) is _storage(tensor) for source in sources):
             tensor = tensor.clone()
         if on_cuda:
@@ -108,7 +122,7 @@ def _placed(tensor: Any, on_cuda: bool, sources: list[Any]) -> Any:
 
 
 def _check_same_device(name: str, inputs: list[Any]) -> None:
-    if name in _SAME_DEVICE and any(t.dim() and t.numel() and not _marked(t) for t in inputs):
+    if name in _SAME_DEVICE_OPS and any(t.dim() and t.numel() and not _is_marked(t) for t in inputs):
         raise RuntimeError("Expected all tensors to be on the same device, but found cuda:0 and cpu!")
 
 
@@ -127,11 +141,11 @@ def _tensors(values: Iterable[object]) -> Iterator[Any]:
 def _storage(tensor: Any) -> Any:
     try:
         return tensor.untyped_storage()
-    except RuntimeError:  # Sparse tensors have none, so each carries its own mark.
+    except RuntimeError:  # A sparse tensor has no storage, so the tensor itself is marked.
         return tensor
 
 
-def _marked(tensor: Any) -> bool:
+def _is_marked(tensor: Any) -> bool:
     return hasattr(_storage(tensor), _MARK)
 
 

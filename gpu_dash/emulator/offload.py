@@ -1,7 +1,8 @@
-"""Keeps the unchanged `spaces` client away from the user's files.
+"""Keeps the unpatched `spaces` client from deleting the user's files, with `--device cuda`.
 
-When it packs weights, the client empties its offload folder and deletes the files of the Hub's cache that it
-has packed. On a Space that saves disk. Here it gets a new folder, and a pattern that matches no file.
+When the client packs weights to disk, it empties its offload folder and deletes the packed files from the Hub
+cache. On a Space that saves disk space. The emulator gives it a new, empty folder instead, and a deletion
+pattern that matches no file.
 """
 
 from __future__ import annotations
@@ -16,29 +17,34 @@ from collections.abc import Iterator
 
 _FOLDER_VARIABLE = "ZEROGPU_OFFLOAD_DIR"
 _PRUNE_VARIABLE = "ZEROGPU_MMAP_AUTOPRUNE_PATTERN"
-_NO_FILE = "/dev/null/nothing"
+_MATCH_NOTHING = "/dev/null/nothing"
 
-# It waits for its input to close, which happens even when the emulator is killed outright.
-_REMOVER = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1], ignore_errors=True)"
+# This subprocess deletes the folder when its stdin closes, which happens even if the emulator is killed.
+_CLEANUP_SCRIPT = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1], ignore_errors=True)"
 
 
 class NoFolder(Exception):
-    """No folder can hold the packed weights."""
+    """No usable folder was found for the packed weights."""
 
 
 @contextlib.contextmanager
 def safe_variables() -> Iterator[dict[str, str]]:
-    """Give the client's environment variables, and delete the packed weights afterwards."""
+    """Yield the environment variables that make the client safe, and delete the packed weights afterwards."""
     folder = _make_folder()
-    remover = [sys.executable, "-I", "-S", "-c", _REMOVER, folder]
-    with subprocess.Popen(remover, stdin=subprocess.PIPE, start_new_session=True):
-        yield {_FOLDER_VARIABLE: os.path.join(folder, "tensors"), _PRUNE_VARIABLE: _NO_FILE}
+    cleanup_command = [sys.executable, "-I", "-S", "-c", _CLEANUP_SCRIPT, folder]
+    with subprocess.Popen(cleanup_command, stdin=subprocess.PIPE, start_new_session=True):
+        yield {_FOLDER_VARIABLE: os.path.join(folder, "tensors"), _PRUNE_VARIABLE: _MATCH_NOTHING}
 
 
 def check_client() -> None:
-    """Import the client before the app can change those variables, and exit unless it has obeyed them."""
+    """Exit unless the client uses the values from `safe_variables`.
+
+    This imports the client, so that the app cannot change the variables before the client reads them.
+    """
     for name, value in vars(importlib.import_module("spaces.config").Config).items():
-        wanted = _NO_FILE if "prune" in name else os.environ[_FOLDER_VARIABLE] if "offload" in name else None
+        wanted = (
+            _MATCH_NOTHING if "prune" in name else os.environ[_FOLDER_VARIABLE] if "offload" in name else None
+        )
         if wanted is not None and isinstance(value, str) and value != wanted:
             raise SystemExit(
                 f"gpu-dash emulate: this version of spaces could delete files in {value}, its {name}. "
@@ -65,5 +71,6 @@ def _make_folder() -> str:
 
 
 def _try_direct_io(folder: str) -> None:
+    """Raise OSError if the folder does not support O_DIRECT, which the client uses to write weights."""
     with tempfile.NamedTemporaryFile(dir=folder) as file:
         os.close(os.open(file.name, os.O_WRONLY | os.O_DIRECT))

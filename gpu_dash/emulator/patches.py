@@ -1,6 +1,6 @@
-"""What the real `spaces` client needs from a Space and a laptop lacks: a GPU, and Hugging Face's proxy.
+"""Fakes the two things that the real `spaces` client needs from a Space: a GPU and Hugging Face's proxy.
 
-Scheduling, forking, pickling, progress and errors all remain the client's own code.
+Scheduling, forking, pickling, progress and errors still use the client's own code.
 """
 
 from __future__ import annotations
@@ -14,13 +14,13 @@ import time
 from pathlib import Path
 from typing import Any
 
-# The client decodes the middle part as a JWT's, and checks no signature.
+# The client decodes the middle part as a JWT payload, and does not check the signature.
 _VISITOR_TOKEN = b"emulated." + base64.urlsafe_b64encode(b'{"visitor": "local"}').rstrip(b"=") + b".unsigned"
 
 
 def fake_gpu(cold_start_s: float) -> None:
-    """Import the client, and replace the parts of it that need a card."""
-    config = _load_card_config()
+    """Import the client, and replace the parts of it that need a GPU."""
+    config = _load_gpu_config()
     has_torch = importlib.util.find_spec("torch") is not None
     if has_torch:
         _import_client_on_cpu_torch()
@@ -36,6 +36,7 @@ def fake_gpu(cold_start_s: float) -> None:
 
 
 def _import_client_on_cpu_torch() -> None:
+    """Import the client, while making a CPU build of torch look like a CUDA build."""
     import torch
 
     from . import fake_cuda  # noqa: F401 - it must see torch before the client patches it.
@@ -50,26 +51,30 @@ def _import_client_on_cpu_torch() -> None:
 
 
 def _move_weights(callback: object = None) -> None:
+    """Start the fake CUDA in a new worker, where the client would move the weights to the GPU."""
     from . import fake_cuda
 
-    shadows = importlib.import_module("spaces.zero.torch.patching").cuda_aliases
-    fake_cuda.start(list(shadows.items()))
-    shadows.clear()
+    aliases = importlib.import_module("spaces.zero.torch.patching").cuda_aliases
+    fake_cuda.start(list(aliases.items()))
+    aliases.clear()
 
 
 def _not_in_bad_fork() -> bool:
     return False
 
 
-def _load_card_config() -> Any:
-    """The client asks the driver for its card while it is imported, so that module is loaded first."""
+def _load_gpu_config() -> Any:
+    """Load the client's GPU config module, and make it report the newest GPU model that it knows.
+
+    This must happen before the client is imported, because that import asks the driver for the GPU model.
+    """
     package = importlib.util.find_spec("spaces")
     if package is None or package.origin is None:
         raise SystemExit("gpu-dash emulate needs the spaces package: pip install spaces")
     folder = Path(package.origin).parent / "zero"
     spec = importlib.util.spec_from_file_location("spaces.zero.config", folder / "config.py")
     if spec is None or spec.loader is None or not (folder / "configs.json").exists():
-        return None  # An older client, which knows one card only.
+        return None  # An older client, which supports only one GPU model.
     config: Any = importlib.util.module_from_spec(spec)
     sys.modules[spec.name] = config
     spec.loader.exec_module(config)
@@ -79,7 +84,10 @@ def _load_card_config() -> Any:
 
 
 def add_visitor_token() -> None:
-    """The proxy names the visitor in a header. A request that brings its own is another visitor."""
+    """Add the header with which Hugging Face's proxy identifies a visitor to every HTTP request.
+
+    A request that already has the header keeps it, so it counts as a different visitor.
+    """
     app_class: Any = importlib.import_module("gradio.routes").App
     serve = app_class.__call__
 

@@ -1,4 +1,7 @@
-"""The emulator's stand-in for ZeroGPU's scheduler. docs/emulator.md says which rules are assumed."""
+"""Emulates ZeroGPU's scheduler: quotas, the queue, and workers.
+
+docs/emulator.md says which rules are assumed.
+"""
 
 from __future__ import annotations
 
@@ -16,22 +19,26 @@ import psutil
 from ..core.quota import TIERS, Quota, price
 
 IDLE_WORKER_S = 60.0
+"""How long an idle worker is kept for reuse."""
 _EXIT_WAIT_S = 5.0
 
 
 @dataclass(frozen=True)
 class Rules:
+    """The emulator's settings, from the options of `gpu-dash emulate`."""
+
     tier: str = "free"
     quota_s: float | None = None
     cold_start_s: float = 1
     gpus: int = 2
+    """The number of emulated GPUs, which is how many calls can run at once."""
     queue_timeout_s: float = 60
     max_duration_s: float = 2400
     cards: tuple[str, ...] = ()
-    """The UUIDs of the real cards. With none, the CPU stands in for them."""
+    """The UUIDs of the real GPUs. If there are none, the GPU is faked on the CPU."""
 
     def uuid_of(self, gpu: int) -> str:
-        """Return the card behind one of the `gpus`. When there are fewer cards, GPUs share them."""
+        """Return the UUID for an emulated GPU. If there are fewer real GPUs, emulated GPUs share them."""
         return self.cards[gpu % len(self.cards)] if self.cards else f"GPU-emulated-{gpu}"
 
     @property
@@ -42,13 +49,14 @@ class Rules:
 class Refusal(NamedTuple):
     reason: str
     left_s: float
+    """The quota that the visitor has left."""
     wait_s: float
-    """Negative when no wait would help."""
+    """The time until the quota renews. It is negative if waiting would not help."""
 
 
 @dataclass(eq=False)
 class Lease:
-    """A request for a GPU: waiting until `gpu` is set."""
+    """A request for a GPU. It waits in the queue until `gpu` is set."""
 
     task: str
     visitor: str | None
@@ -67,12 +75,16 @@ class Scheduler:
         self.rules = rules
         self._lock = threading.Lock()
         self._quotas: dict[str | None, Quota] = defaultdict(lambda: Quota(rules.daily_s))
-        self._line: list[Lease] = []
-        self._held: dict[str, Lease] = {}
-        self._idle: dict[tuple[str, int | None], tuple[psutil.Process, float]] = {}
+        self._queue: list[Lease] = []
+        self._active: dict[str, Lease] = {}
+        self._idle_workers: dict[tuple[str, int | None], tuple[psutil.Process, float]] = {}
         self._requests = 0
 
     def request(self, task: str, visitor: str | None, duration_s: float, size: str | None) -> Lease | Refusal:
+        """Queue a request, granting it at once if a GPU is free.
+
+        Refuse it if it is too long or over quota.
+        """
         lease, now = Lease(task, visitor, duration_s, price(size)), time.monotonic()
         with self._lock:
             self._requests += 1
@@ -81,20 +93,23 @@ class Scheduler:
                 return Refusal("illegal-duration", quota.left_s(now), -1)
             if not quota.allows(duration_s * lease.price, now):
                 return Refusal("quota-exceeded", quota.left_s(now), quota.renews_in_s(now))
-            self._line.append(lease)
+            self._queue.append(lease)
             self._grant(now)
         return lease
 
     def withdraw(self, lease: Lease) -> None:
-        """Its client has stopped waiting, perhaps just as it was granted."""
+        """Cancel a request whose client has stopped waiting, even if it has just been granted."""
         with self._lock:
-            if lease in self._line:
-                self._line.remove(lease)
-            elif lease.token in self._held:
+            if lease in self._queue:
+                self._queue.remove(lease)
+            elif lease.token in self._active:
                 self._end(lease, keep_worker=True)
 
     def allow(self, token: str, pid: int) -> bool:
-        """A new worker reports in. Only a process of our own app is taken, since we may kill it."""
+        """Attach a new worker to its lease, and return whether the worker may run.
+
+        Only descendants of this process are accepted, because the scheduler may kill the worker later.
+        """
         try:
             worker = psutil.Process(pid)
             if os.getpid() not in [parent.pid for parent in worker.parents()]:
@@ -102,69 +117,75 @@ class Scheduler:
         except (psutil.Error, ValueError):
             return False
         with self._lock:
-            lease = self._held.get(token)
-            if lease is None:  # Its reservation ran out before it got this far.
+            lease = self._active.get(token)
+            if lease is None:  # The reservation expired before the worker had started.
                 _kill(worker)
                 return False
             _kill(lease.worker)
             lease.worker = worker
         if self.rules.cards:
             self._evict_idle_workers(lease.gpu)
-            time.sleep(self.rules.cold_start_s)  # The unchanged client has no other place to wait.
+            time.sleep(self.rules.cold_start_s)  # The client is not patched, so the delay goes here.
         return True
 
     def release(self, token: str, failed: bool) -> bool:
+        """End a lease, and return whether it was still active.
+
+        The worker is kept for reuse unless it `failed`.
+        """
         with self._lock:
-            lease = self._held.get(token)
+            lease = self._active.get(token)
             if lease is not None:
                 self._end(lease, keep_worker=not failed)
             return lease is not None
 
     def expire(self) -> None:
-        """Kill the workers that have outlasted their reservation, or been idle for too long."""
+        """Kill the workers that have exceeded their reservation, or have been idle for too long."""
         now = time.monotonic()
         with self._lock:
-            for lease in list(self._held.values()):
+            for lease in list(self._active.values()):
                 if now >= lease.granted_at + lease.duration_s:
                     self._end(lease, keep_worker=False)
-            for key, (worker, since) in list(self._idle.items()):
+            for key, (worker, since) in list(self._idle_workers.items()):
                 if now >= since + IDLE_WORKER_S:
                     _kill(worker)
-                    del self._idle[key]
+                    del self._idle_workers[key]
 
     def state(self) -> dict[str, Any]:
         with self._lock:
-            return {"held": len(self._held), "waiting": len(self._line), "requests": self._requests}
+            return {"held": len(self._active), "waiting": len(self._queue), "requests": self._requests}
 
     def _evict_idle_workers(self, gpu: int | None) -> None:
-        """End the idle workers on a real GPU, since each holds a copy of the weights in its VRAM."""
+        """Kill the idle workers on a real GPU, because each holds a copy of the weights in VRAM."""
         with self._lock:
-            workers = [self._idle.pop(key)[0] for key in list(self._idle) if key[1] == gpu]
+            workers = [self._idle_workers.pop(key)[0] for key in list(self._idle_workers) if key[1] == gpu]
         for worker in workers:
             _kill(worker)
         psutil.wait_procs(workers, _EXIT_WAIT_S)
 
     def _end(self, lease: Lease, keep_worker: bool) -> None:
+        """Charge the visitor for a lease, free its GPU, and grant the next request."""
         now = time.monotonic()
-        del self._held[lease.token]
+        del self._active[lease.token]
         self._quotas[lease.visitor].charge((now - lease.granted_at) * lease.price, now)
         if keep_worker and lease.worker is not None:
-            self._idle[lease.task, lease.gpu] = lease.worker, now
+            self._idle_workers[lease.task, lease.gpu] = lease.worker, now
         else:
             _kill(lease.worker)
         self._grant(now)
 
     def _grant(self, now: float) -> None:
-        while self._line and len(self._held) < self.rules.gpus:
-            lease = self._line.pop(0)
-            taken = {other.gpu for other in self._held.values()}
+        """Give the free GPUs to queued requests. Prefer a GPU with a warm worker for the same function."""
+        while self._queue and len(self._active) < self.rules.gpus:
+            lease = self._queue.pop(0)
+            taken = {other.gpu for other in self._active.values()}
             free = [gpu for gpu in range(self.rules.gpus) if gpu not in taken]
             if self.rules.cards:  # An empty GPU comes first, so that no idle worker is evicted needlessly.
-                free.sort(key=[gpu for _, gpu in self._idle].count)
-            lease.gpu = next((gpu for gpu in free if (lease.task, gpu) in self._idle), free[0])
-            lease.worker, _ = self._idle.pop((lease.task, lease.gpu), (None, 0))
+                free.sort(key=[gpu for _, gpu in self._idle_workers].count)
+            lease.gpu = next((gpu for gpu in free if (lease.task, gpu) in self._idle_workers), free[0])
+            lease.worker, _ = self._idle_workers.pop((lease.task, lease.gpu), (None, 0))
             lease.warm, lease.granted_at = lease.worker is not None, now
-            self._held[lease.token] = lease
+            self._active[lease.token] = lease
             lease.granted.set()
 
 

@@ -1,4 +1,4 @@
-"""The scheduler's HTTP routes on loopback, as `spaces/zero/api.py` calls them."""
+"""Serves the emulated scheduler over HTTP on loopback, with the routes that `spaces/zero/api.py` calls."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class _Handler(BaseHTTPRequestHandler):
         except (KeyError, ValueError) as error:
             self._reply(HTTPStatus.BAD_REQUEST, {"detail": repr(error)})
         except ConnectionError:
-            pass  # A worker that was killed as it reported in.
+            pass  # The worker was killed during its request.
 
     def _schedule(self, query: dict[str, str]) -> None:
         scheduler, visitor = self.server.scheduler, query.get("token")
@@ -68,51 +68,53 @@ class _Handler(BaseHTTPRequestHandler):
             body = {"left": int(answer.left_s), "wait": int(answer.wait_s) or 1}
             self._reply(HTTPStatus.TOO_MANY_REQUESTS, body, headers | {"X-Approve-Result": answer.reason})
         elif answer.granted.is_set():
-            self._reply(HTTPStatus.OK, self._grant(answer), headers)
+            self._reply(HTTPStatus.OK, self._grant_body(answer), headers)
         else:
-            self._queue(answer, headers)
+            self._stream_queue_events(answer, headers)
 
-    def _queue(self, lease: Lease, headers: dict[str, str]) -> None:
+    def _stream_queue_events(self, lease: Lease, headers: dict[str, str]) -> None:
+        """Stream events to a queued client until its request is granted or times out."""
         scheduler = self.server.scheduler
-        give_up_at = time.monotonic() + scheduler.rules.queue_timeout_s
+        deadline = time.monotonic() + scheduler.rules.queue_timeout_s
         stream = {"Content-Type": "text/event-stream", "Transfer-Encoding": "chunked"}
         try:
-            self._begin(HTTPStatus.OK, headers | stream | {"X-Queuing-Reason": "node"})
-            while not lease.granted.wait(min(_PING_S, give_up_at - time.monotonic())):
-                if time.monotonic() >= give_up_at:
+            self._send_headers(HTTPStatus.OK, headers | stream | {"X-Queuing-Reason": "node"})
+            while not lease.granted.wait(min(_PING_S, deadline - time.monotonic())):
+                if time.monotonic() >= deadline:
                     scheduler.withdraw(lease)
-                    self._event("event: failed")
+                    self._send_event("event: failed")
                     break
-                self._event("event: ping")
+                self._send_event("event: ping")
             else:
-                self._event(f"event: succeeded\ndata: {json.dumps(self._grant(lease))}")
+                self._send_event(f"event: succeeded\ndata: {json.dumps(self._grant_body(lease))}")
         except ConnectionError:
             scheduler.withdraw(lease)
         else:
             self.wfile.write(b"0\r\n\r\n")
 
-    def _event(self, text: str) -> None:
-        """One chunk for each event, since the client parses chunk by chunk."""
-        if select.select([self.connection], [], [], 0)[0]:  # A first write to a closed connection succeeds.
+    def _send_event(self, text: str) -> None:
+        """Send one server-sent event as one HTTP chunk, because the client parses each chunk separately."""
+        # Check whether the client has closed the connection, because the first write would still succeed.
+        if select.select([self.connection], [], [], 0)[0]:
             raise ConnectionError
         data = f"{text}\n\n".encode()
         self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
 
     def _reply(self, status: HTTPStatus, body: object, headers: dict[str, str] | None = None) -> None:
         data = json.dumps(body).encode()
-        self._begin(
+        self._send_headers(
             status, {"Content-Type": "application/json", "Content-Length": str(len(data))} | (headers or {})
         )
         self.wfile.write(data)
 
-    def _begin(self, status: HTTPStatus, headers: dict[str, str]) -> None:
+    def _send_headers(self, status: HTTPStatus, headers: dict[str, str]) -> None:
         self.send_response(status)
         # The client makes a connection for each request and never closes it.
         for name, value in (headers | {"Connection": "close"}).items():
             self.send_header(name, value)
         self.end_headers()
 
-    def _grant(self, lease: Lease) -> dict[str, object]:
+    def _grant_body(self, lease: Lease) -> dict[str, object]:
         assert lease.gpu is not None
         return {
             "idle": lease.warm,

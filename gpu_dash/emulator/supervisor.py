@@ -1,4 +1,4 @@
-"""Runs the scheduler and the app, and sees to it that nothing outlives them."""
+"""Runs the emulated scheduler and the app, and makes sure that no process of the app outlives them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from .server import Server
 
 _STOP_GRACE_S = 5.0
 
-# If this process is killed outright, its end of the pipe closes, and the reaper ends the app's group.
+# If the emulator is killed, this subprocess sees its stdin close and kills the app's process group.
 _REAPER = """
 import os, signal, sys
 group = sys.stdin.read()
@@ -32,7 +32,7 @@ if group.strip().isdigit() and int(group) > 1:
 
 
 def run(rules: Rules, app: list[str]) -> int:
-    """Run `app`, the arguments that one would give to Python, and return its exit status."""
+    """Run the app and return its exit status. `app` is the arguments that would follow `python`."""
     if not rules.cards:
         return _supervise(rules, app, {"CUDA_VISIBLE_DEVICES": ""})
     with offload.safe_variables() as variables:
@@ -51,64 +51,68 @@ def _supervise(rules: Rules, app: list[str], device_variables: dict[str, str]) -
         file=sys.stderr,
     )
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it were ignored, the kernel would reap the app.
-    reaper = [sys.executable, "-I", "-S", "-c", _REAPER]
-    with subprocess.Popen(reaper, stdin=subprocess.PIPE, bufsize=0, start_new_session=True) as lifeline:
-        assert lifeline.stdin is not None
+    reaper_command = [sys.executable, "-I", "-S", "-c", _REAPER]
+    with subprocess.Popen(reaper_command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True) as reaper:
+        assert reaper.stdin is not None
         command = [sys.executable, "-m", f"{__package__}.bootstrap", *app]
         process = subprocess.Popen(command, env=variables, start_new_session=True)
-        lifeline.stdin.write(b"%d" % process.pid)
-        _wait(process)
+        reaper.stdin.write(b"%d" % process.pid)
+        _wait_and_clean_up(process)
         with contextlib.suppress(BrokenPipeError):
-            lifeline.stdin.write(b" ended")  # The reaper must not signal the id once it is free.
+            reaper.stdin.write(b" ended")  # Stops the reaper from signalling a pid that may be reused.
         status = process.wait()
     return status if status >= 0 else 128 - status
 
 
 def _environment(rules: Rules, url: str) -> dict[str, str]:
-    direct = ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy") or os.environ.get("NO_PROXY")]))
+    no_proxy = ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy") or os.environ.get("NO_PROXY")]))
     dropped = ("SPACES_ZERO_GPU", REAL_CARD_VARIABLE)
     inherited = {name: value for name, value in os.environ.items() if name not in dropped}
     return inherited | {
         EMULATOR_VARIABLE: str(rules.cold_start_s),
         "SPACES_ZERO_DEVICE_API_URL": url,
         "PYTHONUNBUFFERED": "1",
-        "NO_PROXY": direct,
-        "no_proxy": direct,
+        "NO_PROXY": no_proxy,
+        "no_proxy": no_proxy,
     }
 
 
-def _wait(process: subprocess.Popen[bytes]) -> None:
-    """Pass signals on, give the app a moment to act on them, and then kill all that it started.
+def _wait_and_clean_up(process: subprocess.Popen[bytes]) -> None:
+    """Wait for the app to exit, then kill every process that it started.
 
-    The app is left unreaped, so that its id cannot pass to another process before the last signal.
+    Signals are forwarded to the app, which then has a few seconds to exit. The app is not reaped here, so
+    that its pid cannot be reused before the last signal is sent.
     """
     app = psutil.Process(process.pid)
     signalled_at: list[float] = []
 
-    def pass_on(number: int, _frame: object) -> None:
+    def forward_signal(number: int, _frame: object) -> None:
         signalled_at.append(time.monotonic())
         if process.returncode is None:
             with contextlib.suppress(psutil.Error):
                 app.send_signal(number)
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
-        signal.signal(number, pass_on)
-    family: set[psutil.Process] = set()
+        signal.signal(number, forward_signal)
+    descendants: set[psutil.Process] = set()
     while not (signalled_at and time.monotonic() > signalled_at[0] + _STOP_GRACE_S):
-        # Noted as it goes, as some may leave the group, and orphans cannot be traced.
+        # Track descendants while the app runs: some may leave its process group, and orphans cannot be
+        # traced later.
         with contextlib.suppress(psutil.Error):
-            family = {member for member in family if member.is_running()} | set(app.children(recursive=True))
+            descendants = {descendant for descendant in descendants if descendant.is_running()} | set(
+                app.children(recursive=True)
+            )
         if _exits_soon(process.pid):
             break
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
-    for member in family:
+    for descendant in descendants:
         with contextlib.suppress(psutil.Error):
-            member.kill()
+            descendant.kill()
 
 
 def _exits_soon(pid: int) -> bool:
-    """Tell whether this child exits within half a second, without reaping it."""
+    """Return whether this child exits within half a second, without reaping it."""
     for _ in range(10):
         if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT | os.WNOHANG) is not None:
             return True
