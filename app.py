@@ -1,4 +1,4 @@
-"""A Space whose functions run under limits. The same file runs on ZeroGPU, on a GPU and on a CPU."""
+"""A demo Space whose functions run with time and memory limits. It runs on ZeroGPU, a GPU or a CPU."""
 
 import os
 from collections.abc import Iterator
@@ -16,15 +16,15 @@ from gpu_dash import GPUContext, GPUDashError, get_gpu_manager, routes, stats_ta
 MODEL = os.environ.get("DEMO_MODEL") or "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICE = get_gpu_manager().get_device_string()
 
-# Weights are loaded here, once. They count against no call's memory limit.
+# Weights are loaded here, once. They do not count toward any call's memory limit.
 try:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(DEVICE)
-    no_chat = None
+    chat_error = None
 except Exception as error:
     print(f"{MODEL} could not be loaded: {error}")
-    no_chat = f"Chat is off: `{MODEL}` could not be downloaded or loaded ({type(error).__name__})."
-    no_chat += " Check the network, or name another model in `DEMO_MODEL`. The other tabs work without it."
+    chat_error = f"Chat is off: `{MODEL}` could not be downloaded or loaded ({type(error).__name__})."
+    chat_error += " Check the network, or name another model in `DEMO_MODEL`. The other tabs work without it."
 
 
 @zerogpu_decorator(priority="high", time_limit=45, memory_mb=1024)
@@ -41,8 +41,8 @@ def reply(messages: list[dict[str, str]], gpu_context: GPUContext) -> Iterator[s
 
 
 def chat(message: str, history: list[dict[str, Any]]) -> Iterator[str]:
-    if no_chat:
-        yield no_chat
+    if chat_error:
+        yield chat_error
         return
     earlier = [{"role": turn["role"], "content": text_of(turn["content"])} for turn in history[-6:]]
     yield from reply([*earlier, {"role": "user", "content": message}])
@@ -53,7 +53,7 @@ def text_of(content: str | list[dict[str, str]]) -> str:
 
 
 def julia(size: int, steps: int, device: str) -> Any:
-    """A Julia set, shaded by how long each point takes to escape."""
+    """Return an image of a Julia set, shaded by how long each point takes to escape."""
     axis = torch.linspace(-1.45, 1.45, size, device=device)
     x, y = axis.repeat(size, 1), axis[:, None].repeat(1, size)
     stay = torch.zeros_like(x)
@@ -100,6 +100,8 @@ THUMBNAILS = {
 
 
 def burst() -> str:
+    """Send nine calls at once, three of each priority, and report the order in which they finish."""
+
     def send(priority: Any) -> str:
         try:
             THUMBNAILS[priority]()
@@ -116,10 +118,10 @@ def burst() -> str:
 
 with gr.Blocks(title="gpu_dash", analytics_enabled=False) as demo:
     gr.Markdown(
-        "# gpu_dash\nEvery call here runs under a time and a memory limit. Make some, then open **Stats**."
+        "# gpu_dash\nEvery call here runs with time and memory limits. Try a few, then open **Stats**."
     )
     with gr.Tab("Chat"):
-        gr.Markdown(no_chat or f"Streaming from `{MODEL}`.")
+        gr.Markdown(chat_error or f"Streaming from `{MODEL}`.")
         gr.ChatInterface(chat, examples=["Why is the sky blue?"], cache_examples=False, api_name="chat")
     with gr.Tab("Render"), gr.Row():
         with gr.Column():
@@ -138,7 +140,7 @@ with gr.Blocks(title="gpu_dash", analytics_enabled=False) as demo:
         many.click(burst, outputs=outcome)
     stats_tab(public=True)
 
-demo.queue(max_size=32)  # On ZeroGPU the default holds a single waiting visitor.
+demo.queue(max_size=32)  # On ZeroGPU, the default queue holds only one waiting visitor.
 
 if __name__ == "__main__":
     demo.launch(app_kwargs={"routes": routes()})  # For Prometheus and health checks.

@@ -1,4 +1,4 @@
-"""A streaming chat. Stop and the time limit also end the thread that generates."""
+"""A streaming chat. The Stop button and the time limit also stop the thread that runs `generate`."""
 
 from collections.abc import Iterator
 from threading import Thread
@@ -16,7 +16,7 @@ model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32").to(get_gpu_
 
 
 def text_of(content: str | list[dict[str, str]]) -> str:
-    """Gradio gives a past message as a string or as a list of parts."""
+    """Return the text of a past message, which Gradio gives as a string or as a list of parts."""
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 

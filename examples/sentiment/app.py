@@ -1,4 +1,4 @@
-"""A classifier whose method is decorated. Empty input is turned away before it costs quota."""
+"""A classifier with a decorated method. Empty input is rejected before it uses any quota."""
 
 import gradio as gr
 from transformers import pipeline

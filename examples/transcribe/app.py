@@ -1,4 +1,4 @@
-"""Speech to text. The reservation is learnt from the length of the clip."""
+"""Speech to text. With `duration="auto"`, the GPU time to reserve is learned from the length of the clip."""
 
 import gradio as gr
 import numpy as np
@@ -25,7 +25,7 @@ def has_sound(audio: Audio | None) -> None:
 
 
 def for_whisper(rate: int, samples: np.ndarray) -> np.ndarray:
-    """Mono, at 16 kHz, and between -1 and 1."""
+    """Convert audio to the form that Whisper needs: mono, 16 kHz, with values between -1 and 1."""
     mono = samples.reshape(len(samples), -1).mean(axis=1)
     length = max(1, round(len(mono) * RATE / rate))
     resampled = np.fft.irfft(np.fft.rfft(mono), length)
