@@ -1,7 +1,9 @@
-"""Sharing the cards among a project's GPU tests. Turn it on with `-p gpu_dash.pytest_plugin`.
+"""A pytest plugin that shares the GPUs among a project's tests. Enable it with `-p gpu_dash.pytest_plugin`.
 
-@pytest.mark.vram(6)
-def test_generate(): ...
+A test with a `vram` marker waits until a GPU has that many GiB free, and claims them while it runs:
+
+    @pytest.mark.vram(6)
+    def test_generate(): ...
 """
 
 from __future__ import annotations
@@ -20,7 +22,7 @@ from typing import NamedTuple
 
 import pytest
 
-from .cli.common import typed
+from .cli.common import argument_type
 from .config import parsers
 from .config.settings import Settings
 from .devices import cuda
@@ -30,30 +32,33 @@ from .scheduling.claims import Claim
 from .scheduling.gpu_picker import POLL_S, GPUPicker
 
 _CONTEXT_MB = 512
-"""About what each worker's CUDA context takes."""
-_COUNT_FILE = "_GPU_DASH_COUNT_FILE"
+"""About how much VRAM the CUDA context of each xdist worker takes."""
+_COUNT_FILE_VARIABLE = "_GPU_DASH_COUNT_FILE"
+"""The environment variable that names a file to which `--gpu-plan` writes the number of workers."""
 
 _DEVICE = pytest.StashKey[str]()
 _CLAIM = pytest.StashKey[tuple[GPUPicker, Claim]]()
 _SETTINGS = pytest.StashKey[Settings]()
-_LEFT_OUT = pytest.StashKey[int]()
+_DESELECTED_COUNT = pytest.StashKey[int]()
 
 
-class _Test(NamedTuple):
+class _TestNeeds(NamedTuple):
+    """What a test with a `vram` marker needs."""
+
     memory_mb: float
-    any_card: bool
-    """It asks which card it got. Any other test uses the default one."""
+    any_gpu: bool
+    """True if the test uses the `gpu_device` fixture. Other tests run on the default GPU."""
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("gpu-dash")
-    about = "leave out the tests whose vram marker is above this"
-    group.addoption("--max-vram-gib", type=_gib, metavar="GIB", help=about)
+    help_text = "leave out the tests whose vram marker is above this"
+    group.addoption("--max-vram-gib", type=_parse_gib, metavar="GIB", help=help_text)
     group.addoption("--gpu-plan", action="store_true", help="print where the tests fit, and run none")
 
 
-def _gib(text: str) -> float:
-    return 0 if text.strip() == "0" else typed(parsers.gigabytes)(text)
+def _parse_gib(text: str) -> float:
+    return 0 if text.strip() == "0" else argument_type(parsers.gigabytes)(text)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -68,71 +73,78 @@ def pytest_configure(config: pytest.Config) -> None:
         "markers", "vram(gib): the GPU memory that the test needs, which is claimed for it"
     )
     try:
-        config.stash[_SETTINGS] = Settings()  # Now, as tests may change the folder and the variables.
+        config.stash[_SETTINGS] = Settings()  # Read now: tests may change directory or environment.
     except SettingsError as error:
         raise pytest.UsageError(str(error)) from None
 
 
-def _test_of(item: pytest.Item) -> _Test | None:
+def _read_marker(item: pytest.Item) -> _TestNeeds | None:
+    """Return what the test needs, or `None` if it has no `vram` marker. A bad marker raises ValueError."""
     if (marker := item.get_closest_marker("vram")) is None:
         return None
     given = [*marker.args, *(value for key, value in marker.kwargs.items() if key == "gib")]
     if len(given) != 1 or len(marker.args) + len(marker.kwargs) != 1:
         raise ValueError("takes one number, as in vram(4)")
-    return _Test(1024 * parsers.gigabytes(given[0]), "gpu_device" in getattr(item, "fixturenames", ()))
+    return _TestNeeds(1024 * parsers.gigabytes(given[0]), "gpu_device" in getattr(item, "fixturenames", ()))
 
 
-def _sizes(items: list[pytest.Item]) -> dict[pytest.Item, _Test]:
-    """A bad marker is left for the test's own setup to report."""
-    sizes = {}
+def _needs_by_test(items: list[pytest.Item]) -> dict[pytest.Item, _TestNeeds]:
+    """Return the needs of the tests that have a valid marker.
+
+    A bad marker is reported in its test's setup.
+    """
+    needs = {}
     for item in items:
         try:
-            if (test := _test_of(item)) is not None:
-                sizes[item] = test
+            if (test := _read_marker(item)) is not None:
+                needs[item] = test
         except ValueError:
             continue
-    return sizes
+    return needs
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if (most_gib := config.option.max_vram_gib) is not None:
-        large = {item: None for item, test in _sizes(items).items() if test.memory_mb > 1024 * most_gib}
+    if (max_gib := config.option.max_vram_gib) is not None:
+        large = {
+            item: None for item, test in _needs_by_test(items).items() if test.memory_mb > 1024 * max_gib
+        }
         config.hook.pytest_deselected(items=list(large))
-        config.stash[_LEFT_OUT] = len(large)
+        config.stash[_DESELECTED_COUNT] = len(large)
         items[:] = [item for item in items if item not in large]
 
 
-def _cards_for(test: _Test, settings: Settings) -> GPUPicker:
-    # Workers keep their contexts between tests, which must not bar a test that needs most of a card.
-    return GPUPicker(settings, None if test.any_card else [str(settings.device_id or 0)], trusting=True)
+def _picker_for(test: _TestNeeds, settings: Settings) -> GPUPicker:
+    # Idle workers keep their CUDA contexts. That must not block a test that needs most of a GPU.
+    return GPUPicker(settings, None if test.any_gpu else [str(settings.device_id or 0)], claims_only=True)
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
     try:
-        test = _test_of(item)
+        test = _read_marker(item)
     except ValueError as error:
         pytest.fail(f"The vram marker {error}.", pytrace=False)
     if test is None:
         return
     settings = item.config.stash[_SETTINGS]
     try:
-        cards = _cards_for(test, settings)
+        picker = _picker_for(test, settings)
     except GPUDashError as error:
         pytest.skip(str(error))
-    if problem := cards.too_large(test.memory_mb):
+    if problem := picker.too_large(test.memory_mb):
         pytest.skip(problem)
-    stuck_at = time.monotonic() + settings.max_wait_s
-    while (claimed := cards.try_to_claim("test", test.memory_mb, math.inf)) is None:
-        if any(pool.occupancy and pool.occupancy.is_claimed for pool in cards.admission.pools.values()):
-            stuck_at = time.monotonic() + settings.max_wait_s  # Another test will end, and make room.
-        elif time.monotonic() >= stuck_at:
+    deadline = time.monotonic() + settings.max_wait_s
+    while (claimed := picker.try_to_claim("test", test.memory_mb, math.inf)) is None:
+        if any(pool.occupancy and pool.occupancy.is_claimed for pool in picker.admission.pools.values()):
+            deadline = time.monotonic() + settings.max_wait_s  # Another test will end and free memory.
+        elif time.monotonic() >= deadline:
             waited = f"within {settings.max_wait_s:g} s (GPU_DASH_MAX_WAIT_S)"
             pytest.fail(
-                f"No GPU had room for {test.memory_mb:,g} MB {waited}: {cards.rooms()}.", pytrace=False
+                f"No GPU had room for {test.memory_mb:,g} MB {waited}: {picker.describe_free_memory()}.",
+                pytrace=False,
             )
         time.sleep(POLL_S)
-    item.stash[_DEVICE], item.stash[_CLAIM] = claimed[0].device, (cards, claimed[1])
+    item.stash[_DEVICE], item.stash[_CLAIM] = claimed[0].device, (picker, claimed[1])
 
 
 @pytest.hookimpl(wrapper=True)
@@ -149,34 +161,37 @@ def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
 
 @pytest.fixture
 def gpu_device(request: pytest.FixtureRequest) -> str:
-    """The card on which this test's memory is claimed, such as "cuda:1"."""
+    """Return the GPU on which this test's memory is claimed, such as "cuda:1"."""
     if _DEVICE not in request.node.stash:
         pytest.fail("gpu_device is for a test with a vram marker.", pytrace=False)
     return str(request.node.stash[_DEVICE])
 
 
-def _workers(tests: list[_Test], items: int, settings: Settings) -> int | None:
-    """As many as tests of the middle size fit at once. `None` leaves the count to xdist."""
+def _worker_count(tests: list[_TestNeeds], items: int, settings: Settings) -> int | None:
+    """Return how many tests of the median size fit at once, or `None` to leave the count to xdist."""
     if not tests:
         return None
     try:
-        cards = _cards_for(max(tests, key=lambda test: test.any_card), settings)
+        picker = _picker_for(max(tests, key=lambda test: test.any_gpu), settings)
     except GPUDashError:
         return None
-    usual_mb = statistics.median_high(test.memory_mb for test in tests) + _CONTEXT_MB
-    fitting = sum(capacity.fitting(card, usual_mb) or 0 for card in cards.readings.values())
+    median_mb = statistics.median_high(test.memory_mb for test in tests) + _CONTEXT_MB
+    fitting = sum(capacity.count_fitting(gpu, median_mb) or 0 for gpu in picker.readings.values())
     return max(1, min(fitting, items))
 
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)
 def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
-    """xdist asks before anything is collected, so another pytest collects."""
+    """Choose the number of workers for `-n auto`.
+
+    xdist asks before the tests are collected, so a subprocess runs `pytest --gpu-plan` to collect them.
+    """
     if os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS"):
         return None
     with tempfile.TemporaryDirectory() as scratch:
         answer, given = Path(scratch, "count.json"), config.invocation_params
         command = [sys.executable, "-m", "pytest", "--gpu-plan", *given.args]
-        variables = os.environ | {_COUNT_FILE: str(answer)}
+        variables = os.environ | {_COUNT_FILE_VARIABLE: str(answer)}
         subprocess.run(command, cwd=given.dir, env=variables, stdin=subprocess.DEVNULL, capture_output=True)
         count = json.loads(answer.read_text()) if answer.exists() else None
     return count and min(count, os.cpu_count() or 1)
@@ -187,20 +202,20 @@ def pytest_runtestloop(session: pytest.Session) -> bool | None:
     config = session.config
     if not config.option.gpu_plan:
         return None
-    settings, sizes = config.stash[_SETTINGS], _sizes(session.items)
-    workers = _workers(list(sizes.values()), len(session.items), settings)
-    if _COUNT_FILE in os.environ:
-        Path(os.environ[_COUNT_FILE]).write_text(json.dumps(workers))
+    settings, needs = config.stash[_SETTINGS], _needs_by_test(session.items)
+    workers = _worker_count(list(needs.values()), len(session.items), settings)
+    if _COUNT_FILE_VARIABLE in os.environ:
+        Path(os.environ[_COUNT_FILE_VARIABLE]).write_text(json.dumps(workers))
     lines = [
-        f"{test.memory_mb / 1024:6.3g} GiB  {item.nodeid}: {_where(test, settings)}"
-        for item, test in sizes.items()
+        f"{test.memory_mb / 1024:6.3g} GiB  {item.nodeid}: {_describe_placement(test, settings)}"
+        for item, test in needs.items()
     ]
-    lines.append(f"With a vram marker: {len(sizes)}. Without: {len(session.items) - len(sizes)}.")
-    if left_out := config.stash.get(_LEFT_OUT, 0):
+    lines.append(f"With a vram marker: {len(needs)}. Without: {len(session.items) - len(needs)}.")
+    if left_out := config.stash.get(_DESELECTED_COUNT, 0):
         lines.append(f"Left out by --max-vram-gib: {left_out}.")
     if workers is not None:
         lines.append(
-            f"Workers that the cards have room for: {workers}. With -n auto, at most one for each CPU."
+            f"Workers that the GPUs have room for: {workers}. With -n auto, at most one for each CPU."
         )
     if (terminal := config.pluginmanager.get_plugin("terminalreporter")) is not None:
         terminal.section("GPU plan")
@@ -208,14 +223,15 @@ def pytest_runtestloop(session: pytest.Session) -> bool | None:
     return True
 
 
-def _where(test: _Test, settings: Settings) -> str:
+def _describe_placement(test: _TestNeeds, settings: Settings) -> str:
+    """Return text that says on which GPUs the test fits, or why it would be skipped."""
     try:
-        cards = _cards_for(test, settings)
+        picker = _picker_for(test, settings)
     except GPUDashError as error:
         return f"skipped. {error}"
-    if problem := cards.too_large(test.memory_mb):
+    if problem := picker.too_large(test.memory_mb):
         return f"skipped. {problem}"
-    counts = {device: capacity.fitting(card, test.memory_mb) for device, card in cards.readings.items()}
+    counts = {device: capacity.count_fitting(gpu, test.memory_mb) for device, gpu in picker.readings.items()}
     return (
         ", ".join(f"{count} at once on {device}" for device, count in counts.items() if count)
         or "waits for room"

@@ -1,4 +1,7 @@
-"""The `gpu-dash` command."""
+"""The `gpu-dash` command.
+
+Each subcommand, or family of subcommands, has a module with a function that adds its options to a parser.
+"""
 
 from __future__ import annotations
 
@@ -13,16 +16,28 @@ from .doctor import command
 
 _COMMANDS = {
     "emulate": (
-        emulate.add,
-        "Run a Gradio app as ZeroGPU would: the real client, a local scheduler, the CPU.",
+        emulate.add_arguments,
+        "Run a Gradio app on an emulated ZeroGPU, with the real spaces client and a local scheduler.",
     ),
-    "advise": (history.add_advise, "Say what to change so that visitors get more runs and fewer failures."),
-    "export": (history.add_export, "Write every stored call to standard output, oldest first."),
-    "serve": (history.add_serve, "Show the stored history in the Stats tab, with no app running."),
-    "doctor": (command.add, "Check the GPUs, torch, the settings and, in a Space's folder, its files."),
-    "plan": (plan.add, "Say how many calls fit at once on each GPU, and the max_concurrent to set."),
-    "run": (run.add, "Wait for a GPU with room, and run a command on it."),
-    "jobs": (jobs.add, "Run each script that is dropped in a folder, as GPUs have room."),
+    "advise": (
+        history.add_advise_arguments,
+        "Say what to change so that visitors get more runs and fewer failures.",
+    ),
+    "export": (history.add_export_arguments, "Write every stored call to standard output, oldest first."),
+    "serve": (history.add_serve_arguments, "Show the stored history in the Stats tab, with no app running."),
+    "doctor": (
+        command.add_arguments,
+        "Check the GPUs, torch, the settings and, in a Space's folder, its files.",
+    ),
+    "plan": (
+        plan.add_arguments,
+        "Say how many calls fit at once on each GPU, and the max_concurrent to set.",
+    ),
+    "run": (run.add_arguments, "Wait for a GPU with enough free memory, and run a command on it."),
+    "jobs": (
+        jobs.add_arguments,
+        "Run each script that is put in a folder, when a GPU has enough free memory.",
+    ),
 }
 
 
@@ -30,8 +45,8 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="gpu-dash", description="Tools for Spaces that use a GPU.")
     parser.add_argument("--version", action="version", version=f"gpu-dash {_version()}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for name, (add, about) in _COMMANDS.items():
-        add(commands.add_parser(name, help=about, description=about))
+    for name, (add_arguments, summary) in _COMMANDS.items():
+        add_arguments(commands.add_parser(name, help=summary, description=summary))
     return parser
 
 

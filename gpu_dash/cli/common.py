@@ -1,4 +1,4 @@
-"""What several commands share: typed options, their messages, and stored history."""
+"""Helpers that several commands use: option types, output, and access to stored history."""
 
 from __future__ import annotations
 
@@ -19,31 +19,34 @@ from ..history import paths, snapshot
 T = TypeVar("T")
 
 
-def typed(reader: Callable[[object], T]) -> Callable[[str], T]:
+def argument_type(parse: Callable[[object], T]) -> Callable[[str], T]:
+    """Turn a parser that raises ValueError into an argparse `type` that shows the parser's message."""
+
     def read(text: str) -> T:
         try:
-            return reader(text)
+            return parse(text)
         except ValueError as error:
             raise argparse.ArgumentTypeError(f"{error}, not {text!r}") from None
 
     return read
 
 
-seconds = typed(partial(parsers.seconds, zero=True))
-megabytes = typed(parsers.megabytes)
+seconds = argument_type(partial(parsers.seconds, zero=True))
+megabytes = argument_type(parsers.megabytes)
 
 
 def say(text: str) -> None:
-    """A terminal that has gone must not end the work."""
+    """Print a message to stderr. Errors are ignored, so that a closed terminal does not stop the work."""
     with contextlib.suppress(OSError):
         print(f"gpu-dash: {printable(text)}", file=sys.stderr, flush=True)
 
 
-def add_json(parser: argparse.ArgumentParser) -> None:
+def add_json_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="write JSON")
 
 
-def report(arguments: argparse.Namespace, data: object, text: str) -> None:
+def print_result(arguments: argparse.Namespace, data: object, text: str) -> None:
+    """Print `data` as JSON if `--json` was given, else print `text`."""
     encoding = sys.stdout.encoding or "utf-8"
     print(
         json.dumps(data, indent=2)
@@ -52,18 +55,20 @@ def report(arguments: argparse.Namespace, data: object, text: str) -> None:
     )
 
 
-def add_history(parser: argparse.ArgumentParser) -> None:
+def add_history_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--home", metavar="FOLDER", help="the local store's folder (default: GPU_DASH_HOME)")
     parser.add_argument("--archive", metavar="FOLDER", help="the archive (default: GPU_DASH_ARCHIVE_DIR)")
     parser.add_argument("--emulated", action="store_true", help="read the history of `gpu-dash emulate`")
 
 
 @contextlib.contextmanager
-def history(arguments: argparse.Namespace) -> Iterator[tuple[Settings, snapshot.Snapshot]]:
+def open_history(arguments: argparse.Namespace) -> Iterator[tuple[Settings, snapshot.Snapshot]]:
+    """Yield the settings and a temporary copy of the stored history, after printing any problems with it."""
     given = {"home": arguments.home, "archive_dir": arguments.archive}
     settings = Settings(**{name: value for name, value in given.items() if value})
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that the copy is deleted.
-    with snapshot.taken(*paths.store_and_archive(settings, arguments.emulated)) as taken:
-        for problem in taken.problems:
+    # Exit normally on SIGTERM, so that the temporary copy is deleted.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    with snapshot.taken(*paths.store_and_archive(settings, arguments.emulated)) as stored:
+        for problem in stored.problems:
             say(problem)
-        yield settings, taken
+        yield settings, stored

@@ -1,4 +1,4 @@
-"""`gpu-dash emulate`."""
+"""`gpu-dash emulate`: runs an app on a local emulation of ZeroGPU."""
 
 from __future__ import annotations
 
@@ -11,28 +11,31 @@ from ..config import parsers
 from ..core.quota import TIERS
 from ..devices import inventory, nvml
 from ..emulator.scheduler import Rules
-from . import common as shared
+from . import common
 from .doctor import machine
 
 
-def add(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     defaults = Rules()
 
-    def add_seconds(flag: str, default: float | None, about: str) -> None:
-        about += "" if default is None else f" (default: {default:g})"
-        parser.add_argument(flag, type=shared.seconds, default=default, metavar="SECONDS", help=about)
+    def add_seconds(flag: str, default: float | None, help_text: str) -> None:
+        help_text += "" if default is None else f" (default: {default:g})"
+        parser.add_argument(flag, type=common.seconds, default=default, metavar="SECONDS", help=help_text)
 
     parser.add_argument(
         "--device",
         choices=["cpu", "cuda"],
         default="cpu",
-        help="cpu pretends to be the GPU; cuda uses this machine's cards (default: %(default)s)",
+        help="cpu fakes a GPU on the CPU; cuda uses this machine's GPUs (default: %(default)s)",
     )
     tiers = ", ".join(f"{tier} {seconds} s" for tier, seconds in TIERS.items())
     parser.add_argument(
-        "--tier", choices=TIERS, default=defaults.tier, help=f"the visitor: {tiers} (default: %(default)s)"
+        "--tier",
+        choices=TIERS,
+        default=defaults.tier,
+        help=f"the visitor's tier and daily quota: {tiers} (default: %(default)s)",
     )
-    add_seconds("--quota", None, "the visitor's daily quota, in place of the tier's")
+    add_seconds("--quota", None, "the visitor's daily quota, instead of the tier's quota")
     add_seconds(
         "--cold-start",
         None,
@@ -40,9 +43,9 @@ def add(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--gpus",
-        type=shared.typed(partial(parsers.count, least=0)),
+        type=common.argument_type(partial(parsers.count, least=0)),
         metavar="N",
-        help=f"calls that can run at once (default: {defaults.gpus}, or one a card with --device cuda)",
+        help=f"calls that can run at once (default: {defaults.gpus}, or one per GPU with --device cuda)",
     )
     add_seconds("--queue-timeout", defaults.queue_timeout_s, "longest wait for a GPU")
     add_seconds("--max-duration", defaults.max_duration_s, "longest reservation that is allowed")
@@ -66,8 +69,8 @@ def _emulate(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> 
     from ..emulator.offload import NoFolder
     from ..emulator.supervisor import run
 
-    cards = _usable_cards(parser) if arguments.device == "cuda" else ()
-    defaults = Rules(cold_start_s=0, gpus=len(cards)) if cards else Rules()
+    uuids = _usable_gpu_uuids(parser) if arguments.device == "cuda" else ()
+    defaults = Rules(cold_start_s=0, gpus=len(uuids)) if uuids else Rules()
     rules = Rules(
         tier=arguments.tier,
         quota_s=arguments.quota,
@@ -75,7 +78,7 @@ def _emulate(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> 
         gpus=defaults.gpus if arguments.gpus is None else arguments.gpus,
         queue_timeout_s=arguments.queue_timeout,
         max_duration_s=arguments.max_duration,
-        cards=cards,
+        cards=uuids,
     )
     try:
         return run(rules, [*(["-m"] if arguments.module else []), arguments.app, *arguments.app_arguments])
@@ -83,17 +86,17 @@ def _emulate(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> 
         parser.error(str(error))
 
 
-def _usable_cards(parser: argparse.ArgumentParser) -> tuple[str, ...]:
-    """Return the UUIDs of the visible cards, or exit with the reason why torch cannot use them."""
-    if not (cards := nvml.visible_cards()):
-        parser.error(f"--device cuda needs a card. {inventory.why_none()}")
-    if unnamed := [card.device for card in cards if card.uuid is None]:
+def _usable_gpu_uuids(parser: argparse.ArgumentParser) -> tuple[str, ...]:
+    """Return the UUIDs of the visible GPUs, or exit with the reason why torch cannot use them."""
+    if not (gpus := nvml.visible_cards()):
+        parser.error(f"--device cuda needs a GPU. {inventory.explain_no_gpu()}")
+    if without_uuid := [gpu.device for gpu in gpus if gpu.uuid is None]:
         parser.error(
-            f"--device cuda needs each card's UUID, and NVIDIA's driver gives none for {unnamed[0]}."
+            f"--device cuda needs each GPU's UUID, and NVIDIA's driver gives none for {without_uuid[0]}."
         )
     if (torch := machine.ask_torch()) is None:
         parser.error("--device cuda needs a CUDA build of torch, and torch is not installed.")
-    for finding in machine.check_torch(torch, nvml.driver(), cards):
+    for finding in machine.check_torch(torch, nvml.driver(), gpus):
         if finding.level == "problem":
             parser.error(f"--device cuda cannot run: {finding.text} {finding.cure}")
-    return tuple(str(card.uuid) for card in cards)
+    return tuple(str(gpu.uuid) for gpu in gpus)

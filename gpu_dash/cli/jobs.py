@@ -1,4 +1,4 @@
-"""`gpu-dash jobs`."""
+"""`gpu-dash jobs`: runs the scripts that are put in a folder. The `jobs` package does the work."""
 
 from __future__ import annotations
 
@@ -13,23 +13,23 @@ from ..config.settings import DEFAULT_SLOTS, Settings
 from ..errors import GPUDashError
 from ..jobs.scheduler import JobScheduler
 from ..scheduling.gpu_picker import POLL_S, GPUPicker
-from . import common as shared
+from . import common
 from .common import say
 
 _GIVE_UP_S = 5
-"""With --once, how long a script that is empty or held open may go unchanged before it is left."""
+"""With --once, a script that is empty or open for writing is skipped after it is unchanged this long."""
 
 
-def add(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="FOLDER", help="where scripts are dropped")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="FOLDER", help="the folder to watch for scripts")
     parser.add_argument(
         "--gpus", metavar="LIST", help="indices or UUIDs, such as 0,2 (default: all that are visible)"
     )
     parser.add_argument(
-        "--once", action="store_true", help="exit when the folder is empty; with 1 if a job failed"
+        "--once", action="store_true", help="exit when the folder is empty, with status 1 if a job failed"
     )
-    hold = "keep an idle card claimed for this long, for the next job"
-    parser.add_argument("--hold", type=shared.seconds, default=0, metavar="SECONDS", help=hold)
+    help_text = "keep an idle GPU claimed for this long, for the next job"
+    parser.add_argument("--hold", type=common.seconds, default=0, metavar="SECONDS", help=help_text)
     parser.set_defaults(run=_jobs)
 
 
@@ -42,42 +42,45 @@ def _jobs(arguments: argparse.Namespace) -> int:
     if not folder.is_dir():
         raise GPUDashError(f"There is no folder {folder}.")
     only = None if arguments.gpus is None else [name.strip() for name in arguments.gpus.split(",")]
-    cards = GPUPicker(settings, only, settings.max_concurrent or DEFAULT_SLOTS)
+    picker = GPUPicker(settings, only, settings.max_concurrent or DEFAULT_SLOTS)
     try:
         with contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(filelock.FileLock(folder / ".gpu-dash.lock", timeout=0))
             except filelock.Timeout:
                 raise GPUDashError(f"Another `gpu-dash jobs` is already running {folder}.") from None
-            say(f"Running the scripts of {folder} on {', '.join(cards.readings)}.")
-            return _loop(JobScheduler(folder, cards, settings, arguments.hold, say), arguments.once)
+            say(f"Running the scripts of {folder} on {', '.join(picker.readings)}.")
+            return _run_until_stopped(
+                JobScheduler(folder, picker, settings, arguments.hold, say), arguments.once
+            )
     except OSError as error:
         raise GPUDashError(
-            f"{error}. Jobs that are running go on, and the next runner takes them over."
+            f"{error}. Jobs that are running go on, and the next `gpu-dash jobs` takes them over."
         ) from None
 
 
-def _loop(runner: JobScheduler, once: bool) -> int:
-    stops: list[int] = []
+def _run_until_stopped(scheduler: JobScheduler, once: bool) -> int:
+    """Run jobs until a signal arrives or, with `once`, until none are left. Return the exit status."""
+    stop_signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda number, _: stops.append(number))
-    runner.take_over()
-    while not stops:
-        runner.reap()
-        runner.start_what_fits()
-        unready = runner.inbox.unready()
+        signal.signal(number, lambda number, _: stop_signals.append(number))
+    scheduler.take_over()
+    while not stop_signals:
+        scheduler.reap()
+        scheduler.start_what_fits()
+        unready = scheduler.inbox.unready()
         if (
             once
-            and not runner.running
-            and not runner.waiting
+            and not scheduler.running
+            and not scheduler.waiting
             and min(unready.values(), default=_GIVE_UP_S) >= _GIVE_UP_S
         ):
             for path in unready:
                 say(f"{path.name} is left, as it is empty or still open for writing.")
-            return 1 if runner.failed or unready else 0
+            return 1 if scheduler.failed or unready else 0
         time.sleep(POLL_S)
-    runner.stop_all()
-    while runner.running:
+    scheduler.stop_all()
+    while scheduler.running:
         time.sleep(POLL_S)
-        runner.reap()
-    return 128 + stops[0]
+        scheduler.reap()
+    return 128 + stop_signals[0]

@@ -1,4 +1,4 @@
-"""`gpu-dash plan`. It only reads."""
+"""`gpu-dash plan`: estimates how many calls fit on each GPU at once. It changes nothing."""
 
 from __future__ import annotations
 
@@ -13,34 +13,36 @@ from ..errors import GPUDashError
 from ..scheduling import capacity
 from ..scheduling.admission import MARGIN
 from ..scheduling.capacity import Need
-from . import common as shared
+from . import common
 
 
-def add(parser: argparse.ArgumentParser) -> None:
-    about = "a call's working memory, in place of the measured peaks"
-    parser.add_argument("--memory-mb", type=shared.megabytes, metavar="N", help=about)
-    shared.add_json(parser)
-    shared.add_history(parser)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    help_text = "a call's working memory, instead of the measured peaks"
+    parser.add_argument("--memory-mb", type=common.megabytes, metavar="N", help=help_text)
+    common.add_json_option(parser)
+    common.add_history_options(parser)
     parser.set_defaults(run=_plan)
 
 
 def _plan(arguments: argparse.Namespace) -> int:
-    settings, cards, needs = Settings(), nvml.visible_cards(), list[Need]()
-    problems = [] if cards else [inventory.why_none()]
-    if cards:
+    settings, gpus, needs = Settings(), nvml.visible_cards(), list[Need]()
+    problems = [] if gpus else [inventory.explain_no_gpu()]
+    if gpus:
         try:
-            needs = [Need(None, arguments.memory_mb)] if arguments.memory_mb else _measured(arguments)
+            needs = (
+                [Need(None, arguments.memory_mb)] if arguments.memory_mb else _needs_from_history(arguments)
+            )
         except GPUDashError as error:
             problems.append(f"{error} Or give --memory-mb.")
     loaded_mb, budget_mb = max((need.loaded_mb for need in needs), default=0), settings._budget_mb()
     rows: list[dict[str, Any]] = []
     for need in needs:
-        fits = {card.device: capacity.fitting(card, need.memory_mb, loaded_mb, budget_mb) for card in cards}
+        fits = {gpu.device: capacity.count_fitting(gpu, need.memory_mb, loaded_mb, budget_mb) for gpu in gpus}
         rows.append(need._asdict() | {"at_once": fits})
     device = f"cuda:{settings.device_id or 0}"
     counts = [row["at_once"].get(device) for row in rows]
-    most = None if not counts or None in counts else min(counts) or None
-    if counts and most is None:
+    max_concurrent = None if not counts or None in counts else min(counts) or None
+    if counts and max_concurrent is None:
         why = (
             "is not visible, or its memory cannot be read"
             if None in counts
@@ -49,45 +51,40 @@ def _plan(arguments: argparse.Namespace) -> int:
         problems.append(f"The default device, {device}, {why}. The setting device_id chooses another.")
     data = {
         "cards": [
-            {name: getattr(card, name) for name in ("device", "name", "total_mb", "free_mb")}
-            for card in cards
+            {name: getattr(gpu, name) for name in ("device", "name", "total_mb", "free_mb")} for gpu in gpus
         ],
         "functions": rows,
-        "max_concurrent": most,
+        "max_concurrent": max_concurrent,
         "problems": problems,
     }
     lines = [
-        *_table(cards, needs, rows),
-        *([_advice(most, device, needs, loaded_mb)] if most else []),
+        *_table_lines(gpus, needs, rows),
+        *([_advice_text(max_concurrent, device, needs, loaded_mb)] if max_concurrent else []),
         *problems,
     ]
-    shared.report(arguments, data, "\n".join(lines))
+    common.print_result(arguments, data, "\n".join(lines))
     return 1 if problems else 0
 
 
-def _measured(arguments: argparse.Namespace) -> list[Need]:
-    with shared.history(arguments) as (_, taken):
-        if needs := capacity.measured(taken.store):
+def _needs_from_history(arguments: argparse.Namespace) -> list[Need]:
+    with common.open_history(arguments) as (_, stored):
+        if needs := capacity.measured_needs(stored.store):
             return needs
-    raise GPUDashError("The history has no call that ran alone on a GPU to its end.")
+    raise GPUDashError("The history has no call that ran alone on a GPU and completed.")
 
 
-def _table(cards: list[Reading], needs: list[Need], rows: list[dict[str, Any]]) -> list[str]:
+def _table_lines(gpus: list[Reading], needs: list[Need], rows: list[dict[str, Any]]) -> list[str]:
     if not needs:
         return []
     lines = [
-        f"{card.device}  {card.name}: "
-        + (
-            "memory unknown"
-            if card.free_mb is None
-            else f"{card.free_mb:,.0f} of {card.total_mb:,.0f} MB free"
-        )
-        for card in cards
+        f"{gpu.device}  {gpu.name}: "
+        + ("memory unknown" if gpu.free_mb is None else f"{gpu.free_mb:,.0f} of {gpu.total_mb:,.0f} MB free")
+        for gpu in gpus
     ]
-    table = [["Calls at once", "MB each", *(card.device for card in cards)]]
+    table = [["Calls at once", "MB each", *(gpu.device for gpu in gpus)]]
     for need, row in zip(needs, rows, strict=True):
         counts = [
-            "-" if n is None else f"{n}{'+' * (n == capacity.MOST_AT_ONCE)}" for n in row["at_once"].values()
+            "-" if n is None else f"{n}{'+' * (n == capacity.MAX_AT_ONCE)}" for n in row["at_once"].values()
         ]
         table.append([printable(need.function or "a call"), f"{need.memory_mb:,.0f}", *counts])
     width = max(len(cells[0]) for cells in table)
@@ -99,21 +96,24 @@ def _table(cards: list[Reading], needs: list[Need], rows: list[dict[str, Any]]) 
     ]
 
 
-def _advice(most: int, device: str, needs: list[Need], loaded_mb: float) -> str:
-    margin = f", and leave a {100 * MARGIN:.0f} % margin" if most > 1 else ""
+def _advice_text(max_concurrent: int, device: str, needs: list[Need], loaded_mb: float) -> str:
+    """Return the text that recommends `max_concurrent` and says what the estimate assumes."""
+    margin = f", and leave a {100 * MARGIN:.0f} % margin" if max_concurrent > 1 else ""
     lines = [
-        f"max_concurrent = {most}",
-        f"That many of the largest fit on {device}{margin}. It is an estimate of memory alone: more calls at "
-        "once are not always faster.",
+        f"max_concurrent = {max_concurrent}",
+        f"That many calls of the largest function fit on {device}{margin}. This estimate considers only "
+        "memory: more calls at once are not always faster.",
     ]
     if loaded_mb:
         lines.append(
-            f"The app has {loaded_mb:,.0f} MB of weights. What is in use now is taken to include them, so "
-            "if it is not running and other programs are, fewer fit."
+            f"The app has {loaded_mb:,.0f} MB of weights. The memory in use now is assumed to include them. "
+            "If the app is not running and other programs are, fewer calls fit."
         )
     lines += [
         f"{printable(need.function or '')} reserves {need.reserved_mb:,g} MB, so fewer may be let in."
         for need in needs
-        if need.reserved_mb and most > 1 and need.reserved_mb > max(other.memory_mb for other in needs)
+        if need.reserved_mb
+        and max_concurrent > 1
+        and need.reserved_mb > max(other.memory_mb for other in needs)
     ]
     return "\n".join(lines)

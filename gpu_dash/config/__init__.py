@@ -1,1 +1,1 @@
-"""How settings are written: the file, the variables, and the table of functions."""
+"""Reads and validates the settings and the decorator's options."""

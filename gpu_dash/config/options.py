@@ -1,4 +1,4 @@
-"""The decorator's options: checked once, at decoration, and turned into each call's limits."""
+"""Validates the decorator's options once, at decoration, and works out each call's limits from them."""
 
 from __future__ import annotations
 
@@ -20,13 +20,14 @@ T = TypeVar("T")
 Seconds = float | timedelta
 Duration = Seconds | Callable[..., Seconds | None] | Literal["auto"]
 
-_LONGEST_S = 86_399
-"""`spaces` reads `timedelta.seconds`, which wraps round to 0 at one day."""
+_MAX_DURATION_S = 86_399
+"""The longest `duration`. `spaces` reads `timedelta.seconds`, which wraps around to 0 at one day."""
 
 
-def read(option: str, value: object, reader: Callable[[Any], T]) -> T:
+def read(option: str, value: object, parse: Callable[[Any], T]) -> T:
+    """Return the parsed value of an option. A bad value raises a SettingsError that names the option."""
     try:
-        return reader(value)
+        return parse(value)
     except ValueError as error:
         raise SettingsError(f"{option} {error}, not {value!r}.") from None
 
@@ -39,14 +40,17 @@ def priority(value: object) -> Priority:
 
 
 def duration(value: object) -> int:
-    """Rounded up, as `spaces` rounds down and would ask for 0 s in place of 0.5."""
+    """Parse a duration into whole seconds.
+
+    It is rounded up, because `spaces` rounds down and would ask for 0 s instead of 0.5 s.
+    """
     seconds = parsers.seconds(value)
     if seconds == math.inf:
         raise ValueError("must be finite")
-    return min(math.ceil(seconds), _LONGEST_S)
+    return min(math.ceil(seconds), _MAX_DURATION_S)
 
 
-def _duration_option(value: object) -> object:
+def _parse_duration_option(value: object) -> object:
     if callable(value) or (isinstance(value, str) and value == "auto"):
         return value
     try:
@@ -55,45 +59,49 @@ def _duration_option(value: object) -> object:
         raise ValueError(f'{error}, or a function, or "auto"') from None
 
 
-def _size(value: object) -> str:
+def _parse_size(value: object) -> str:
     if value not in ("large", "xlarge"):
         raise ValueError('must be "large" or "xlarge"')
     return str(value)
 
 
-def _device(value: object) -> object:
+def _parse_device(value: object) -> object:
     if (isinstance(value, str) and value == "auto") or (type(value) is int and value >= 0):
         return value
     raise ValueError('must be the index of a GPU, such as 0, or "auto"')
 
 
-def _name(value: object) -> str:
+def _parse_name(value: object) -> str:
     if not isinstance(value, str) or not value.strip():
         raise ValueError("must be some text")
     return value
 
 
-def _function(value: object) -> Callable[..., Any]:
+def _parse_function(value: object) -> Callable[..., Any]:
     if not callable(value):
         raise ValueError("must be a function of the same arguments")
     return value
 
 
-def _check(value: object) -> Callable[..., Any]:
-    """Calling any other kind would run none of its code, so every input would pass."""
+def _parse_check(value: object) -> Callable[..., Any]:
+    """Validate the `check` option, which must be a plain function.
+
+    Calling an async function or a generator function runs none of its code, so every input would pass.
+    """
     kinds = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
     if any(is_kind(value) for is_kind in kinds):
         raise ValueError("must be a plain function, with no async or yield")
-    return _function(value)
+    return _parse_function(value)
 
 
-def _flag(value: object) -> bool:
+def _parse_flag(value: object) -> bool:
     if not isinstance(value, bool):
         raise ValueError("must be True or False")
     return value
 
 
 def check_ceiling(option: str, memory_mb: float | None, priority: Priority, settings: Settings) -> None:
+    """Raise SettingsError if `memory_mb` is above the ceiling that the settings give this priority."""
     ceiling = settings._memory_ceiling(priority)
     if memory_mb is not None and ceiling is not None and memory_mb > ceiling and not settings.disable:
         raise SettingsError(
@@ -104,6 +112,8 @@ def check_ceiling(option: str, memory_mb: float | None, priority: Priority, sett
 
 @dataclass(frozen=True)
 class Options:
+    """The validated options of one decorated function. `None` means that an option was not given."""
+
     priority: Priority
     time_limit: float | None
     memory_mb: float | None
@@ -117,37 +127,49 @@ class Options:
 
     @classmethod
     def checked(cls, **given: Any) -> Options:
-        readers: dict[str, Callable[[Any], Any]] = {
+        """Validate the decorator's keyword arguments and return them as Options."""
+        parser_by_option: dict[str, Callable[[Any], Any]] = {
             "time_limit": parsers.seconds,
             "memory_mb": parsers.megabytes,
-            "duration": _duration_option,
-            "size": _size,
-            "device": _device,
-            "check": _check,
-            "fallback": _function,
-            "isolate": _flag,
-            "name": _name,
+            "duration": _parse_duration_option,
+            "size": _parse_size,
+            "device": _parse_device,
+            "check": _parse_check,
+            "fallback": _parse_function,
+            "isolate": _parse_flag,
+            "name": _parse_name,
         }
-        values = {key: None if given[key] is None else read(key, given[key], readers[key]) for key in readers}
+        values = {
+            key: None if given[key] is None else read(key, given[key], parser_by_option[key])
+            for key in parser_by_option
+        }
         return cls(read("priority", given["priority"], priority), **values)
 
     def under(self, settings: Settings, name: str) -> Options:
-        """With what the settings say of this function."""
+        """Return these options with the overrides that the `functions` setting has for this function."""
         changes: dict[str, Any] = dict(per_function.overrides_for(settings.functions, name))
         if "duration" in changes:
-            changes["duration"] = _duration_option(changes["duration"])
+            changes["duration"] = _parse_duration_option(changes["duration"])
         return replace(self, **changes) if changes else self
 
     def limit_s(self, settings: Settings, duration_s: int | None) -> float:
+        """Return a call's time limit.
+
+        By default it is the priority's limit, or twice the duration if that is more.
+        """
         if self.time_limit is not None:
             return self.time_limit
         return max(settings._time_limit(self.priority), 2 * (duration_s or 0))
 
     def limit_mb(self, settings: Settings) -> float | None:
+        """Return a call's memory limit: `memory_mb`, or else the priority's ceiling, if there is one."""
         return self.memory_mb or settings._memory_ceiling(self.priority)
 
     def reservation_s(self, duration_s: int | None) -> int | None:
-        """`None` leaves it to the platform."""
+        """Return the `duration` to ask ZeroGPU for, or `None` to use the platform's default.
+
+        With no duration but an explicit time limit, it is the time limit plus a cold start.
+        """
         if duration_s is None and self.time_limit is not None and self.time_limit < math.inf:
             return duration(self.time_limit + COLD_START_S)
         return duration_s

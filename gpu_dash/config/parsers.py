@@ -1,4 +1,4 @@
-"""Reading numbers, sizes, times and switches as people write them. A bad value raises ValueError."""
+"""Parses numbers, sizes, times and booleans as people write them. A bad value raises ValueError."""
 
 from __future__ import annotations
 
@@ -8,61 +8,65 @@ import re
 from collections.abc import Mapping
 from datetime import timedelta
 
-_SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
-_MEGABYTES = {"": 1, "m": 1, "mb": 1, "mib": 1, "g": 1024, "gb": 1024, "gib": 1024}
+_SECONDS_PER_UNIT = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_MB_PER_UNIT = {"": 1, "m": 1, "mb": 1, "mib": 1, "g": 1024, "gb": 1024, "gib": 1024}
 _QUANTITY = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+|inf))\s*([a-z]*)")
-_ON = ("1", "t", "true", "y", "yes", "on")
-_OFF = ("0", "f", "false", "n", "no", "off")
+_TRUE_WORDS = ("1", "t", "true", "y", "yes", "on")
+_FALSE_WORDS = ("0", "f", "false", "n", "no", "off")
 
 
 def seconds(value: object, *, zero: bool = False) -> float:
-    """A positive time, which may be infinite."""
+    """Parse a positive time, such as 90 or "2m", which may be infinite. With `zero`, 0 is allowed too."""
     if isinstance(value, timedelta):
         value = value.total_seconds()
-    amount = _amount(value, _SECONDS)
+    amount = _parse_quantity(value, _SECONDS_PER_UNIT)
     if not (amount > 0 or (zero and amount == 0)):
-        least = "0 or more" if zero else "above 0"
-        raise ValueError(f'must be a number of seconds {least}, such as 90 or "2m"')
+        minimum = "0 or more" if zero else "above 0"
+        raise ValueError(f'must be a number of seconds {minimum}, such as 90 or "2m"')
     return amount
 
 
 def megabytes(value: object, *, zero: bool = False) -> float:
-    amount = _amount(value, _MEGABYTES)
+    amount = _parse_quantity(value, _MB_PER_UNIT)
     if not (0 < amount < math.inf or (zero and amount == 0)):
         raise ValueError('must be a number of MB above 0, such as 512 or "4GB"')
     return amount
 
 
 def gigabytes(value: object) -> float:
-    amount = _amount(value, {unit: size / 1024 for unit, size in _MEGABYTES.items()} | {"": 1})
+    amount = _parse_quantity(value, {unit: size / 1024 for unit, size in _MB_PER_UNIT.items()} | {"": 1})
     if not 0 < amount < math.inf:
         raise ValueError('must be a number of GB above 0, such as 12 or "512MB"')
     return amount
 
 
 def factor(value: object) -> float:
-    amount = _amount(value, {"": 1, "x": 1})
+    amount = _parse_quantity(value, {"": 1, "x": 1})
     if not 0 < amount < 1e6:
         raise ValueError("must be a number above 0, such as 0.5 or 2")
     return amount
 
 
 def count(value: object, *, least: int = 1) -> int:
-    amount = _amount(value, {"": 1})
+    amount = _parse_quantity(value, {"": 1})
     if not (least <= amount < math.inf and amount == int(amount)):
         raise ValueError(f"must be a whole number, {least} or more")
     return int(amount)
 
 
 def switch(value: object) -> bool:
+    """Parse a boolean, such as true, "yes", "off" or 0."""
     word = str(value).strip().lower()
-    if word not in _ON + _OFF:
+    if word not in _TRUE_WORDS + _FALSE_WORDS:
         raise ValueError("must be true or false")
-    return word in _ON
+    return word in _TRUE_WORDS
 
 
-def _amount(value: object, units: Mapping[str, float]) -> float:
-    """NaN, which fails every comparison, stands for a value that is no quantity."""
+def _parse_quantity(value: object, units: Mapping[str, float]) -> float:
+    """Convert a number, or text with a unit, to the base unit.
+
+    An invalid value gives NaN, which fails every range check that the callers make.
+    """
     if isinstance(value, str):
         match = _QUANTITY.fullmatch(value.strip().lower())
         if match is None or match[2] not in units:

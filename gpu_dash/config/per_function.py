@@ -1,4 +1,4 @@
-"""The setting `functions`: limits for single functions, in place of their decorators'."""
+"""Parses the `functions` setting, which overrides the decorator's limits for individual functions."""
 
 from __future__ import annotations
 
@@ -10,15 +10,16 @@ from ..errors import SettingsError
 from . import parsers, sources
 
 Overrides = dict[str, dict[str, object]]
+"""Maps a function's name to its limits, as in `{"render": {"time_limit": 30}}`."""
 
 
-def _priority(value: object) -> str:
+def _parse_priority(value: object) -> str:
     if (word := str(value).strip().lower()) not in PRIORITIES:
         raise ValueError("must be high, normal or low")
     return word
 
 
-def _duration(value: object) -> object:
+def _parse_duration(value: object) -> object:
     if str(value).strip().lower() == "auto":
         return "auto"
     if (seconds := parsers.seconds(value)) == math.inf:
@@ -29,13 +30,16 @@ def _duration(value: object) -> object:
 READERS: dict[str, Callable[[object], object]] = {
     "time_limit": parsers.seconds,
     "memory_mb": parsers.megabytes,
-    "duration": _duration,
-    "priority": _priority,
+    "duration": _parse_duration,
+    "priority": _parse_priority,
 }
 
 
 def read(value: object, where: str) -> Overrides:
-    """A variable holds the table as text: `{render = {time_limit = 30}}`."""
+    """Validate and return the `functions` table. `where` names its source in error messages.
+
+    An environment variable holds the table as text: `{render = {time_limit = 30}}`.
+    """
     if isinstance(value, str):
         value = sources.parse(f"functions = {value}", where)["functions"]
     if not isinstance(value, Mapping):
@@ -43,30 +47,37 @@ def read(value: object, where: str) -> Overrides:
             f"{where} must be a table for each function, as in {{render = {{time_limit = 30}}}}."
         )
     overrides: Overrides = {}
-    for name, written, limit in _leaves(value, ()):
-        key, place = sources.key_of(written), f"{written} of {name or 'no function'}, under {where},"
+    for name, raw_key, limit in _flatten(value, ()):
+        key, location = (
+            sources.normalize_key(raw_key),
+            f"{raw_key} of {name or 'no function'}, under {where},",
+        )
         if key not in READERS or not name:
             hint = sources.nearest(key, list(READERS), "limits") if name else "Put it below [functions.NAME]."
-            raise SettingsError(f"{place} is not a function's limit. {hint}")
+            raise SettingsError(f"{location} is not a function's limit. {hint}")
         if key in overrides.get(name, ()):
-            raise SettingsError(f"{place} is set twice.")
+            raise SettingsError(f"{location} is set twice.")
         if not sources.is_empty(limit):
             try:
                 overrides.setdefault(name, {})[key] = READERS[key](limit)
             except ValueError as error:
-                raise SettingsError(f"{place} {error}, not {limit!r}.") from None
+                raise SettingsError(f"{location} {error}, not {limit!r}.") from None
     return overrides
 
 
-def _leaves(table: Mapping[object, object], path: tuple[str, ...]) -> Iterator[tuple[str, str, object]]:
-    """TOML reads the dot in `[functions.Model.run]` as one more table."""
+def _flatten(table: Mapping[object, object], path: tuple[str, ...]) -> Iterator[tuple[str, str, object]]:
+    """Yield the function name, key and value of every entry in the nested tables.
+
+    TOML reads the dot in `[functions.Model.run]` as one more level, so the levels are joined with dots again.
+    """
     for key, value in table.items():
         if isinstance(value, Mapping):
-            yield from _leaves(value, (*path, str(key).strip()))
+            yield from _flatten(value, (*path, str(key).strip()))
         else:
             yield ".".join(path), str(key), value
 
 
 def overrides_for(overrides: Overrides, name: str) -> dict[str, object]:
-    alike = (limits for written, limits in overrides.items() if written.lower() == name.lower())
-    return overrides.get(name) or next(alike, {})
+    """Return one function's overrides. If no name matches exactly, case is ignored."""
+    ignoring_case = (limits for key, limits in overrides.items() if key.lower() == name.lower())
+    return overrides.get(name) or next(ignoring_case, {})

@@ -1,4 +1,4 @@
-"""Settings, from arguments, `GPU_DASH_<FIELD>` variables and `gpu_dash.toml`, in that order."""
+"""The Settings class. Arguments override `GPU_DASH_<FIELD>` variables, which override `gpu_dash.toml`."""
 
 from __future__ import annotations
 
@@ -18,10 +18,12 @@ from ..core.call_state import Tuning
 from ..core.records import Priority
 from ..errors import SettingsError
 from . import parsers, per_function, sources
-from .sources import Written
+from .sources import RawValue
 
 DEFAULT_SLOTS = 3
+"""How many calls or jobs may run at once on a device when `max_concurrent` is not set."""
 CHANGED = "changed while running"
+"""The source that is shown for a setting that was changed while the app runs."""
 _DTYPES = {
     "bf16": "bfloat16",
     "bfloat16": "bfloat16",
@@ -31,7 +33,7 @@ _DTYPES = {
 }
 
 
-def _folder(value: object) -> Path:
+def _parse_folder(value: object) -> Path:
     if not isinstance(value, str | os.PathLike):
         raise ValueError("must be the path of a folder")
     text = os.fsdecode(value).strip()
@@ -40,14 +42,14 @@ def _folder(value: object) -> Path:
     return Path(os.path.abspath(os.path.expanduser(text)))
 
 
-def _secret(value: object) -> str:
+def _parse_secret(value: object) -> str:
     if not isinstance(value, str):
         raise ValueError("must be text, in quotes")
     return value.strip()
 
 
-def _web_address(value: object) -> str:
-    address = _secret(value)
+def _parse_url(value: object) -> str:
+    address = _parse_secret(value)
     with contextlib.suppress(ValueError):
         parts = urlsplit(address)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and " " not in address:
@@ -55,30 +57,34 @@ def _web_address(value: object) -> str:
     raise ValueError("must be a URL that begins with https:// or http://")
 
 
-def _precision(value: object) -> bool | str:
+def _parse_precision(value: object) -> bool | str:
     with contextlib.suppress(ValueError):
         return _DTYPES.get(str(value).strip().lower()) or parsers.switch(value)
     raise ValueError("must be true, false, bfloat16 or float16")
 
 
-def _finite_seconds(value: object) -> float:
+def _parse_finite_seconds(value: object) -> float:
     if (seconds := parsers.seconds(value, zero=True)) == math.inf:
         raise ValueError("must be finite")
     return seconds
 
 
-def _homes() -> Path:
-    return _folder(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "gpu_dash"
+def _default_homes_folder() -> Path:
+    """Return the folder that holds the default home of every app."""
+    return _parse_folder(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "gpu_dash"
 
 
 def _default_home() -> Path:
-    """One folder for each working directory, so that two apps keep two histories."""
+    """Return a separate home for each working directory, so that two apps do not share a history."""
     app = Path.cwd()
-    return _homes() / f"{app.name}-{hashlib.sha256(bytes(app)).hexdigest()[:8]}"
+    return _default_homes_folder() / f"{app.name}-{hashlib.sha256(bytes(app)).hexdigest()[:8]}"
 
 
 def _setting(default: object, read: Callable[..., object], *, live: bool = True, secret: bool = False) -> Any:
-    """A live one can be changed while the app runs."""
+    """Declare a field of Settings.
+
+    A `live` setting can be changed while the app runs. A `secret` value is left out of reprs and messages.
+    """
     return field(
         repr=not secret, hash=default is not dict, metadata={"default": default, "read": read, "live": live}
     )
@@ -86,14 +92,16 @@ def _setting(default: object, read: Callable[..., object], *, live: bool = True,
 
 @dataclass(frozen=True, init=False)
 class Settings:
-    """A field that is not given comes from the environment, then the settings file, then its default.
+    """The settings of a manager.
 
-    manager = GPUResourceManager(settings=Settings(max_wait_s=10))
+    A field that is not given comes from the environment, then from `gpu_dash.toml`, then from its default.
+
+        manager = GPUResourceManager(settings=Settings(max_wait_s=10))
     """
 
-    home: Path = _setting(_default_home, _folder, live=False)
-    archive_dir: Path | None = _setting(None, _folder, live=False)
-    token: str | None = _setting(None, _secret, live=False, secret=True)
+    home: Path = _setting(_default_home, _parse_folder, live=False)
+    archive_dir: Path | None = _setting(None, _parse_folder, live=False)
+    token: str | None = _setting(None, _parse_secret, live=False, secret=True)
     max_concurrent: int | None = _setting(None, parsers.count)
     max_wait_s: float = _setting(60, partial(parsers.seconds, zero=True))
     max_waiting: int = _setting(24, partial(parsers.count, least=0))
@@ -108,60 +116,68 @@ class Settings:
     retention_days: int = _setting(90, parsers.count, live=False)
     max_history_mb: float = _setting(512, parsers.megabytes, live=False)
     store_error_text: bool = _setting(False, parsers.switch, live=False)
-    webhook_url: str | None = _setting(None, _web_address, live=False, secret=True)
+    webhook_url: str | None = _setting(None, _parse_url, live=False, secret=True)
     device_id: int | None = _setting(None, partial(parsers.count, least=0))
     max_memory_gb: float | None = _setting(None, parsers.gigabytes)
-    mixed_precision: bool | str = _setting(False, _precision)
+    mixed_precision: bool | str = _setting(False, _parse_precision)
     tensor_cores: bool | None = _setting(None, parsers.switch)
     memory_optimization: bool = _setting(False, parsers.switch)
     batch_size_factor: float = _setting(1, parsers.factor)
     cuda_graphs: bool = _setting(False, parsers.switch)
-    claim_freeze_s: float = _setting(300, _finite_seconds, live=False)
+    claim_freeze_s: float = _setting(300, _parse_finite_seconds, live=False)
     functions: per_function.Overrides = _setting(dict, per_function.read)
 
     def __init__(self, **given: object) -> None:
-        arguments = _as_written(given, "an argument")
-        found = sources.from_file(_names()) | sources.from_environment(_names()) | arguments
+        arguments = _raw_values(given, "an argument")
+        found = sources.from_file(_field_names()) | sources.from_environment(_field_names()) | arguments
         self._sources: dict[str, str]
         object.__setattr__(self, "_sources", {})
-        for name in _names():
-            self._take(name, found.get(name, Written(None, "", "")))
+        for name in _field_names():
+            self._set_field(name, found.get(name, RawValue(None, "", "")))
 
-    def _take(self, name: str, written: Written) -> None:
+    def _set_field(self, name: str, raw: RawValue) -> None:
+        """Parse and set one field, and record where its value came from. An empty value means the default."""
         setting = self.__dataclass_fields__[name]
         default, read = setting.metadata["default"], setting.metadata["read"]
-        if sources.is_empty(written.value):
+        if sources.is_empty(raw.value):
             value = default() if callable(default) else default
         elif name == "functions":
-            value = read(written.value, written.where)
+            value = read(raw.value, raw.where)
         else:
             try:
-                value = read(written.value)
+                value = read(raw.value)
             except ValueError as error:
-                shown = f", not {written.value!r}" if setting.repr else ""
-                raise SettingsError(f"{written.where} {error}{shown}.") from None
+                shown = f", not {raw.value!r}" if setting.repr else ""
+                raise SettingsError(f"{raw.where} {error}{shown}.") from None
         object.__setattr__(self, name, value)
-        is_default = sources.is_empty(written.value) and written.source != CHANGED
-        self._sources[name] = "default" if is_default else written.source
+        is_default = sources.is_empty(raw.value) and raw.source != CHANGED
+        self._sources[name] = "default" if is_default else raw.source
 
     def _with(self, changes: Mapping[str, object], source: str) -> Settings:
+        """Return a copy with these changes, and record `source` as where they came from."""
         changed = copy.copy(self)
         object.__setattr__(changed, "_sources", dict(self._sources))
-        for name, written in _as_written(changes, source).items():
-            changed._take(name, written)
+        for name, raw in _raw_values(changes, source).items():
+            changed._set_field(name, raw)
         return changed
 
     def _is_live(self, name: str) -> bool:
+        """Return whether the setting can be changed while the app runs."""
         return bool(self.__dataclass_fields__[name].metadata["live"])
 
     def _claims_home(self) -> Path:
-        """Cards belong to the machine, so all the default homes share their claims."""
-        return self.home.parent if self.home.parent == _homes() else self.home
+        """Return the folder under which GPU memory claims are kept.
+
+        All apps on a machine use the same GPUs, so all the default homes share one folder.
+        """
+        return self.home.parent if self.home.parent == _default_homes_folder() else self.home
 
     def _budget_mb(self) -> float | None:
+        """Return `max_memory_gb` in MB."""
         return self.max_memory_gb and 1024 * self.max_memory_gb
 
     def _tuning(self, on_zerogpu: bool) -> Tuning | None:
+        """Return the GPU tuning settings that apply to a call, or `None` if all are at their defaults."""
         frees_cache, graphs = self.memory_optimization and not on_zerogpu, self.cuda_graphs and not on_zerogpu
         budget_mb = None if self.disable else self._budget_mb()
         tuning = Tuning(
@@ -184,12 +200,13 @@ class Settings:
         return self.max_history_mb * 2**20
 
 
-def _names() -> list[str]:
+def _field_names() -> list[str]:
     return [setting.name for setting in fields(Settings)]
 
 
-def _as_written(given: Mapping[str, object], source: str) -> dict[str, Written]:
+def _raw_values(given: Mapping[str, object], source: str) -> dict[str, RawValue]:
+    """Wrap each given value with its source. An unknown name raises SettingsError."""
     for key in given:
-        if key not in _names():
-            raise SettingsError(sources.unknown(key, key, _names()))
-    return {key: Written(value, key, source) for key, value in given.items()}
+        if key not in _field_names():
+            raise SettingsError(sources.unknown_setting_message(key, key, _field_names()))
+    return {key: RawValue(value, key, source) for key, value in given.items()}

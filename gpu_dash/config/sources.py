@@ -1,4 +1,4 @@
-"""Settings as they are written, in `gpu_dash.toml` and in `GPU_DASH_<NAME>` variables."""
+"""Reads the raw values of settings from `gpu_dash.toml` and from `GPU_DASH_<NAME>` variables."""
 
 from __future__ import annotations
 
@@ -23,38 +23,42 @@ else:
 FILE_NAME = "gpu_dash.toml"
 PREFIX = "GPU_DASH_"
 _MAX_FILE_BYTES = 2**20
-_MOST_MENDED = 200
-_BARE = re.compile(r"""(\s*[\w.\-"' ]+?\s*=)\s*([^\s"'\[{#=][^"'#=]*?)?\s*((?<=\s)#.*)?""")
-"""A key with no value, or with one that lacks its quotes, such as `4GB` or `yes`."""
+_MAX_REPAIRED_LINES = 200
+_UNQUOTED_LINE = re.compile(r"""(\s*[\w.\-"' ]+?\s*=)\s*([^\s"'\[{#=][^"'#=]*?)?\s*((?<=\s)#.*)?""")
+"""Matches a line whose value is missing, or is text without quotes, such as `4GB` or `yes`."""
 
 log = logging.getLogger("gpu_dash")
 
 
-class Written(NamedTuple):
+class RawValue(NamedTuple):
+    """A setting's value before it is parsed, and where it came from."""
+
     value: object
     where: str
-    """How a message names it."""
+    """How an error message refers to the setting, such as "max_wait_s in /app/gpu_dash.toml"."""
     source: str
+    """The source that the Stats tab shows, such as the name of the file or of the variable."""
 
 
 def is_empty(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
-def key_of(written: str) -> str:
-    return written.strip().lower().replace("-", "_")
+def normalize_key(raw_key: str) -> str:
+    return raw_key.strip().lower().replace("-", "_")
 
 
 def nearest(key: str, known: Sequence[str], what: str) -> str:
+    """Return a hint for an unknown key: the closest known name, or else the list of all of them."""
     near = difflib.get_close_matches(key.removeprefix(PREFIX.lower()), known, n=1)
     return f"Did you mean {near[0]}?" if near else f"The {what} are {', '.join(known)}."
 
 
-def unknown(key: str, where: str, names: Sequence[str]) -> str:
+def unknown_setting_message(key: str, where: str, names: Sequence[str]) -> str:
     return f"{where} is not a setting. {nearest(key, names, 'settings')}"
 
 
-def from_environment(names: Sequence[str]) -> dict[str, Written]:
+def from_environment(names: Sequence[str]) -> dict[str, RawValue]:
     found = {}
     for variable, text in os.environ.items():
         if not variable.upper().startswith(PREFIX):
@@ -63,30 +67,33 @@ def from_environment(names: Sequence[str]) -> dict[str, Written]:
         if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
             value = value[1:-1]
         if key not in names:
-            log.warning("%s", unknown(key, variable, names))  # Other software may own the variable.
+            log.warning(
+                "%s", unknown_setting_message(key, variable, names)
+            )  # Only warn: other software may use it.
         elif not is_empty(value):
-            found[key] = Written(value, variable, variable)
+            found[key] = RawValue(value, variable, variable)
     return found
 
 
-def from_file(names: Sequence[str]) -> dict[str, Written]:
+def from_file(names: Sequence[str]) -> dict[str, RawValue]:
+    """Read `gpu_dash.toml` from the working directory, or else from the main script's folder."""
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     folders = [Path.cwd(), *([Path(script).parent] if script else [])]
     path = next((folder / FILE_NAME for folder in folders if os.path.exists(folder / FILE_NAME)), None)
     if path is None:
         return {}
     found = {}
-    for written, value in parse(_text_of(path), str(path)).items():
-        key = key_of(written)
+    for raw_key, value in parse(_read_text(path), str(path)).items():
+        key = normalize_key(raw_key)
         if key not in names:
-            raise SettingsError(unknown(key, f"{written} in {path}", names))
+            raise SettingsError(unknown_setting_message(key, f"{raw_key} in {path}", names))
         if key in found:
             raise SettingsError(f"{key} is set twice in {path}.")
-        found[key] = Written(value, f"{written} in {path}", FILE_NAME)
+        found[key] = RawValue(value, f"{raw_key} in {path}", FILE_NAME)
     return found
 
 
-def _text_of(path: Path) -> str:
+def _read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)
@@ -102,8 +109,8 @@ def _text_of(path: Path) -> str:
 
 
 def parse(text: str, place: str) -> dict[str, Any]:
-    """TOML, in which a plain value may also go without its quotes."""
-    lines, mended = text.splitlines(), set[int]()
+    """Parse TOML, but also accept simple text values without quotes. `place` names the source in errors."""
+    lines, repaired = text.splitlines(), set[int]()
     while True:
         try:
             table: dict[str, Any] = tomllib.loads("\n".join(lines) + "\n")
@@ -113,11 +120,15 @@ def parse(text: str, place: str) -> dict[str, Any]:
         except tomllib.TOMLDecodeError as error:
             number = int(found[1]) - 1 if (found := re.search(r"line (\d+)", str(error))) else len(lines)
             line = lines[number] if number < len(lines) else ""
-            if number not in mended and len(mended) < _MOST_MENDED and (bare := _BARE.fullmatch(line[:1000])):
+            if (
+                number not in repaired
+                and len(repaired) < _MAX_REPAIRED_LINES
+                and (bare := _UNQUOTED_LINE.fullmatch(line[:1000]))
+            ):
                 lines[number] = f"{bare[1]} {json.dumps(bare[2] or '', ensure_ascii=False)}" + line[1000:]
-                mended.add(number)
+                repaired.add(number)
                 continue
-            # Only the key is quoted, as the line may hold the token.
+            # The message shows only the key, because the rest of the line may be a secret.
             where = f"{key[1]} in {place}" if (key := re.match(r"\s*([\w-]+)", line)) else place
             hint = "Write key = value, once for each key. Text inside { }, or with # or =, needs quotes."
             raise SettingsError(f"{where} is not valid TOML: {error}. {hint}") from None

@@ -1,1 +1,1 @@
-"""Measuring memory: whole devices for the dashboard and admission, and single calls for their limits."""
+"""Measures memory: of whole devices, for the dashboard and the queue, and of each call, for its limit."""

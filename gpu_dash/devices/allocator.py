@@ -1,4 +1,4 @@
-"""Reads torch's caching allocator: its counters, and the blocks that it holds."""
+"""Reads the counters and the memory blocks of torch's CUDA caching allocator."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..compat import torch_internals
 
 Segment = dict[str, Any]
-"""One `cudaMalloc`, as a snapshot gives it. Its `blocks` are the tensors in it and the gaps between them."""
+"""One `cudaMalloc` region in a memory snapshot. Its `blocks` are tensors and the gaps between them."""
 
 
 class Usage(NamedTuple):
@@ -18,26 +18,27 @@ class Usage(NamedTuple):
     peak: int = 0
     reserved: int = 0
     gaps: int = 0
-    """Free parts of segments that also hold a tensor. They cannot be handed back to the card."""
-    refusals: int = 0
+    """The free bytes in segments that also hold a tensor. `empty_cache` cannot release them."""
+    oom_count: int = 0
     """How many allocations have failed."""
-    changes: int = 0
+    block_changes: int = 0
     """How many blocks have been allocated or freed."""
 
 
 def initialised_torch() -> Any:
-    """torch, if CUDA is already running in this process. Asking does not start it."""
+    """Return the torch module if CUDA is initialised in this process, else `None`. This never starts CUDA."""
     cuda = torch_cuda()
     return sys.modules["torch"] if cuda is not None and cuda.is_initialized() else None
 
 
 def torch_cuda() -> Any:
-    """`torch.cuda`, if the app has imported it."""
+    """Return `torch.cuda` if the app has imported torch, else `None`."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     return cuda if hasattr(cuda, "is_initialized") else None  # Another thread may be importing torch.
 
 
 def usage(index: int) -> Usage:
+    """Return the counters of one GPU. They are all 0 until CUDA is initialised."""
     torch = initialised_torch()
     stats = torch and torch.cuda.memory_stats_as_nested_dict(index)
     if not stats:
@@ -54,5 +55,5 @@ def usage(index: int) -> Usage:
 
 
 def segments(index: int) -> list[Segment]:
-    """Take a snapshot of one device. It costs milliseconds, where `usage` costs microseconds."""
+    """Return a memory snapshot of one GPU. It takes milliseconds, while `usage` takes microseconds."""
     return [segment for segment in torch_internals.memory_snapshot() if segment["device"] == index]

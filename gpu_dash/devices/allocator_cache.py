@@ -1,7 +1,8 @@
-"""Puts the allocator's cache out of a capped call's reach, so that a warm process acts as a cold one does.
+"""Keeps a capped call from using the allocator's cache, so that its limit works as in a new process.
 
-The allocator checks its cap only when it asks the card for more. Through memory that is cached already, a
-call could go over its limit with no refusal, or split a large segment and be refused below its limit.
+The allocator checks its cap only when it asks the GPU for more memory. With memory that is already cached, a
+call could go over its limit with no error. It could also split a large segment, and then run out of memory
+below its limit.
 """
 
 from __future__ import annotations
@@ -13,35 +14,36 @@ from . import allocator
 from .allocator import Usage
 from .base import MB
 
-_HARMLESS = 32 * MB
-"""More than the gap that rounding leaves in any one segment."""
-_HARMLESS_SHARE = 0.05
-"""A cache that is this small beside the limit is kept, as handing it back takes time."""
+_NEGLIGIBLE_BYTES = 32 * MB
+"""A cache or a gap up to this size is left alone. Rounding leaves less than this in any one segment."""
+_NEGLIGIBLE_FRACTION = 0.05
+"""A cache up to this fraction of the call's limit is also left alone, because releasing it takes time."""
 
 
 class Cache:
-    """The cache of one device."""
+    """The allocator's cache on one GPU. Sizes are in bytes."""
 
     def __init__(self, index: int) -> None:
-        self.filled = 0
-        """The bytes of the placeholders. The allocator counts them as allocated."""
+        self.placeholder_bytes = 0
+        """The total size of the placeholder tensors. The allocator counts them as allocated."""
         self._index = index
         self._placeholders: list[object] = []
-        self._had_no_large_gaps: tuple[int, int] | None = None
+        self._usage_without_large_gaps: tuple[int, int] | None = None
+        """The `gaps` and `reserved` counters when a snapshot last found nothing to fill."""
 
-    def set_aside(self, limit: int) -> None:
-        """Hand free segments back to the card, and fill each large gap in the others with a placeholder."""
-        harmless = max(_HARMLESS, _HARMLESS_SHARE * limit)
+    def make_unavailable(self, limit: int) -> None:
+        """Release the unused segments, and fill each large gap in the others with a placeholder tensor."""
+        negligible = max(_NEGLIGIBLE_BYTES, _NEGLIGIBLE_FRACTION * limit)
         usage = allocator.usage(self._index)
-        if usage.reserved - usage.allocated - usage.gaps > harmless:
+        if usage.reserved - usage.allocated - usage.gaps > negligible:
             allocator.torch_cuda().empty_cache()
             usage = allocator.usage(self._index)
-        if usage.gaps > harmless and (usage.gaps, usage.reserved) != self._had_no_large_gaps:
+        if usage.gaps > negligible and (usage.gaps, usage.reserved) != self._usage_without_large_gaps:
             self._fill_gaps(usage, limit)
 
-    def give_back(self) -> None:
+    def free_placeholders(self) -> None:
         self._placeholders.clear()
-        self.filled = 0
+        self.placeholder_bytes = 0
 
     def _fill_gaps(self, usage: Usage, limit: int) -> None:
         torch = sys.modules["torch"]
@@ -51,12 +53,13 @@ class Cache:
             for segment in allocator.segments(self._index)
             if segment["stream"] == stream and not any(segment["segment_pool_id"])
             for block in segment["blocks"]
-            if block["state"] == "inactive" and _HARMLESS < block["size"] < segment["total_size"]
+            if block["state"] == "inactive" and _NEGLIGIBLE_BYTES < block["size"] < segment["total_size"]
         ]
         if not sizes:
-            self._had_no_large_gaps = usage.gaps, usage.reserved
-        elif torch.cuda.mem_get_info(self._index)[0] > limit + 2 * _HARMLESS:  # A full card needs them.
-            with contextlib.suppress(RuntimeError):  # Another thread has taken a gap, and the card is full.
+            self._usage_without_large_gaps = usage.gaps, usage.reserved
+        # On a nearly full GPU the call needs the gaps, so they are not filled.
+        elif torch.cuda.mem_get_info(self._index)[0] > limit + 2 * _NEGLIGIBLE_BYTES:
+            with contextlib.suppress(RuntimeError):  # Another thread has taken a gap, and the GPU is full.
                 for size in sizes:
                     self._placeholders.append(torch.empty(size, dtype=torch.uint8, device=self._index))
-                    self.filled += size
+                    self.placeholder_bytes += size

@@ -1,4 +1,4 @@
-"""What every kind of device reports."""
+"""The types that GPUs and the CPU share: a device's Reading, and a call's memory Meter."""
 
 from __future__ import annotations
 
@@ -10,35 +10,37 @@ MB = 2**20
 
 @dataclass(frozen=True)
 class Reading:
-    """One device at one moment. What could not be read is `None`."""
+    """The state of one device at one moment. A field that could not be read is `None`."""
 
     device: str
     name: str
     total_mb: float | None = None
     used_mb: float | None = None
     free_mb: float | None = None
-    """What a new call could get."""
+    """The memory that a new call could get."""
     own_mb: float | None = None
-    """This app's part of what is used."""
+    """The part of `used_mb` that this app holds."""
     busy_percent: float | None = None
     celsius: float | None = None
     watts: float | None = None
     uuid: str | None = None
     capability: tuple[int, int] | None = None
     processes: tuple[tuple[int, float], ...] = ()
-    """The id and the MB of each that computes on it. In a container the ids are the host's."""
+    """The pid and MB of each compute process on the GPU. In a container, these are the host's pids."""
 
 
 class Meter(Protocol):
-    """One call's working memory, on top of what was there when the meter was made."""
+    """Measures one call's memory, above what was already in use when the meter was created."""
 
     used_mb: float | None
     peak_mb: float | None
     loaded_mb: float | None
+    """The VRAM that was allocated before the call, such as weights. It is `None` on the CPU."""
     total_mb: float | None
     before_mb: float
-    """What the process held when the meter was made."""
+    """The memory that the process held when the meter was created."""
     shared: bool
+    """True if the call has overlapped another call on the same device in this process."""
 
     def sample(self) -> None: ...
 

@@ -1,4 +1,4 @@
-"""The memory limits that a container sets on this process."""
+"""Reads the RAM limits that a container sets on this process through cgroups."""
 
 from __future__ import annotations
 
@@ -8,21 +8,25 @@ from typing import NamedTuple
 
 _UNLIMITED = 2**60
 
-# By cgroup version: the files of the limit and the usage, and the lines of memory.stat that are caches.
+# For each cgroup version: the limit file, the usage file, and the keys of memory.stat that count caches.
 _Files = tuple[str, str, tuple[str, ...]]
 _V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file"))
 _V2 = ("memory.max", "memory.current", ("active_file", "inactive_file", "slab_reclaimable"))
 
 
 class Group(NamedTuple):
-    """Sizes are in bytes."""
+    """One cgroup that has a memory limit. Sizes are in bytes."""
 
     limit: int
     usage_file: Path
     caches: tuple[str, ...]
 
     def free(self, exact_below: float = float("inf")) -> int:
-        """Caches count as free. Reading them is slow, so it is skipped while enough is free without."""
+        """Return the bytes left under the limit, counting caches that the kernel can reclaim as free.
+
+        Reading the caches is slow, so they are left out if at least `exact_below` bytes are free without
+        them.
+        """
         try:
             free = self.limit - int(self.usage_file.read_bytes())
             if free < exact_below:
@@ -35,7 +39,7 @@ class Group(NamedTuple):
 
 
 def limited(root: Path = Path("/")) -> list[Group]:
-    """Each cgroup that bounds this process."""
+    """Return each cgroup that limits this process's memory."""
     groups = []
     for folder, (limit_file, usage_file, caches) in _folders(root):
         try:
@@ -48,6 +52,7 @@ def limited(root: Path = Path("/")) -> list[Group]:
 
 
 def _folders(root: Path) -> Iterator[tuple[Path, _Files]]:
+    """Yield the folder of this process's memory cgroup and of each ancestor, with the file names to read."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:

@@ -1,4 +1,4 @@
-"""The RAM of the programs that a worker has started, and of their own children."""
+"""Measures the RAM of a worker's subprocesses, including their descendants."""
 
 from __future__ import annotations
 
@@ -10,13 +10,16 @@ import psutil
 
 from .base import MB
 
-_REST_S = 0.03
-_REST_FACTOR = 5
-"""Reading a large process takes milliseconds, so the next reading waits this many times as long."""
+_MIN_INTERVAL_S = 0.03
+_INTERVAL_FACTOR = 5
+"""The interval between readings is at least this many times the duration of the last reading.
+
+Reading a large process takes milliseconds.
+"""
 
 
 def may_exist() -> bool:
-    """Whether this process may have children. Asking is far cheaper than listing them."""
+    """Return False if this process certainly has no children. This is much faster than listing them."""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
@@ -27,27 +30,30 @@ def may_exist() -> bool:
 
 
 class ChildrenMeter:
-    """Measures how much the children have grown since it was made."""
+    """Measures how much the subprocesses' RAM has grown since the meter was created."""
 
     def __init__(self) -> None:
         self.used_mb = 0.0
-        self._before = self._last = _read()
+        self._before = self._last = _descendant_sizes()
         self._due_at = 0.0
 
     def sample(self) -> None:
         began = time.monotonic()
         if began < self._due_at:
             return
-        now = _read()
-        # Between `vfork` and `exec` a child shows all of its parent's pages, so one reading is not enough.
-        steady = {pid: min(size, self._last.get(pid, 0)) for pid, size in now.items()}
-        self.used_mb = sum(max(0, size - self._before.get(pid, 0)) for pid, size in steady.items()) / MB
-        self._last = now
-        self._due_at = began + max(_REST_S, _REST_FACTOR * (time.monotonic() - began)) if now else 0.0
+        sizes_now = _descendant_sizes()
+        # Between `vfork` and `exec` a child shows all of its parent's pages, so take the lower of
+        # the last two readings.
+        confirmed = {pid: min(size, self._last.get(pid, 0)) for pid, size in sizes_now.items()}
+        self.used_mb = sum(max(0, size - self._before.get(pid, 0)) for pid, size in confirmed.items()) / MB
+        self._last = sizes_now
+        self._due_at = (
+            began + max(_MIN_INTERVAL_S, _INTERVAL_FACTOR * (time.monotonic() - began)) if sizes_now else 0.0
+        )
 
 
-def _read() -> dict[int, int]:
-    """The bytes of each descendant, without the pages that it shares with its parent or maps from files."""
+def _descendant_sizes() -> dict[int, int]:
+    """Return each descendant's RAM in bytes, by pid. Shared pages and mapped files are not counted."""
     sizes = {}
     for child in psutil.Process().children(recursive=True) if may_exist() else ():
         with contextlib.suppress(psutil.Error):

@@ -1,8 +1,8 @@
-"""Each call's VRAM, from torch's caching allocator.
+"""Measures and caps each call's VRAM, using torch's caching allocator.
 
-The allocator's cap and peak counter belong to the whole process. So a call that runs alone gets an exact
-peak, and a cap at which the allocator refuses. While calls overlap that cap is lifted, since it would refuse
-whichever call asked last. Each call's own blocks are then sampled.
+The allocator has one cap and one peak counter per GPU for the whole process. So a call that runs alone gets
+an exact peak, and a cap above which its allocations fail. While calls overlap, that cap is removed, because
+it would fail whichever call allocated last. Instead, memory snapshots show which blocks each call owns.
 """
 
 from __future__ import annotations
@@ -25,12 +25,16 @@ from .base import MB
 from .block_owners import Block, Tag
 
 ALLOWANCE_MB = 64
-"""What a call may hold over its limit. The allocator rounds up to segments, and cuBLAS takes a workspace on
-a thread's first call, which must not fail a call that passes on a warm worker."""
+"""How far a call may go over its limit.
 
-_REST_FACTOR = 10
-"""A snapshot holds the GIL, so the next one waits this many times as long as the last one took."""
-_URGENT_REST_FACTOR = 1
+The allocator rounds up to whole segments, and cuBLAS allocates a workspace on a thread's first call. Neither
+should fail a call that would pass on a warm worker.
+"""
+
+_INTERVAL_FACTOR = 10
+"""A snapshot holds the GIL, so the next snapshot waits this many times as long as the last one took."""
+_URGENT_INTERVAL_FACTOR = 1
+"""The factor that is used instead while a call may be over its limit."""
 
 log = logging.getLogger("gpu_dash")
 
@@ -41,16 +45,20 @@ def free_cache() -> None:
 
 
 def index_of(device: str) -> int:
+    """Return the index in a device string: 1 for "cuda:1"."""
     return int(device.partition(":")[2])
 
 
 def first_allocation(device: str) -> str | None:
-    """Why torch cannot allocate there, if it cannot. Without torch there is nothing to try."""
+    """Try a tiny allocation on the device. Return the error text if it fails, else `None`.
+
+    If the app has not imported torch, nothing is tried.
+    """
     torch: Any = sys.modules.get("torch")
     if hasattr(torch, "empty") and allocator.torch_cuda() is not None:
         try:
             torch.empty(1, device=device)
-        except Exception as error:  # No room for a context, a card in exclusive mode, or one that has failed.
+        except Exception as error:  # The GPU is too full for a context, in exclusive mode, or broken.
             return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
     return None
 
@@ -60,49 +68,58 @@ def allocated_mb(index: int) -> float:
 
 
 def in_calls_mb(index: int) -> float:
-    """What the calls that run in this process hold between them."""
+    """Return the total VRAM that this process's running calls have allocated on the GPU."""
     meters = _ledgers[index].meters.copy() if index in _ledgers else []
     return max(0, allocated_mb(index) - meters[0].before_mb) if meters else 0
 
 
 def calls_on(device: str) -> int:
-    return sum(len(ledger.meters) for index, ledger in _ledgers.copy().items() if device == f"cuda:{index}")
+    """Return how many calls are running on the GPU in this process."""
+    return sum(len(tracker.meters) for index, tracker in _ledgers.copy().items() if device == f"cuda:{index}")
 
 
 def set_budget(budget_mb: float | None) -> None:
-    """Apply the budget to each device that has had a call. The others get it at their first call."""
-    for ledger in _ledgers.copy().values():
-        with ledger.lock:
-            ledger.cap.budget = _bytes(budget_mb)
+    """Apply `max_memory_gb` to each GPU that has run a call. Other GPUs get it at their first call."""
+    for tracker in _ledgers.copy().values():
+        with tracker.lock:
+            tracker.cap.budget = _to_bytes(budget_mb)
             if initialised_torch():
-                ledger.cap.apply()
+                tracker.cap.apply()
 
 
 def cached_mb(index: int) -> float:
-    """VRAM that this process holds but could use again."""
+    """Return the VRAM that torch has reserved in this process but is not using."""
     usage = _usage(index)
     return (usage.reserved - usage.allocated) / MB
 
 
-def held_mb(index: int) -> float:
-    """VRAM that torch holds in this process, in use or cached."""
+def reserved_mb(index: int) -> float:
+    """Return the VRAM that torch has reserved in this process, whether in use or cached."""
     return _usage(index).reserved / MB
 
 
-def _bytes(megabytes: float | None) -> int | None:
+def _to_bytes(megabytes: float | None) -> int | None:
     return None if megabytes is None else int(megabytes * MB)
 
 
 def _usage(index: int) -> Usage:
-    """The allocator's counters, without our placeholders."""
+    """Return the allocator's counters, minus the placeholder tensors that fill gaps in its cache."""
     usage = allocator.usage(index)
-    if (ledger := _ledgers.get(index)) is not None and (filled := ledger.cache.filled):
-        return usage._replace(allocated=usage.allocated - filled, peak=usage.peak - filled)
+    if (tracker := _ledgers.get(index)) is not None and (
+        placeholder_bytes := tracker.cache.placeholder_bytes
+    ):
+        return usage._replace(
+            allocated=usage.allocated - placeholder_bytes, peak=usage.peak - placeholder_bytes
+        )
     return usage
 
 
-class _Ledger:
-    """The calls on one device. Its methods need its lock, and CUDA running."""
+class _CallTracker:
+    """Tracks the calls that are running on one GPU.
+
+    CUDA must be initialised before its methods are called. The caller holds `lock`, except for
+    `on_cuda_start`.
+    """
 
     def __init__(self, index: int) -> None:
         self.index = index
@@ -112,49 +129,55 @@ class _Ledger:
         self.cache = Cache(index)
         self.is_waiting_for_cuda = False
         self._is_recording = self._has_warned = False
-        self._sampled = Usage()
-        self._sampled_at = self._sample_s = 0.0
+        self._snapshot_usage = Usage()
+        self._snapshot_at = self._snapshot_s = 0.0
 
-    def arrange(self) -> None:
-        """Cap a new call that runs alone, or begin to tell it apart from the others."""
+    def set_up_new_calls(self) -> None:
+        """Cap a new call that runs alone. If calls overlap, remove the cap and start taking snapshots."""
         new = [meter for meter in self.meters if meter.total_mb is None]
         for meter in new:
             meter.total_mb = allocator.torch_cuda().get_device_properties(self.index).total_memory / MB
         if new and not new[0].shared:
             new[0]._begin_alone()
         elif new:
-            self.cap.of_call = None
-            self.cache.give_back()
+            self.cap.call_cap = None
+            self.cache.free_placeholders()
             self.cap.apply()
-            if any(meter._older is None for meter in self.meters):
+            if any(meter._older_blocks is None for meter in self.meters):
                 self._take_snapshot(_usage(self.index))
 
-    def sample_each(self, at_once: bool) -> None:
-        """Update the figures of calls that overlap, unless the last snapshot is too recent."""
+    def sample_overlapping(self, at_once: bool) -> None:
+        """Update the memory use of overlapping calls.
+
+        Unless `at_once`, wait if the last snapshot is recent.
+        """
         usage = _usage(self.index)
-        if usage.changes != self._sampled.changes:
-            growth_mb = max(0, usage.allocated - self._sampled.allocated) / MB
+        if usage.block_changes != self._snapshot_usage.block_changes:
+            growth_mb = max(0, usage.allocated - self._snapshot_usage.allocated) / MB
             is_urgent = any(meter._is_over((meter.used_mb or 0) + growth_mb) for meter in self.meters)
-            rest_s = self._sample_s * (_URGENT_REST_FACTOR if is_urgent else _REST_FACTOR)
-            if at_once or time.monotonic() >= self._sampled_at + rest_s:
+            interval_s = self._snapshot_s * (_URGENT_INTERVAL_FACTOR if is_urgent else _INTERVAL_FACTOR)
+            if at_once or time.monotonic() >= self._snapshot_at + interval_s:
                 self._take_snapshot(usage)
         else:
             for meter in self.meters:
                 meter._count_reading()
 
     def clear(self) -> None:
-        """Undo all that the calls needed, as the last one has ended."""
-        self.cap.of_call = None
-        self.cache.give_back()
+        """Clean up after the last call: remove its cap, free the placeholders and stop recording stacks."""
+        self.cap.call_cap = None
+        self.cache.free_placeholders()
         if self._is_recording:
             self._is_recording = False
             block_owners.recording.stop(self.index)
         self.cap.apply()
 
     def on_cuda_start(self) -> None:
-        """Cap a call that starts CUDA itself, before its first allocation. An error would stop CUDA."""
+        """Cap a call that initialises CUDA itself, before its first allocation.
+
+        Errors are ignored, because an error here would make CUDA's initialisation fail.
+        """
         with self.lock, contextlib.suppress(Exception):
-            self.arrange()
+            self.set_up_new_calls()
 
     def _take_snapshot(self, usage: Usage) -> None:
         began_s = time.thread_time()
@@ -172,11 +195,11 @@ class _Ledger:
             blocks = None
         for meter in self.meters:
             meter._read_blocks(blocks)
-        self._sampled, self._sampled_at = usage, time.monotonic()
-        self._sample_s = time.thread_time() - began_s
+        self._snapshot_usage, self._snapshot_at = usage, time.monotonic()
+        self._snapshot_s = time.thread_time() - began_s
 
 
-_ledgers: dict[int, _Ledger] = {}
+_ledgers: dict[int, _CallTracker] = {}
 
 
 def reset_after_fork() -> None:
@@ -184,7 +207,11 @@ def reset_after_fork() -> None:
 
 
 class CudaMeter:
-    """One call's VRAM. The first tag is the call's alone. A `with` block has a second, for its lines."""
+    """Measures one call's VRAM, and caps it while the call runs alone.
+
+    `tags` identify the call's stack frames. The first tag is unique to the call. A `with` block has a second
+    tag, which matches the block's lines.
+    """
 
     def __init__(
         self,
@@ -194,7 +221,11 @@ class CudaMeter:
         budget_mb: float | None = None,
         isolated: bool = False,
     ) -> None:
-        """Setting a cap starts CUDA. Unless this is an `isolated` worker, that is left to the app."""
+        """Start measuring.
+
+        Setting a cap initialises CUDA. That is done at once only in an `isolated` worker. Elsewhere the cap
+        waits until the app initialises CUDA.
+        """
         self.used_mb: float | None = None
         self.peak_mb: float | None = None
         self.total_mb: float | None = None
@@ -203,30 +234,30 @@ class CudaMeter:
         self._tags = tags
         self._workspace_mb = 0.0
         self._limit_mb = limit_mb
-        self._start = Usage()
-        self._was_refused = self._shares_its_tag = False
+        self._start_usage = Usage()
+        self._has_hit_cap = self._shares_its_tag = False
         if isolated and (limit_mb or budget_mb) and (cuda := allocator.torch_cuda()) is not None:
             cuda.init()
-        self._ledger = ledger = _ledgers.get(index) or _ledgers.setdefault(index, _Ledger(index))
-        with ledger.lock:
+        self._tracker = tracker = _ledgers.get(index) or _ledgers.setdefault(index, _CallTracker(index))
+        with tracker.lock:
             usage = _usage(index)
-            self._before = usage.allocated
+            self._before_bytes = usage.allocated
             self.before_mb = usage.allocated / MB
             self.loaded_mb: float | None = self.before_mb
-            self.shared = bool(ledger.meters)
+            self.shared = bool(tracker.meters)
             self._began_alone = not self.shared
-            self._older: set[Block] | None = set() if self.shared and len(tags) == 1 else None
-            """The blocks that were there before the call's first snapshot, and may pass for the call's."""
-            if self._older is not None:
+            self._older_blocks: set[Block] | None = set() if self.shared and len(tags) == 1 else None
+            """Blocks from before the call's first snapshot, which could be mistaken for its own."""
+            if self._older_blocks is not None:
                 self.used_mb = self.peak_mb = 0.0
-            for other in ledger.meters:
-                other._share_with(self, usage)
+            for other in tracker.meters:
+                other._overlap_with(self, usage)
             if not self.shared and initialised_torch():
                 allocator.torch_cuda().reset_peak_memory_stats(index)
-            ledger.cap.budget = _bytes(budget_mb)
-            ledger.meters.append(self)
+            tracker.cap.budget = _to_bytes(budget_mb)
+            tracker.meters.append(self)
         try:
-            self._arrange()
+            self._set_up()
         except BaseException:
             with contextlib.suppress(Exception):
                 self.close()
@@ -234,96 +265,110 @@ class CudaMeter:
 
     @property
     def is_capped(self) -> bool:
-        """Whether the allocator itself refuses what would take this call over its limit."""
-        return self._ledger.cap.of_call is not None
+        """Whether the allocator itself fails any allocation that would take this call over its limit."""
+        return self._tracker.cap.call_cap is not None
 
     @property
     def may_be_over_by_a_workspace(self) -> bool:
-        """Whether the call could be within its limit without the largest block that a convolution took."""
+        """Whether the call could be within its limit without its largest convolution workspace."""
         return not self.shared or not self._is_over((self.used_mb or 0) - self._workspace_mb)
 
     def sample(self, at_once: bool = False) -> None:
-        ledger = self._ledger
+        tracker = self._tracker
         if not initialised_torch():
             return
-        with ledger.lock:
-            ledger.arrange()
+        with tracker.lock:
+            tracker.set_up_new_calls()
             if not self.shared:
-                self._read_alone(_usage(ledger.index))
-            elif at_once or self is ledger.meters[0]:  # One reading serves them all.
-                ledger.sample_each(at_once)
+                self._read_alone(_usage(tracker.index))
+            elif at_once or self is tracker.meters[0]:  # One snapshot updates every call.
+                tracker.sample_overlapping(at_once)
 
     def refused(self, error: BaseException | None) -> bool:
-        """Whether our cap has refused the call an allocation. `error` is its out-of-memory error, if any."""
-        with self._ledger.lock:
-            return self._was_refused or self._met(self._ledger.cap.of_call, error)
+        """Return whether the call's cap has made an allocation fail.
+
+        `error` is the out-of-memory error that the call raised, if any.
+        """
+        with self._tracker.lock:
+            return self._has_hit_cap or self._failed_at_cap(self._tracker.cap.call_cap, error)
 
     def met_budget(self, error: BaseException | None) -> bool:
-        """Whether the process's budget has refused the call an allocation."""
-        with self._ledger.lock:
-            return self._met(self._ledger.cap.budget, error)
+        """Return whether the `max_memory_gb` cap has made one of the call's allocations fail."""
+        with self._tracker.lock:
+            return self._failed_at_cap(self._tracker.cap.budget, error)
 
     def close(self) -> None:
-        ledger = self._ledger
-        with ledger.lock:
-            ledger.meters.remove(self)
-            if not ledger.meters and (self.is_capped or initialised_torch()):
-                ledger.clear()
+        tracker = self._tracker
+        with tracker.lock:
+            tracker.meters.remove(self)
+            if not tracker.meters and (self.is_capped or initialised_torch()):
+                tracker.clear()
 
-    def _arrange(self) -> None:
-        ledger = self._ledger
+    def _set_up(self) -> None:
+        """Set up this call now if CUDA is initialised, or else as soon as it is."""
+        tracker = self._tracker
         if initialised_torch():
-            with ledger.lock:
-                ledger.arrange()
-        elif allocator.torch_cuda() is not None and not ledger.is_waiting_for_cuda:
-            ledger.is_waiting_for_cuda = True
-            torch_internals.call_when_cuda_starts(ledger.on_cuda_start)
+            with tracker.lock:
+                tracker.set_up_new_calls()
+        elif allocator.torch_cuda() is not None and not tracker.is_waiting_for_cuda:
+            tracker.is_waiting_for_cuda = True
+            torch_internals.call_when_cuda_starts(tracker.on_cuda_start)
 
     def _begin_alone(self) -> None:
-        ledger = self._ledger
-        limit = _bytes(self._limit_mb) if self._limit_mb and ledger.cap.refuses_cleanly() else None
+        tracker = self._tracker
+        limit = _to_bytes(self._limit_mb) if self._limit_mb and tracker.cap.raises_oom_error() else None
         if limit is not None:
-            ledger.cache.set_aside(limit)
-        self._start = _usage(ledger.index)
-        ledger.cap.of_call = None if limit is None else self._cap_at(self._start)
-        ledger.cap.apply()
+            tracker.cache.make_unavailable(limit)
+        self._start_usage = _usage(tracker.index)
+        tracker.cap.call_cap = None if limit is None else self._cap_bytes(self._start_usage)
+        tracker.cap.apply()
 
-    def _cap_at(self, usage: Usage) -> int:
-        """The gaps that the call has left between its tensors are added, as they are not its memory."""
-        start = self._start
-        base = start.reserved - (start.allocated - self._before) + max(0, usage.gaps - start.gaps)
+    def _cap_bytes(self, usage: Usage) -> int:
+        """Return the allocator cap, in bytes, that lets the call allocate up to its limit.
+
+        New gaps between tensors raise the cap, because they do not count as the call's memory.
+        """
+        start = self._start_usage
+        base = start.reserved - (start.allocated - self._before_bytes) + max(0, usage.gaps - start.gaps)
         return base + int(((self._limit_mb or 0) + ALLOWANCE_MB) * MB)
 
     def _read_alone(self, usage: Usage) -> None:
-        self.used_mb = max(0, usage.allocated - self._before) / MB
-        self.peak_mb = max(self.peak_mb or 0, (usage.peak - self._before) / MB)
+        """Update the memory use from the allocator's counters, and raise the cap if the gaps have grown."""
+        self.used_mb = max(0, usage.allocated - self._before_bytes) / MB
+        self.peak_mb = max(self.peak_mb or 0, (usage.peak - self._before_bytes) / MB)
         self._count_reading()
-        cap = self._ledger.cap
-        if cap.of_call is not None and (wanted := self._cap_at(usage)) > cap.of_call:
-            cap.of_call = wanted
+        cap = self._tracker.cap
+        if cap.call_cap is not None and (wanted := self._cap_bytes(usage)) > cap.call_cap:
+            cap.call_cap = wanted
             cap.apply()
 
     def _read_blocks(self, blocks: Mapping[Tag | None, set[Block]] | None) -> None:
+        """Update the memory use from a snapshot.
+
+        It becomes `None` if the call's blocks cannot be identified.
+        """
         if blocks is None or self._shares_its_tag:
             self.used_mb = None
         else:
             tagged = set().union(*(blocks[tag] for tag in self._tags))
-            self._workspace_mb = block_owners.largest_from_a_convolution(tagged) / MB
-            # What a call took while it ran alone has no tag. It is the growth in the older blocks.
+            self._workspace_mb = block_owners.largest_convolution_bytes(tagged) / MB
+            # No stacks were recorded while the call ran alone, so what it allocated then has no tag.
+            # That amount is the size of the older blocks minus what was allocated before the call.
             older = tagged | blocks[None] if self._began_alone else tagged
-            self._older = older = older if self._older is None else older & self._older
-            grown = max(0, block_owners.size_of(older) - self._before) if self._began_alone else 0
-            self.used_mb = (grown + block_owners.size_of(tagged - older)) / MB
+            self._older_blocks = older = older if self._older_blocks is None else older & self._older_blocks
+            grown = max(0, block_owners.total_bytes(older) - self._before_bytes) if self._began_alone else 0
+            self.used_mb = (grown + block_owners.total_bytes(tagged - older)) / MB
             self.peak_mb = max(self.peak_mb or 0, self.used_mb)
         self._count_reading()
 
-    def _share_with(self, newcomer: CudaMeter, usage: Usage) -> None:
+    def _overlap_with(self, new_meter: CudaMeter, usage: Usage) -> None:
+        """Mark this call as overlapping a new call. If it ran alone until now, take a last exact reading."""
         if not self.shared and self.total_mb is not None:
             self._read_alone(usage)
-            self._was_refused = self._met(self._ledger.cap.of_call, None)
+            self._has_hit_cap = self._failed_at_cap(self._tracker.cap.call_cap, None)
         self.shared = True
-        if not set(self._tags).isdisjoint(newcomer._tags):  # One `with` block, run twice at once.
-            self._shares_its_tag = newcomer._shares_its_tag = True
+        if not set(self._tags).isdisjoint(new_meter._tags):  # Both calls are in the same `with` block.
+            self._shares_its_tag = new_meter._shares_its_tag = True
 
     def _count_reading(self) -> None:
         self.readings_over = self.readings_over + 1 if self._is_over(self.used_mb or 0) else 0
@@ -331,9 +376,10 @@ class CudaMeter:
     def _is_over(self, used_mb: float) -> bool:
         return self._limit_mb is not None and used_mb > self._limit_mb + ALLOWANCE_MB
 
-    def _met(self, bound: int | None, error: BaseException | None) -> bool:
+    def _failed_at_cap(self, bound: int | None, error: BaseException | None) -> bool:
+        """Return whether an allocation failed because of the cap `bound`, rather than another limit."""
         if bound is None:
             return False
-        # Native code can hide the refusal behind an error of its own, but the allocator has counted it.
-        was_counted = not self.shared and _usage(self._ledger.index).refusals > self._start.refusals
-        return (error is not None or was_counted) and self._ledger.cap.is_nearest(bound)
+        # Native code can replace the out-of-memory error with another error, but the allocator counts it.
+        was_counted = not self.shared and _usage(self._tracker.index).oom_count > self._start_usage.oom_count
+        return (error is not None or was_counted) and self._tracker.cap.is_tightest(bound)

@@ -1,4 +1,4 @@
-"""RAM: this process's own, and what the container allows it."""
+"""Measures RAM: how much this process uses, and how much the machine or container has free."""
 
 from __future__ import annotations
 
@@ -15,55 +15,67 @@ import psutil
 from . import cgroups
 from .base import MB, Reading
 
-_FIGURES = re.compile(rb"RssAnon:\s*(\d+).*?RssShmem:\s*(\d+).*?VmData:\s*(\d+)", re.DOTALL)
-_FRESH_S = 0.001
-"""A reading costs as much as a short call, and a process can touch only a few MB in this time."""
+_STATUS_FIELDS = re.compile(rb"RssAnon:\s*(\d+).*?RssShmem:\s*(\d+).*?VmData:\s*(\d+)", re.DOTALL)
+_MAX_AGE_S = 0.001
+"""How long a reading is reused.
+
+A reading takes as long as a short call, and a process can touch only a few MB in this time.
+"""
 
 
-class _Process:
+class _ProcessMemory:
+    """Reads this process's memory use from /proc, or from psutil where there is no /proc."""
+
     def __init__(self) -> None:
         self._latest: tuple[float, float, float | None] = (0, 0, None)
         self._file: int | None = None
 
     def read(self) -> tuple[float, float, float | None]:
-        """The time of the reading, and its two figures."""
-        if (now := time.monotonic()) >= self._latest[0] + _FRESH_S:
+        """Return the time of the reading, and the values of `process_mb` and `data_mb`."""
+        if (now := time.monotonic()) >= self._latest[0] + _MAX_AGE_S:
             if self._file is None:
                 with contextlib.suppress(OSError):
                     self._file = os.open("/proc/self/status", os.O_RDONLY)
-            if self._file is not None and (match := _FIGURES.search(os.pread(self._file, 4096, 0))):
+            if self._file is not None and (match := _STATUS_FIELDS.search(os.pread(self._file, 4096, 0))):
                 self._latest = now, (int(match[1]) + int(match[2])) / 1024, int(match[3]) / 1024
             else:
                 self._latest = now, psutil.Process().memory_info().rss / MB, None
         return self._latest
 
     def expire(self) -> None:
-        """Have the next `read` take a new reading."""
+        """Make the next `read` take a new reading."""
         self._latest = (0, *self._latest[1:])
 
 
-_process = _Process()
+_process = _ProcessMemory()
 
 
 def reset_after_fork() -> None:
     global _process
-    _process = _Process()
+    _process = _ProcessMemory()
 
 
 def process_mb() -> float:
-    """Anonymous and shared pages. Plain RSS would charge a call for paging in mapped weights."""
+    """Return the size of this process's anonymous and shared pages.
+
+    Plain RSS would charge a call for paging in memory-mapped weights.
+    """
     return _process.read()[1]
 
 
 def data_mb() -> float | None:
-    """The address space that RLIMIT_DATA bounds. Only Linux counts mapped memory in it."""
+    """Return the size of the address space that RLIMIT_DATA limits, or `None` if not on Linux.
+
+    Only Linux counts mapped memory toward that limit.
+    """
     return _process.read()[2]
 
 
 def trim() -> None:
-    """Hand freed pages back to the kernel. While malloc keeps them, a call that reuses them reads 0 MB.
+    """Release freed pages to the kernel. While malloc keeps them, a call that reuses them measures 0 MB.
 
-    glibc passes over the top of a thread's heap, up to 64 MB. Only retuning the app's malloc would free that.
+    glibc does not release the top of a thread's heap, up to 64 MB. Releasing that too would mean changing the
+    app's malloc settings.
     """
     if (malloc_trim := _malloc_trim()) is not None:
         malloc_trim(0)
@@ -79,6 +91,7 @@ def _malloc_trim() -> Callable[[int], int] | None:
 
 
 def read() -> Reading:
+    """Return a reading of the machine's RAM, reduced to the container's limits."""
     machine = psutil.virtual_memory()
     total, free = machine.total, machine.available
     for group in cgroups.limited():

@@ -1,4 +1,4 @@
-"""The dedicated GPUs that this process can use, found without initialising CUDA."""
+"""Lists the dedicated GPUs that this process can use, without initialising CUDA."""
 
 from __future__ import annotations
 
@@ -11,45 +11,54 @@ from .base import MB, Reading
 
 
 def read_gpus() -> list[Reading]:
-    """Those that this process's own calls can use. A program that it starts has `nvml.visible_cards`."""
-    cards = nvml.visible_cards()
+    """Return a reading of each GPU that this process's own calls can use.
+
+    For the GPUs that a subprocess would see, use `nvml.visible_cards`.
+    """
+    gpus = nvml.visible_cards()
     if (torch := cuda.initialised_torch()) is not None:
-        cards = [_matching(torch, index, cards) for index in range(torch.cuda.device_count())]
-    elif cards and _torch_is_cpu_only():
+        gpus = [_reading_for_torch_gpu(torch, index, gpus) for index in range(torch.cuda.device_count())]
+    elif gpus and _torch_is_cpu_only():
         return []
-    return [_with_own(index, card) for index, card in enumerate(cards)]
+    return [_with_own_memory(index, gpu) for index, gpu in enumerate(gpus)]
 
 
-def why_none() -> str:
-    """For when there is no visible card."""
+def explain_no_gpu() -> str:
+    """Return a message that explains why no GPU is visible."""
     driver = nvml.driver()
     if driver.problem is not None:
         return f"There is no GPU here: NVIDIA's driver cannot be reached ({driver.problem})."
-    if driver.cards:
-        return f"There is no GPU here: CUDA_VISIBLE_DEVICES hides all {driver.cards} of this machine's."
-    return "There is no GPU here: NVIDIA's driver finds no card."
+    if driver.gpu_count:
+        return (
+            f"There is no GPU here: CUDA_VISIBLE_DEVICES hides all {driver.gpu_count} of this machine's GPUs."
+        )
+    return "There is no GPU here: NVIDIA's driver finds none."
 
 
-def _matching(torch: Any, index: int, cards: list[Reading]) -> Reading:
-    """Once CUDA runs, its word on the order is final. Only the UUID links it to NVML."""
+def _reading_for_torch_gpu(torch: Any, index: int, gpus: list[Reading]) -> Reading:
+    """Return the NVML reading for torch's GPU `index`, or only its name and size if none matches.
+
+    Once CUDA is initialised, its device order is the one that counts. Only the UUID links a GPU to NVML.
+    """
     properties, device = torch.cuda.get_device_properties(index), f"cuda:{index}"
     uuid, total_mb = str(getattr(properties, "uuid", "")), properties.total_memory / MB
-    for card in cards:
-        # CUDA gives a MIG slice its card's UUID, so one that is far smaller is not that card.
-        is_whole = total_mb > 0.75 * (card.total_mb or 0)
-        if is_whole and (len(cards) == 1 or (uuid and (card.uuid or "").endswith(uuid))):
-            return dataclasses.replace(card, device=device, total_mb=card.total_mb or total_mb)
+    for gpu in gpus:
+        # CUDA gives a MIG slice the UUID of its whole GPU, so the sizes must be similar too.
+        is_whole_gpu = total_mb > 0.75 * (gpu.total_mb or 0)
+        if is_whole_gpu and (len(gpus) == 1 or (uuid and (gpu.uuid or "").endswith(uuid))):
+            return dataclasses.replace(gpu, device=device, total_mb=gpu.total_mb or total_mb)
     return Reading(device, properties.name, total_mb)
 
 
-def _with_own(index: int, reading: Reading) -> Reading:
+def _with_own_memory(index: int, reading: Reading) -> Reading:
+    """Add this process's own VRAM to a reading, and count its allocator's cache as free."""
     free_mb = None if reading.free_mb is None else reading.free_mb + cuda.cached_mb(index)
-    return dataclasses.replace(reading, free_mb=free_mb, own_mb=cuda.held_mb(index))
+    return dataclasses.replace(reading, free_mb=free_mb, own_mb=cuda.reserved_mb(index))
 
 
 @functools.cache
 def _torch_is_cpu_only() -> bool:
-    """With no torch at all, the app drives the GPU by other means."""
+    """Return whether torch is a CPU build. Without torch it is False: the app may use another GPU library."""
     try:
         import torch
     except ImportError:

@@ -1,16 +1,17 @@
-"""Memory that a call leaves behind.
+"""Estimates how much memory stays allocated after a call, to detect leaks.
 
-What it holds at its end includes its result, and growth between calls includes other code's. Only what shows
-in both is taken to have stayed.
+There are two measurements, and each can be too high. The memory that a call holds at its end includes its
+result. The growth from one call's start to the next includes other code's memory. So the lower one is used.
 """
 
 from __future__ import annotations
 
 from .base import Meter
 
-_MOST_FUNCTIONS = 1000
+_MAX_FUNCTIONS = 1000
 
 _before_mb: dict[tuple[str, str], float] = {}
+"""The process's memory at the start of the latest call, by function and device."""
 
 
 def reset_after_fork() -> None:
@@ -18,8 +19,11 @@ def reset_after_fork() -> None:
 
 
 def kept_mb(function: str, device: str, meter: Meter) -> float | None:
-    """`None` for the function's first call in this process, and for one that overlapped another."""
-    if len(_before_mb) >= _MOST_FUNCTIONS:
+    """Return the memory that the call retained.
+
+    It is `None` for the function's first call in this process, and for a call that overlapped another.
+    """
+    if len(_before_mb) >= _MAX_FUNCTIONS:
         _before_mb.clear()
     last_mb, _before_mb[function, device] = _before_mb.get((function, device)), meter.before_mb
     if last_mb is None or meter.shared or meter.used_mb is None:

@@ -1,5 +1,5 @@
-"""`gpu-dash jobs`: a folder of scripts, run as cards have room.
+"""Implements `gpu-dash jobs`, which runs the scripts in a folder when a GPU has enough free memory.
 
-A script is in exactly one of the folder itself, `running/`, `done/` and `failed/`, and moves by renaming. It
-leaves the folder before it starts and never goes back, so it cannot be lost or run twice.
+A script is always in exactly one place: the jobs folder itself, `running/`, `done/` or `failed/`. It is moved
+by renaming. It leaves the jobs folder before it starts and never returns, so it cannot be lost or run twice.
 """

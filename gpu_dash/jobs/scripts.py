@@ -1,4 +1,4 @@
-"""Which files of the folder are scripts that are ready, and what their headers ask for."""
+"""Finds the scripts in the jobs folder that are ready to run, and parses their headers."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ from ..config import options, parsers, sources
 from ..core.records import Priority
 
 QUIET_S = 1.0
-"""A file has to stay unchanged for this long, and be open for writing in no process."""
+"""A script is ready once it has been unchanged for this long, and no process has it open for writing."""
 _HEAD_BYTES = 8192
 _HEADER = re.compile(r"\s*#+\s*gpu[-_ ]?dash(?:\s*:|\s(?=[\w\s-]*?\w\s*=))([^#]*)", re.IGNORECASE)
 _PAIR = re.compile(r"""([\w-]+)\s*=\s*(.*?)[\s,;]*(?=\s[\w-]+\s*=|[,;]\s*[\w-]+\s*=|$)[\s,;]*""")
-_UNFINISHED = ("~", ".tmp", ".part", ".partial", ".swp", ".crdownload")
+_TEMPORARY_SUFFIXES = ("~", ".tmp", ".part", ".partial", ".swp", ".crdownload")
 _SHELLS = ("sh", "ash", "bash", "dash", "ksh", "zsh")
-_READERS: dict[str, Callable[[Any], Any]] = {
+_PARSERS: dict[str, Callable[[Any], Any]] = {
     "memory_mb": parsers.megabytes,
     "priority": lambda value: options.priority(value.lower()),
     "time_limit": parsers.seconds,
@@ -39,74 +39,79 @@ class Header(NamedTuple):
 
 
 def read_header(path: Path) -> Header:
-    """From lines such as `# gpu-dash: memory_mb=4GB priority=high`. Raises ValueError or OSError."""
+    """Parse header lines such as `# gpu-dash: memory_mb=4GB priority=high`. Raises ValueError or OSError."""
     with path.open("rb") as file:
         lines = file.read(_HEAD_BYTES).decode("utf-8-sig", errors="replace").splitlines()
     values: dict[str, Any] = {}
     for text in (found[1].strip() for line in lines if (found := _HEADER.match(line))):
         if _PAIR.sub("", text):
             raise ValueError(f"its header should read key=value, not {text!r}")
-        for written, value in _PAIR.findall(text):
-            if (key := sources.key_of(written)) not in _READERS:
-                raise ValueError(f"its header has {written}. {sources.nearest(key, list(_READERS), 'keys')}")
+        for raw_key, value in _PAIR.findall(text):
+            if (key := sources.normalize_key(raw_key)) not in _PARSERS:
+                raise ValueError(f"its header has {raw_key}. {sources.nearest(key, list(_PARSERS), 'keys')}")
             try:
-                values[key] = _READERS[key](value.strip("\"'"))
+                values[key] = _PARSERS[key](value.strip("\"'"))
             except ValueError as error:
                 raise ValueError(f"{key} in its header {error}, not {value!r}") from None
     return Header(**values)
 
 
 def command_for(path: Path) -> list[str] | None:
-    """`None` for a file that is no script."""
-    if path.name.startswith(".") or path.name.endswith(_UNFINISHED):
+    """Return the command that runs the file, or `None` if the file is not a script."""
+    if path.name.startswith(".") or path.name.endswith(_TEMPORARY_SUFFIXES):
         return None
     first = b""
     with contextlib.suppress(OSError), path.open("rb") as file:
         first = file.readline(256)
     if first.startswith(b"#!") and os.access(path, os.X_OK):
-        # The kernel would take the CR of a Windows line end for a part of the interpreter's name.
+        # The kernel would read the CR of a Windows line ending as part of the interpreter's name.
         return [*os.fsdecode(first[2:]).split(), str(path)] if first.endswith(b"\r\n") else [str(path)]
-    if runner := {".py": sys.executable, ".sh": shutil.which("bash") or "sh"}.get(path.suffix.lower()):
-        return [runner, str(path)]
+    if program := {".py": sys.executable, ".sh": shutil.which("bash") or "sh"}.get(path.suffix.lower()):
+        return [program, str(path)]
     return [*os.fsdecode(first[2:]).split(), str(path)] if first.startswith(b"#!") else None
 
 
 def is_shell(interpreter: list[str]) -> bool:
-    """Tell whether these words of a command, such as `env bash -e`, start a shell."""
+    """Return whether these words of a command, such as `env bash -e`, start a shell."""
     return any(os.path.basename(word) in _SHELLS for word in interpreter)
 
 
 def has_crlf(path: Path) -> bool:
-    """Tell whether the file's first line has a Windows line end."""
+    """Return whether the file's first line has a Windows line ending."""
     with path.open("rb") as file:
         return file.readline().endswith(b"\r\n")
 
 
-class _Seen(NamedTuple):
+class _ScriptState(NamedTuple):
+    """The state of a script when the folder was last scanned."""
+
     stamp: tuple[int, ...]
     since: float
+    """When the script was first seen with this `stamp`."""
     is_ready: bool
 
 
 class Inbox:
+    """Watches the jobs folder for scripts that have been written completely."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._seen: dict[Path, _Seen] = {}
+        self._seen: dict[Path, _ScriptState] = {}
         self._check_at = 0.0
 
     def ready(self) -> list[Path]:
-        """Oldest first."""
+        """Scan the folder, and return the scripts that are ready to run, oldest first."""
         now, seen = time.monotonic(), {}
         for path in self._folder.iterdir():
-            if (stamp := _stamp(path)) is not None:
+            if (stamp := _file_stamp(path)) is not None:
                 if (last := self._seen.get(path)) is not None and last.stamp == stamp:
                     seen[path] = last
                 elif command_for(path) is not None:
-                    seen[path] = _Seen(stamp, now, False)
+                    seen[path] = _ScriptState(stamp, now, False)
         quiet = [
             path
-            for path, own in seen.items()
-            if not own.is_ready and own.stamp[1] and now >= own.since + QUIET_S
+            for path, state in seen.items()
+            if not state.is_ready and state.stamp[1] and now >= state.since + QUIET_S
         ]
         if quiet and now >= self._check_at:
             self._check_at, unfinished = now + QUIET_S, _open_for_writing()
@@ -117,18 +122,25 @@ class Inbox:
             }
         self._seen = seen
         return sorted(
-            (path for path, own in seen.items() if own.is_ready), key=lambda path: (seen[path].stamp[0], path)
+            (path for path, state in seen.items() if state.is_ready),
+            key=lambda path: (seen[path].stamp[0], path),
         )
 
     def unready(self) -> dict[Path, float]:
-        """For each script that is empty or being written, how long it has gone unchanged."""
-        return {path: time.monotonic() - own.since for path, own in self._seen.items() if not own.is_ready}
+        """Return the seconds since the last change of each script that is empty or still being written."""
+        return {
+            path: time.monotonic() - state.since for path, state in self._seen.items() if not state.is_ready
+        }
 
     def is_unchanged(self, path: Path) -> bool:
-        return path in self._seen and self._seen[path].stamp == _stamp(path)
+        return path in self._seen and self._seen[path].stamp == _file_stamp(path)
 
 
-def _stamp(path: Path) -> tuple[int, ...] | None:
+def _file_stamp(path: Path) -> tuple[int, ...] | None:
+    """Return values that change when the file does, starting with its mtime and size.
+
+    It is `None` for anything but a regular file.
+    """
     try:
         status = path.stat()
     except OSError:
@@ -138,7 +150,10 @@ def _stamp(path: Path) -> tuple[int, ...] | None:
 
 
 def _open_for_writing() -> set[str]:
-    """By the processes that we may look into. Where the mode is not told, any that is open counts."""
+    """Return the paths that are open for writing, in the processes that this user may inspect.
+
+    On systems that do not report the mode, every open file counts.
+    """
     return {
         file.path
         for process in psutil.process_iter(["open_files"])

@@ -1,6 +1,6 @@
-"""The process that sees one job through: its time limit, its record and its shelf.
+"""The process that runs one job: it enforces the time limit, records the job and moves its files at the end.
 
-It needs nothing more from the runner once it has its orders, so a job outlasts a runner that crashes.
+It reads a JobSpec from stdin and needs nothing else from the scheduler, so a job survives a scheduler crash.
 """
 
 from __future__ import annotations
@@ -26,21 +26,26 @@ from . import scripts
 from .job_files import DONE, FAILED, JobFiles
 
 GRACE_S = 5.0
-_LOOK_EVERY_S = 0.25
+"""How long a script has to exit after SIGTERM, before it is killed."""
+_POLL_S = 0.25
 
 
 class JobSpec(NamedTuple):
+    """What the scheduler tells a supervisor about its job."""
+
     folder: str
     name: str
-    dropped_as: str
+    original_name: str
+    """The script's file name in the jobs folder. `name` differs if that name was taken or too long."""
     priority: Priority
     device: str
     time_limit: float | None
     waited_s: float
     store: str | None
+    """The path of the history store, or `None` to record nothing."""
 
 
-class _End(NamedTuple):
+class _JobResult(NamedTuple):
     outcome: Outcome
     error_type: str | None
     why: str
@@ -48,30 +53,31 @@ class _End(NamedTuple):
 
 
 def main() -> None:
-    stops: list[int] = []
+    stop_signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda number, _: stops.append(number))
+        signal.signal(number, lambda number, _: stop_signals.append(number))
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it were ignored, the kernel would reap the script.
     if not (text := sys.stdin.read()):
-        return  # The runner died before it had noted us, and its successor will fail the job.
-    orders = JobSpec(*json.loads(text))
-    job, began = JobFiles(Path(orders.folder), orders.name), time.monotonic()
-    job.say(f"Started on {orders.device}, {os.environ['CUDA_VISIBLE_DEVICES']}.")
+        return  # The scheduler died before it sent the JobSpec. The next scheduler will fail the job.
+    spec = JobSpec(*json.loads(text))
+    job, began = JobFiles(Path(spec.folder), spec.name), time.monotonic()
+    job.write_log(f"Started on {spec.device}, {os.environ['CUDA_VISIBLE_DEVICES']}.")
     try:
-        end = _run(job, orders.time_limit or math.inf, stops)
+        result = _run(job, spec.time_limit or math.inf, stop_signals)
     except (OSError, ValueError) as error:
-        end = _End("error", type(error).__name__, f"It could not be started: {error}.")
+        result = _JobResult("error", type(error).__name__, f"It could not be started: {error}.")
     run_s = time.monotonic() - began
     try:
-        _record(orders, end, run_s)
+        _record_in_history(spec, result, run_s)
     except Exception as error:
-        job.say(f"It is missing from the history: {error}.")
-    job.put_away(DONE if end.outcome == "ok" else FAILED, f"{end.why} It ran for {run_s:.1f} s.")
+        job.write_log(f"It is missing from the history: {error}.")
+    job.finish(DONE if result.outcome == "ok" else FAILED, f"{result.why} It ran for {run_s:.1f} s.")
 
 
-def _run(job: JobFiles, limit_s: float, stops: list[int]) -> _End:
-    if stops:
-        return _End("cancelled", "CallCancelled", "It was stopped by a signal.")
+def _run(job: JobFiles, limit_s: float, stop_signals: list[int]) -> _JobResult:
+    """Run the script until it exits, reaches its time limit, or a signal is added to `stop_signals`."""
+    if stop_signals:
+        return _JobResult("cancelled", "CallCancelled", "It was stopped by a signal.")
     with job.log.open("ab") as log:
         process = subprocess.Popen(
             _command(job),
@@ -85,62 +91,62 @@ def _run(job: JobFiles, limit_s: float, stops: list[int]) -> _End:
     has_ended = False
     try:
         with contextlib.suppress(OSError):
-            if (note := job.note()) is not None:
-                job.write_note(note._replace(script=script))
-        while not stops and (left_s := deadline - time.monotonic()) > 0:
-            if has_ended := wait_for_exit(process.pid, min(_LOOK_EVERY_S, left_s)):
+            if (info := job.note()) is not None:
+                job.write_note(info._replace(script=script))
+        while not stop_signals and (left_s := deadline - time.monotonic()) > 0:
+            if has_ended := wait_for_exit(process.pid, min(_POLL_S, left_s)):
                 break
             peak_mb = max([peak_mb, *map(script.used_mb, nvml.visible_cards())])
         if not has_ended:
             signal_group(process.pid, signal.SIGTERM)
             wait_for_exit(process.pid, GRACE_S)
     finally:
-        signal_group(process.pid, signal.SIGKILL)  # What it leaves running would keep the card.
+        signal_group(process.pid, signal.SIGKILL)  # Leftover subprocesses would keep using the GPU.
         status = process.wait()
     if has_ended:
-        return _ended(status)._replace(peak_mb=peak_mb or None)
-    if stops:
-        return _End("cancelled", "CallCancelled", "It was stopped by a signal.", peak_mb or None)
+        return _result_from_status(status)._replace(peak_mb=peak_mb or None)
+    if stop_signals:
+        return _JobResult("cancelled", "CallCancelled", "It was stopped by a signal.", peak_mb or None)
     why = (
         f"It ran past its {limit_s:g} s time limit and was stopped. Raise it with time_limit=… in its header."
     )
-    return _End("time_limit", "TimeLimitExceeded", why, peak_mb or None)
+    return _JobResult("time_limit", "TimeLimitExceeded", why, peak_mb or None)
 
 
 def _command(job: JobFiles) -> list[str]:
-    """Return the job's command. A shell cannot read Windows line ends, so it gets a copy without them."""
+    """Return the job's command. A shell cannot read Windows line endings, so it gets a copy without them."""
     *interpreter, script = scripts.command_for(job.script) or [str(job.script)]
     if scripts.is_shell(interpreter) and scripts.has_crlf(job.script):
         job.unix_copy.write_bytes(job.script.read_bytes().replace(b"\r\n", b"\n"))
-        job.say("It has Windows line ends (CRLF), so a copy with Unix line ends is run.")
+        job.write_log("It has Windows line ends (CRLF), so a copy with Unix line ends is run.")
         script = str(job.unix_copy)
     return [*interpreter, script]
 
 
-def _ended(status: int) -> _End:
+def _result_from_status(status: int) -> _JobResult:
     if status < 0:
-        return _End("worker_died", "WorkerDied", f"It was killed: {signal.strsignal(-status)}.")
+        return _JobResult("worker_died", "WorkerDied", f"It was killed: {signal.strsignal(-status)}.")
     return (
-        _End("error", f"exit status {status}", f"It exited with status {status}.")
+        _JobResult("error", f"exit status {status}", f"It exited with status {status}.")
         if status
-        else _End("ok", None, "Done.")
+        else _JobResult("ok", None, "Done.")
     )
 
 
-def _record(orders: JobSpec, end: _End, run_s: float) -> None:
-    if orders.store is None:
+def _record_in_history(spec: JobSpec, result: _JobResult, run_s: float) -> None:
+    if spec.store is None:
         return
     record = CallRecord(
         id=os.urandom(8).hex(),
-        function=JOB_PREFIX + orders.dropped_as.encode(errors="replace").decode(),
-        outcome=end.outcome,
-        priority=orders.priority,
-        device=orders.device,
-        started_at=time.time() - run_s - orders.waited_s,
-        wait_s=orders.waited_s,
+        function=JOB_PREFIX + spec.original_name.encode(errors="replace").decode(),
+        outcome=result.outcome,
+        priority=spec.priority,
+        device=spec.device,
+        started_at=time.time() - run_s - spec.waited_s,
+        wait_s=spec.waited_s,
         run_s=run_s,
-        peak_memory_mb=end.peak_mb,
-        error_type=end.error_type,
+        peak_memory_mb=result.peak_mb,
+        error_type=result.error_type,
     )
-    with contextlib.closing(Store(Path(orders.store))) as store:
-        store.add(Batch([StoredCall.from_record(record, orders.time_limit or math.inf)]))
+    with contextlib.closing(Store(Path(spec.store))) as store:
+        store.add(Batch([StoredCall.from_record(record, spec.time_limit or math.inf)]))

@@ -1,1 +1,1 @@
-"""Sharing dedicated GPUs between the app, commands, a folder of jobs and tests."""
+"""Decides when, and on which device, work may run: the app's calls, commands, jobs and tests."""

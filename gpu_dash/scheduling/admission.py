@@ -1,4 +1,7 @@
-"""Who may run, where, and who is next. A pure state machine: its owner supplies the lock and the clock."""
+"""The queue's rules: which request runs next, and on which device.
+
+This is a pure state machine. The caller does the locking and supplies the times.
+"""
 
 from __future__ import annotations
 
@@ -10,40 +13,48 @@ from typing import NamedTuple
 from ..core.records import PRIORITIES, Priority
 
 AGEING_S = 10.0
-"""Waiting this long is worth one step of priority, so that low priority cannot starve."""
+"""Waiting this long raises a request by one priority level, so that low priority cannot starve."""
 MARGIN = 0.15
-"""This share of a card is left free by whoever is placed on it beside another user."""
+"""The fraction of a GPU's memory that must stay free when work is placed on a GPU that others use."""
 
 
 @dataclass(eq=False)
 class Request:
+    """A request for a slot and for memory on one device."""
+
     id: str
     priority: Priority
     memory_mb: float
     devices: tuple[str, ...]
-    """Any of these will do."""
+    """The devices that the request can run on."""
     arrived_at: float
     must_fit: bool = False
-    """It is being placed, so its memory is a need and not just a cap: it waits until that much is free."""
+    """If true, the request waits until `memory_mb` is really free. Otherwise `memory_mb` is only a cap.
+
+    It is true when the GPU is picked automatically, which this module calls placing.
+    """
     alone: bool = False
-    """It shares its card with no other request or claim."""
+    """If true, the request needs a GPU that has no other request or claim."""
     granted: str | None = None
+    """The device that the request was given, or `None` while it waits."""
     holds_slot: bool = True
-    """False once its call is stuck. It then holds only its memory."""
+    """False once the request's call is stuck. The request then holds its memory but no slot."""
 
     @property
-    def turn(self) -> float:
+    def queue_order(self) -> float:
+        """The request's sort key in the queue: its arrival time, made later for a lower priority."""
         return self.arrived_at + AGEING_S * PRIORITIES.index(self.priority)
 
 
 class Occupancy(NamedTuple):
-    """What stands in the way of placing work on a card, besides its holders' reservations."""
+    """How much of a GPU is taken, apart from the memory that this process's running requests reserve."""
 
     taken_mb: float = 0
-    """In use, or claimed by other processes."""
+    """The memory that is in use, or claimed by other processes."""
     is_claimed: bool = False
+    """True if another process has a claim on the GPU."""
     has_others: bool = False
-    """Other processes use it."""
+    """True if other processes use the GPU."""
 
 
 @dataclass
@@ -53,21 +64,26 @@ class Pool:
     slots: float
     total_mb: float = math.inf
     loaded_mb: float = 0
-    """Taken by weights and other processes, as last measured with no call running."""
+    """The memory that weights and other processes took at the last reading with no call running."""
     holders: list[Request] = field(default_factory=list)
+    """The requests that are running on the device."""
     occupancy: Occupancy | None = None
-    """As last seen. A card whose memory cannot be read has none, and nothing is placed on it."""
+    """The latest occupancy.
+
+    It is `None` if the GPU's memory cannot be read, and then nothing is placed there.
+    """
     budget_mb: float = math.inf
-    """What this process may reserve here, beyond its weights."""
+    """The most memory that this process may reserve on the device, on top of its weights."""
     idle_occupancy: Occupancy | None = None
-    """As last seen with no call running."""
+    """The latest occupancy that was read with no call running."""
 
     def see(self, occupancy: Occupancy | None) -> None:
         self.occupancy = occupancy
         if not self.holders:
             self.idle_occupancy = occupancy
 
-    def most_mb(self, request: Request) -> float:
+    def max_request_mb(self, request: Request) -> float:
+        """Return the most memory that the device could ever give to the request."""
         return min(self.total_mb, self.budget_mb) if request.must_fit else self.total_mb
 
     @property
@@ -76,12 +92,12 @@ class Pool:
 
     @property
     def room_mb(self) -> float:
-        """For a call that has to run here."""
+        """The memory available to a call that must run on this device."""
         return max(0, min(self.total_mb - self.loaded_mb, self.budget_mb) - self.reserved_mb)
 
     @property
     def placing_room_mb(self) -> float:
-        """For one that could go elsewhere. It is negative once the margin is used up."""
+        """The memory available to a `must_fit` request. It is negative once the margin is in use."""
         if self.occupancy is None:
             return -math.inf
         is_shared = self.holders or self.occupancy.is_claimed or self.occupancy.has_others
@@ -89,23 +105,27 @@ class Pool:
         return min(free_mb, self.budget_mb) - self.reserved_mb
 
     def fits(self, request: Request) -> bool:
+        """Return whether the device has a free slot and enough memory for the request now."""
         if len(self.holders) >= self.slots and sum(h.holds_slot for h in self.holders) >= self.slots:
             return False
         if not request.must_fit:
-            # A cap is often far above what a call uses, and a lone call crowds nobody.
+            # A cap is often far above what a call uses, so a call that runs alone only has to fit the total.
             return request.memory_mb <= (self.room_mb if self.holders else self.total_mb)
         if self.occupancy is not None and request.alone and (self.holders or self.occupancy.is_claimed):
             return False
         return request.memory_mb <= self.placing_room_mb and not any(other.alone for other in self.holders)
 
     def still_fits(self, request: Request) -> bool:
-        """Whether one that was granted would be again, by what is known now."""
+        """Return whether a request that was already admitted still fits in memory, by the latest reading."""
         others = [holder for holder in self.holders if holder is not request]
         return replace(self, holders=others, slots=math.inf).fits(request)
 
-    def count(self, memory_mb: float, most: int) -> int:
-        """How many requests of this size would be placed here at once."""
-        trial, request = replace(self, holders=[], slots=most), Request("", "normal", memory_mb, (), 0, True)
+    def count(self, memory_mb: float, max_count: int) -> int:
+        """Return how many requests of this size could be placed on the device at once, up to `max_count`."""
+        trial, request = (
+            replace(self, holders=[], slots=max_count),
+            Request("", "normal", memory_mb, (), 0, True),
+        )
         while trial.fits(request):
             trial.holders.append(request)
         return len(trial.holders)
@@ -116,11 +136,14 @@ class NeverFits(Exception):
 
 
 class QueueFull(Exception):
-    """The request would have to wait, and too many do already."""
+    """The request would have to wait, and the queue is full."""
 
 
 class Admission:
-    """Each method that changes the state returns the requests that it let in."""
+    """The queue and the devices' pools.
+
+    `arrive`, `leave` and `admit` return the requests that they admitted.
+    """
 
     def __init__(self, pools: dict[str, Pool], max_waiting: float) -> None:
         self.pools = pools
@@ -128,15 +151,16 @@ class Admission:
         self.max_waiting = max_waiting
 
     def arrive(self, request: Request) -> list[Request]:
-        if not self.waiting and len(request.devices) == 1:  # The usual case, in few steps.
+        """Admit a new request or add it to the queue. Raises NeverFits or QueueFull."""
+        if not self.waiting and len(request.devices) == 1:  # A fast path for the usual case.
             pool = self.pools[device := request.devices[0]]
             if pool.fits(request):
                 request.granted = device
                 pool.holders.append(request)
                 return [request]
-        if all(request.memory_mb > self.pools[device].most_mb(request) for device in request.devices):
+        if all(request.memory_mb > self.pools[device].max_request_mb(request) for device in request.devices):
             raise NeverFits
-        bisect.insort(self.waiting, request, key=lambda waiter: waiter.turn)
+        bisect.insort(self.waiting, request, key=lambda waiter: waiter.queue_order)
         admitted = self.admit()
         if request.granted is None and len(self.waiting) > self.max_waiting:
             self.waiting.remove(request)
@@ -144,45 +168,53 @@ class Admission:
         return admitted
 
     def leave(self, request: Request) -> list[Request]:
-        """Give back what a request holds, or its place in the line. Leaving twice is harmless."""
-        place = self.waiting if request.granted is None else self.pools[request.granted].holders
-        if request in place:
-            place.remove(request)
+        """Release the request's slot and memory, or remove it from the queue. A second call is harmless."""
+        requests = self.waiting if request.granted is None else self.pools[request.granted].holders
+        if request in requests:
+            requests.remove(request)
         return self.admit() if self.waiting else []
 
     def measure(self, device: str, total_mb: float, free_mb: float) -> None:
-        """Take in a reading. While calls run, their memory is in it, so it is passed over."""
+        """Record a device's memory.
+
+        The reading is ignored while calls run, because it includes their memory.
+        """
         pool = self.pools[device]
         if not pool.holders:
             pool.total_mb, pool.loaded_mb = total_mb, total_mb - free_mb
 
     def admit(self) -> list[Request]:
-        """Due after the pools have been measured or changed."""
+        """Admit the waiting requests that fit, in queue order.
+
+        Call this after a pool is measured or changed.
+        """
         admitted = []
-        held_for_earlier: set[str] = set()
+        kept_for_earlier: set[str] = set()
         for request in list(self.waiting):
-            free = [d for d in request.devices if d not in held_for_earlier and self.pools[d].fits(request)]
+            free = [d for d in request.devices if d not in kept_for_earlier and self.pools[d].fits(request)]
             if free:
                 request.granted = max(free, key=self._preference)
                 self.pools[request.granted].holders.append(request)
                 self.waiting.remove(request)
                 admitted.append(request)
             else:
-                # Small requests may not slip past, or a large one could wait for ever.
-                held_for_earlier.update(d for d in request.devices if self._worth_holding(d, request))
+                # Keep these devices from later requests. Otherwise small ones could starve a large one.
+                kept_for_earlier.update(d for d in request.devices if self._fits_when_idle(d, request))
         return admitted
 
     def _preference(self, device: str) -> tuple[float, int]:
+        """Return a sort key that prefers the most free memory, and then the fewest running requests."""
         pool = self.pools[device]
         return pool.placing_room_mb, -len(pool.holders)
 
-    def _worth_holding(self, device: str, request: Request) -> bool:
-        """Whether the request would fit there once the calls now running have left."""
+    def _fits_when_idle(self, device: str, request: Request) -> bool:
+        """Return whether the request would fit on the device once the calls running there have ended."""
         pool = self.pools[device]
         if not request.must_fit:
             return request.memory_mb <= pool.total_mb
         if pool.occupancy is None or not pool.holders:
             return False
-        # What is seen now may include those calls, and what was seen before may have gone since.
+        # Try both readings. The latest may include the running calls' memory, and the idle one may
+        # include memory that has been freed since.
         seen = pool.occupancy, pool.idle_occupancy
         return any(replace(pool, holders=[], occupancy=occupancy).fits(request) for occupancy in seen)

@@ -1,4 +1,4 @@
-"""How many calls of a size fit at once on a card, by admission's own rule."""
+"""Estimates how many calls fit on a GPU at once, by the same rule that admits real calls."""
 
 from __future__ import annotations
 
@@ -10,27 +10,33 @@ from ..history import Store
 from . import claims
 from .admission import Occupancy, Pool
 
-MOST_AT_ONCE = 32
-"""More than this would take most of Gradio's 40 threads."""
-_CALLS_READ = 1000
+MAX_AT_ONCE = 32
+"""The highest count that is reported. More calls would take most of Gradio's 40 threads."""
+_MAX_CALLS_READ = 1000
 
 
 class Need(NamedTuple):
+    """The VRAM that one function needs."""
+
     function: str | None
     memory_mb: float
-    """The highest peak, or what was given."""
+    """The highest measured peak, or the size that the user gave."""
     loaded_mb: float = 0
-    """The app's weights."""
+    """The VRAM that the app's weights take."""
     reserved_mb: float | None = None
-    """Its `memory_mb`, which is what admission counts."""
+    """The function's memory limit. The queue reserves this much for each call, whatever its peak."""
     calls: int | None = None
+    """How many calls were measured."""
 
 
-def measured(store: Store) -> list[Need]:
-    """From calls that ran to their end on a GPU. The peak of one that overlapped another is too low."""
+def measured_needs(store: Store) -> list[Need]:
+    """Return each function's VRAM need, from its calls that completed on a GPU.
+
+    Calls that overlapped another call are left out, because their measured peaks are too low.
+    """
     needs = []
     for name in sorted(store.function_names()):
-        ran = [call for call in store.latest_calls(_CALLS_READ, name) if call.device not in (None, "cpu")]
+        ran = [call for call in store.latest_calls(_MAX_CALLS_READ, name) if call.device not in (None, "cpu")]
         alone = [c for c in ran if c.outcome == "ok" and c.peak_memory_mb is not None and not c.memory_shared]
         if alone and not name.startswith(JOB_PREFIX):
             peak_mb = max(call.peak_memory_mb or 0 for call in alone)
@@ -38,12 +44,15 @@ def measured(store: Store) -> list[Need]:
     return needs
 
 
-def fitting(
-    card: Reading, memory_mb: float, loaded_mb: float = 0, budget_mb: float | None = None
+def count_fitting(
+    gpu: Reading, memory_mb: float, loaded_mb: float = 0, budget_mb: float | None = None
 ) -> int | None:
-    """`None` if the card cannot be read. If the app is running, its weights are part of what is in use."""
-    if (now := claims.occupancy(card, [])) is None or card.total_mb is None:
+    """Return how many calls of `memory_mb` fit on the GPU at once, or `None` if its memory cannot be read.
+
+    The memory in use now is assumed to include the weights, `loaded_mb`, as it does while the app is running.
+    """
+    if (now := claims.occupancy(gpu, [])) is None or gpu.total_mb is None:
         return None
     occupancy = Occupancy(max(now.taken_mb, loaded_mb), has_others=now.has_others and not loaded_mb)
-    pool = Pool(0, card.total_mb, occupancy=occupancy, budget_mb=(budget_mb or card.total_mb) - loaded_mb)
-    return pool.count(memory_mb, MOST_AT_ONCE)
+    pool = Pool(0, gpu.total_mb, occupancy=occupancy, budget_mb=(budget_mb or gpu.total_mb) - loaded_mb)
+    return pool.count(memory_mb, MAX_AT_ONCE)

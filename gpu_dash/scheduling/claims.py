@@ -1,7 +1,8 @@
-"""Memory that a process has been promised on a card, and that NVML may not show yet.
+"""Lets processes claim GPU memory that they are about to allocate, and that NVML does not show yet.
 
-Each claim is a small file. Whoever places work reads the claims and adds its own under one lock, so two
-never take the same gap. A claim counts only while its process lives and its time lasts.
+Each claim is a small file. A process that picks a GPU reads the claims and adds its own while it holds one
+file lock, so two processes never count on the same free memory. A claim ends when it expires or when its
+owner exits.
 """
 
 from __future__ import annotations
@@ -23,14 +24,17 @@ from ..devices import cuda
 from ..devices.base import Reading
 from .admission import Occupancy
 
-_CLOCK_STEP_S = 3
-"""A process's start is worked out from the time of boot, which moves when the clock is set."""
+_START_TIME_TOLERANCE_S = 3
+"""How far two readings of a process's start time may differ.
+
+The start time is computed from the boot time, which shifts when the system clock is set.
+"""
 _CONTEXT_MB = 2048
-"""The driver's own memory and one CUDA context take less than this."""
+"""An upper limit on the VRAM that the driver and one CUDA context take together."""
 
 
 class Process(NamedTuple):
-    """An id alone would come to stand for another process."""
+    """Identifies a process by its pid and start time, because the system reuses pids."""
 
     pid: int
     born_at: float
@@ -40,43 +44,57 @@ class Process(NamedTuple):
         return cls(pid, psutil.Process(pid).create_time())
 
     def alive(self) -> psutil.Process | None:
+        """Return the process if it is still running, else `None`."""
         with contextlib.suppress(psutil.Error, ValueError, OverflowError):
             found = psutil.Process(self.pid)
-            if abs(found.create_time() - self.born_at) < _CLOCK_STEP_S and found.status() != "zombie":
+            if (
+                abs(found.create_time() - self.born_at) < _START_TIME_TOLERANCE_S
+                and found.status() != "zombie"
+            ):
                 return found
         return None
 
-    def used_mb(self, card: Reading) -> float:
-        """With its descendants. It is 0 in a container, where NVML's ids are not ours."""
+    def used_mb(self, gpu: Reading) -> float:
+        """Return the VRAM that the process and its descendants use on the GPU.
+
+        In a container this is 0, because NVML reports the host's pids.
+        """
         with contextlib.suppress(psutil.Error):
-            if card.processes and (found := self.alive()) is not None:
-                family = {self.pid, *(child.pid for child in found.children(recursive=True))}
-                return sum(mb for pid, mb in card.processes if pid in family)
+            if gpu.processes and (found := self.alive()) is not None:
+                pids = {self.pid, *(child.pid for child in found.children(recursive=True))}
+                return sum(mb for pid, mb in gpu.processes if pid in pids)
         return 0
 
 
 class Claim(NamedTuple):
+    """A claim on memory of the GPU `uuid`. Its field names are the keys in the claim's file."""
+
     name: str
-    """Unique among its owner's."""
+    """A name that is unique among the owner's claims."""
     uuid: str
     memory_mb: float
     until: float
+    """When the claim expires, as a Unix time."""
     owner: Process
+    """The claim ends when this process exits."""
     user: Process | None
-    """What this has allocated on the card is no longer owed."""
+    """The process that will allocate the memory."""
 
-    def owed_mb(self, card: Reading) -> float:
-        return max(0, self.memory_mb - (self.user.used_mb(card) if self.user else 0))
+    def unallocated_mb(self, gpu: Reading) -> float:
+        """Return the part of the claim that its user has not allocated yet."""
+        return max(0, self.memory_mb - (self.user.used_mb(gpu) if self.user else 0))
 
 
 class Claims:
+    """The folder of this machine's claims."""
+
     def __init__(self, settings: Settings) -> None:
-        # A home may be on a disk that several machines share.
+        # Each machine has its own folder, because several machines may share the disk.
         self.folder = settings._claims_home() / "claims" / re.sub(r"[^\w-]", "_", platform.node() or "local")
 
     @contextlib.contextmanager
     def locked(self, wait_s: float = 30) -> Iterator[None]:
-        """Raises OSError, of which a timeout is one."""
+        """Hold the lock on the claims. Raises OSError if that fails or times out."""
         import filelock
 
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -84,7 +102,7 @@ class Claims:
             yield
 
     def read(self) -> list[Claim]:
-        """Under the lock. Those that no longer count are deleted."""
+        """Return the valid claims and delete the others. The caller must hold the lock."""
         live = []
         for path in self.folder.glob("*.json"):
             claim = _parse(path)
@@ -96,13 +114,22 @@ class Claims:
         return live
 
     def of_others(self) -> list[Claim]:
-        """Not this process's own, nor those that were made for the job or command that it is a part of."""
-        claims, me = self.read(), os.getpid()
-        family = {me, *(parent.pid for parent in psutil.Process().parents())} if claims else {me}
-        return [c for c in claims if c.owner.pid != me and (c.user is None or c.user.pid not in family)]
+        """Return the claims of other processes. The caller must hold the lock.
+
+        Claims that were made for a job or a command that this process is part of are left out too.
+        """
+        claims, own_pid = self.read(), os.getpid()
+        self_and_ancestors = (
+            {own_pid, *(parent.pid for parent in psutil.Process().parents())} if claims else {own_pid}
+        )
+        return [
+            c
+            for c in claims
+            if c.owner.pid != own_pid and (c.user is None or c.user.pid not in self_and_ancestors)
+        ]
 
     def add(self, claim: Claim) -> None:
-        """Under the lock. It replaces one of the same owner and name."""
+        """Write a claim, replacing any with the same owner and name. The caller must hold the lock."""
         self._path(claim).write_text(json.dumps(claim._asdict()))
 
     def drop(self, claim: Claim) -> None:
@@ -123,24 +150,31 @@ def _parse(path: Path) -> Claim | None:
         return None
 
 
-def occupancy(card: Reading, claims: Sequence[Claim], allocated_mb: float = 0) -> Occupancy | None:
-    """`allocated_mb` is what the asker's own reservations have taken. `None` if the card cannot be read."""
-    if card.total_mb is None or card.free_mb is None:
+def occupancy(gpu: Reading, claims: Sequence[Claim], allocated_mb: float = 0) -> Occupancy | None:
+    """Return how much of the GPU is in use or claimed, or `None` if its memory cannot be read.
+
+    `allocated_mb` is the memory that the caller's own admitted requests have already allocated. It is
+    subtracted, because the caller counts those requests separately.
+    """
+    if gpu.total_mb is None or gpu.free_mb is None:
         return None
-    here = [claim for claim in claims if claim.uuid == card.uuid]
-    # A user with several claims, such as a test in a job, is owed the largest.
-    largest = {claim.user or claim: claim for claim in sorted(here, key=lambda claim: claim.memory_mb)}
-    owed_mb = sum(claim.owed_mb(card) for claim in largest.values())
-    own = [mb for pid, mb in card.processes if _is_ours(pid)]
-    # In a container NVML's ids are not ours, and one of them is this process if it has started CUDA.
-    contexts = len(own) or cuda.initialised_torch() is not None
-    others_mb = (card.used_mb or 0) - max(card.own_mb or 0, sum(own))
-    has_others = len(card.processes) > contexts or others_mb > _CONTEXT_MB
-    return Occupancy(card.total_mb - card.free_mb - allocated_mb + owed_mb, bool(here), has_others)
+    on_this_gpu = [claim for claim in claims if claim.uuid == gpu.uuid]
+    # If one process is the user of several claims, such as a test in a job, only the largest counts.
+    largest = {claim.user or claim: claim for claim in sorted(on_this_gpu, key=lambda claim: claim.memory_mb)}
+    unallocated_mb = sum(claim.unallocated_mb(gpu) for claim in largest.values())
+    own_sizes_mb = [mb for pid, mb in gpu.processes if _is_self_or_child(pid)]
+    # In a container no pid matches, because NVML reports the host's pids. If this process has initialised
+    # CUDA, one of the listed processes is this one.
+    own_contexts = len(own_sizes_mb) or cuda.initialised_torch() is not None
+    others_mb = (gpu.used_mb or 0) - max(gpu.own_mb or 0, sum(own_sizes_mb))
+    has_others = len(gpu.processes) > own_contexts or others_mb > _CONTEXT_MB
+    return Occupancy(
+        gpu.total_mb - gpu.free_mb - allocated_mb + unallocated_mb, bool(on_this_gpu), has_others
+    )
 
 
-def _is_ours(pid: int) -> bool:
-    """This process, or one of its workers."""
+def _is_self_or_child(pid: int) -> bool:
+    """Return whether the pid is this process or one of its children, such as a worker."""
     with contextlib.suppress(psutil.Error, ValueError):
         return os.getpid() in (pid, psutil.Process(pid).ppid())
     return False

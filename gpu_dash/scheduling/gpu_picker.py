@@ -1,4 +1,4 @@
-"""Admission for work that runs outside the app: a command, a job or a test."""
+"""Picks a GPU with enough free memory for work that runs outside the app: a command, a job or a test."""
 
 from __future__ import annotations
 
@@ -16,43 +16,49 @@ from .admission import Admission, Pool, Request
 from .claims import Claim, Claims, Process, occupancy
 
 POLL_S = 0.25
-_DRIVERS_OWN_MB = 768
-"""Up to this much of a card that no process uses is taken to be the driver's, and never to come free."""
+_DRIVER_OVERHEAD_MB = 768
+"""On a GPU with no processes, used memory up to this size is assumed to be the driver's, and never freed."""
 
 
 class GPUPicker:
-    """The visible cards, or `only` some. With `trusting`, only a claim makes a card count as shared."""
+    """Picks among the visible GPUs, or among the indices or UUIDs in `only`.
+
+    Work on a shared GPU must leave a margin free. With `claims_only`, another process makes a GPU count as
+    shared only if it has a claim there.
+    """
 
     def __init__(
         self,
         settings: Settings,
         only: Sequence[str] | None = None,
         slots: float = math.inf,
-        trusting: bool = False,
+        claims_only: bool = False,
     ) -> None:
         visible = nvml.visible_cards()
         if not visible:
-            raise ResourcesUnavailable(inventory.why_none())
-        chosen = visible if only is None else [_named(name, visible) for name in only]
-        self.readings = {card.device: card for card in chosen if card.total_mb is not None and card.uuid}
+            raise ResourcesUnavailable(inventory.explain_no_gpu())
+        chosen = visible if only is None else [_find_gpu(name, visible) for name in only]
+        self.readings = {gpu.device: gpu for gpu in chosen if gpu.total_mb is not None and gpu.uuid}
         if not self.readings:
-            names = ", ".join(f"{card.device} ({card.name})" for card in chosen)
+            names = ", ".join(f"{gpu.device} ({gpu.name})" for gpu in chosen)
             raise ResourcesUnavailable(
                 f"NVML cannot read the memory or the UUID of {names}, so there is none to pick."
             )
         self.claims = Claims(settings)
-        pools = {device: Pool(slots, card.total_mb or 0) for device, card in self.readings.items()}
+        pools = {device: Pool(slots, gpu.total_mb or 0) for device, gpu in self.readings.items()}
         self.admission = Admission(pools, math.inf)
-        self._trusting = trusting
+        self._claims_only = claims_only
         self._largest_mb = max(map(_usable_mb, self.readings.values()))
 
     def too_large(self, memory_mb: float) -> str | None:
+        """Return an error message if no GPU could ever have this much free memory, else `None`."""
         if memory_mb <= self._largest_mb:
             return None
         return f"It needs {memory_mb:,g} MB, and the largest GPU has {self._largest_mb:,.0f} MB to give."
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
+        """Hold the lock on the claims. Raises GPUDashError if their folder cannot be used."""
         with contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(self.claims.locked())
@@ -63,38 +69,46 @@ class GPUPicker:
                 ) from None
             yield
 
-    def look(
-        self, others: Sequence[Claim], allocated_mb: Callable[[Reading], float] = lambda card: 0
+    def refresh(
+        self, others: Sequence[Claim], allocated_mb: Callable[[Reading], float] = lambda gpu: 0
     ) -> None:
-        """Read the cards again. `allocated_mb` is as for `occupancy`."""
-        for card in nvml.visible_cards():
-            if (pool := self.admission.pools.get(card.device)) is not None:
-                self.readings[card.device] = card
-                seen = occupancy(card, others, allocated_mb(card))
-                pool.see(seen and seen._replace(has_others=seen.has_others and not self._trusting))
-                if card.total_mb is not None and card.free_mb is not None:
-                    self.admission.measure(card.device, card.total_mb, card.free_mb)
+        """Read the GPUs again, and update their free memory with the claims of `others`.
+
+        `allocated_mb` returns the memory that the caller's own requests have already allocated on a GPU.
+        """
+        for gpu in nvml.visible_cards():
+            if (pool := self.admission.pools.get(gpu.device)) is not None:
+                self.readings[gpu.device] = gpu
+                seen = occupancy(gpu, others, allocated_mb(gpu))
+                pool.see(seen and seen._replace(has_others=seen.has_others and not self._claims_only))
+                if gpu.total_mb is not None and gpu.free_mb is not None:
+                    self.admission.measure(gpu.device, gpu.total_mb, gpu.free_mb)
 
     def try_to_claim(self, name: str, memory_mb: float, for_s: float) -> tuple[Reading, Claim] | None:
-        """Claim this much, less what this process holds, on the card with most room, if one has it."""
-        me = Process.from_pid(os.getpid())
+        """Claim `memory_mb` for `for_s` seconds on the GPU with the most free memory.
 
-        def held_mb(card: Reading) -> float:
-            return min(memory_mb, max(me.used_mb(card), cuda.held_mb(cuda.index_of(card.device))))
+        Return the GPU and the claim, or `None` if no GPU has enough. Memory that this process already holds
+        on a GPU counts toward `memory_mb`.
+        """
+        this_process = Process.from_pid(os.getpid())
+
+        def held_mb(gpu: Reading) -> float:
+            return min(memory_mb, max(this_process.used_mb(gpu), cuda.reserved_mb(cuda.index_of(gpu.device))))
 
         with self.locked():
-            self.look(self.claims.of_others(), held_mb)
+            self.refresh(self.claims.of_others(), held_mb)
             request = Request("", "normal", memory_mb, tuple(self.readings), 0, must_fit=True)
             self.admission.arrive(request)
             self.admission.leave(request)
             if request.granted is None:
                 return None
-            card = self.readings[request.granted]
-            claim = Claim(name, card.uuid or "", memory_mb, time.time() + for_s, me, me)
+            gpu = self.readings[request.granted]
+            claim = Claim(name, gpu.uuid or "", memory_mb, time.time() + for_s, this_process, this_process)
             self.claims.add(claim)
-            return card, claim
+            return gpu, claim
 
-    def rooms(self) -> str:
+    def describe_free_memory(self) -> str:
+        """Return text that says how much memory each GPU has available, for messages."""
         pools: Mapping[str, Pool] = self.admission.pools
         return ", ".join(
             f"{device} "
@@ -107,22 +121,27 @@ class GPUPicker:
         )
 
 
-def _usable_mb(card: Reading) -> float:
-    is_idle = not card.processes and (card.used_mb or 0) <= _DRIVERS_OWN_MB
-    return (card.free_mb if is_idle else card.total_mb) or 0
+def _usable_mb(gpu: Reading) -> float:
+    """Return the most memory that could ever be free on the GPU."""
+    is_idle = not gpu.processes and (gpu.used_mb or 0) <= _DRIVER_OVERHEAD_MB
+    return (gpu.free_mb if is_idle else gpu.total_mb) or 0
 
 
-def _named(name: str, visible: list[Reading]) -> Reading:
-    by_index = [card for card in visible if card.device in (name, f"cuda:{name}")]
-    matches = by_index or [card for card in visible if len(name) > 4 and (card.uuid or "").startswith(name)]
+def _find_gpu(name: str, visible: list[Reading]) -> Reading:
+    """Return the GPU that an index, a device string or a UUID prefix names."""
+    by_index = [gpu for gpu in visible if gpu.device in (name, f"cuda:{name}")]
+    matches = by_index or [gpu for gpu in visible if len(name) > 4 and (gpu.uuid or "").startswith(name)]
     if len(matches) != 1:
-        known = ", ".join(f"{card.device[5:]} ({card.name}, {card.uuid})" for card in visible)
+        known = ", ".join(f"{gpu.device[5:]} ({gpu.name}, {gpu.uuid})" for gpu in visible)
         raise GPUDashError(f"{name!r} does not name one GPU. The visible ones are {known}.")
     return matches[0]
 
 
 def environment_for(uuid: str, settings: Settings) -> dict[str, str]:
-    """For a program that is to see one card, or none. To it that card is number 0."""
+    """Return the environment for a subprocess that must see only this GPU, or no GPU if `uuid` is empty.
+
+    The subprocess sees the GPU as device 0, so a `device_id` setting is overridden with 0.
+    """
     return (
         os.environ
         | {"CUDA_VISIBLE_DEVICES": uuid}

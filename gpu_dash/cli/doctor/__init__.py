@@ -1,10 +1,13 @@
-"""What `gpu-dash doctor` looks at. Each check gives Findings."""
+"""`gpu-dash doctor` and its checks. Each check yields Findings."""
 
 from typing import Literal, NamedTuple
 
 
 class Finding(NamedTuple):
+    """One thing that a check found, and how to fix it. The field names are keys in the `--json` output."""
+
     level: Literal["problem", "warning", "note"]
-    """Only a problem makes the command fail."""
+    """Only the level "problem" makes the command fail."""
     text: str
     cure: str
+    """What the user should do."""

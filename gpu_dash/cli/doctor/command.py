@@ -1,4 +1,4 @@
-"""`gpu-dash doctor`."""
+"""`gpu-dash doctor`: runs the checks of the machine, the settings and the Space, and prints the results."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from ...core.text import printable
 from ...devices import host, nvml
 from ...devices.base import Reading
 from ...errors import SettingsError
-from .. import common as shared
+from .. import common
 from . import Finding, machine
 
-_CARD_FACTS = ("device", "name", "uuid", "capability", "total_mb", "free_mb")
+_GPU_FIELDS = ("device", "name", "uuid", "capability", "total_mb", "free_mb")
 
 
-def add(parser: argparse.ArgumentParser) -> None:
-    shared.add_json(parser)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_json_option(parser)
     parser.set_defaults(run=_doctor)
 
 
@@ -30,68 +30,70 @@ def _doctor(arguments: argparse.Namespace) -> int:
     from . import space
 
     on_zerogpu, driver, findings = environment.is_zerogpu(), nvml.driver(), list[Finding]()
-    cards, torch = list[Reading](), None
+    gpus, torch = list[Reading](), None
     if on_zerogpu:
         findings.append(
             Finding("note", "ZeroGPU lends a GPU only inside a call.", "The Stats tab shows it then.")
         )
     else:
-        cards, torch = nvml.visible_cards(), machine.ask_torch()
-        findings += [*machine.check_gpus(driver, cards), *machine.check_torch(torch, driver, cards)]
-    findings += _of_settings(cards, on_zerogpu)
+        gpus, torch = nvml.visible_cards(), machine.ask_torch()
+        findings += [*machine.check_gpus(driver, gpus), *machine.check_torch(torch, driver, gpus)]
+    findings += _check_settings(gpus, on_zerogpu)
     if is_space := space.is_space_folder(Path.cwd()) and environment.platform() != "space":
         findings += space.check(Path.cwd())
-    is_well = all(finding.level != "problem" for finding in findings)
+    is_ok = all(finding.level != "problem" for finding in findings)
     data: dict[str, Any] = {
-        "ok": is_well,
+        "ok": is_ok,
         "environment": environment.platform(),
         "python": platform.python_version(),
-        "driver": {"version": driver.version, "cuda": _dotted(driver.cuda)},
+        "driver": {"version": driver.version, "cuda": _format_version(driver.cuda)},
         "cards": [
-            {name: getattr(card, name) for name in _CARD_FACTS} | {"capability": _dotted(card.capability)}
-            for card in cards
+            {name: getattr(gpu, name) for name in _GPU_FIELDS}
+            | {"capability": _format_version(gpu.capability)}
+            for gpu in gpus
         ],
         "torch": torch,
         "space_checked": is_space,
         "findings": [finding._asdict() for finding in findings],
     }
-    lines = [*_facts(data), ""]
+    lines = [*_summary_lines(data), ""]
     for finding in findings:
         lines += [f"{finding.level.capitalize()}: {finding.text}", f"  {finding.cure}"]
-    shared.report(arguments, data, "\n".join(map(printable, lines + ["No problems found."] * is_well)))
-    return 0 if is_well else 1
+    common.print_result(arguments, data, "\n".join(map(printable, lines + ["No problems found."] * is_ok)))
+    return 0 if is_ok else 1
 
 
-def _of_settings(cards: list[Reading], on_zerogpu: bool) -> Iterator[Finding]:
+def _check_settings(gpus: list[Reading], on_zerogpu: bool) -> Iterator[Finding]:
     try:
         settings = Settings()
     except SettingsError as error:
-        yield Finding("problem", str(error), "The app will not start until that is put right.")
+        yield Finding("problem", str(error), "The app will not start until this is fixed.")
         return
-    for found_problem in device_checks.find_problems(settings, [*cards, host.read()], on_zerogpu):
+    for found_problem in device_checks.find_problems(settings, [*gpus, host.read()], on_zerogpu):
         yield Finding(
             "warning" if found_problem.is_harmless else "problem", found_problem.problem, found_problem.cure
         )
 
 
-def _dotted(version: tuple[int, int] | None) -> str | None:
+def _format_version(version: tuple[int, int] | None) -> str | None:
     return None if version is None else f"{version[0]}.{version[1]}"
 
 
-def _facts(data: dict[str, Any]) -> Iterator[str]:
+def _summary_lines(data: dict[str, Any]) -> Iterator[str]:
+    """Yield the lines that describe the machine, which are printed above the findings."""
     driver, torch = data["driver"], data["torch"]
     yield f"Environment  {environment.label()}, Python {data['python']}"
     yield f"Driver       {driver['version'] or 'none'}" + (
         f", up to CUDA {driver['cuda']}" if driver["cuda"] else ""
     )
-    for card in data["cards"]:
+    for gpu in data["cards"]:
         memory = (
             "memory unknown"
-            if card["free_mb"] is None
-            else f"{card['free_mb']:,.0f} of {card['total_mb']:,.0f} MB free"
+            if gpu["free_mb"] is None
+            else f"{gpu['free_mb']:,.0f} of {gpu['total_mb']:,.0f} MB free"
         )
-        capability = f"compute capability {card['capability'] or 'unknown'}"
-        yield f"{card['device']:12} {card['name']}, {capability}, {memory}, {card['uuid'] or 'UUID unknown'}"
+        capability = f"compute capability {gpu['capability'] or 'unknown'}"
+        yield f"{gpu['device']:12} {gpu['name']}, {capability}, {memory}, {gpu['uuid'] or 'UUID unknown'}"
     if torch is not None and "version" in torch:
         build = f"CUDA {torch['cuda']}" if torch["cuda"] else "CPU build"
         yield f"torch        {torch['version']}, {build}, GPUs seen: {torch['gpus']}"
