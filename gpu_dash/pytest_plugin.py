@@ -116,7 +116,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 def _picker_for(test: _TestNeeds, settings: Settings) -> GPUPicker:
     # Idle workers keep their CUDA contexts. That must not block a test that needs most of a GPU.
-    return GPUPicker(settings, None if test.any_gpu else [str(settings.device_id or 0)], claims_only=True)
+    return GPUPicker(settings, None if test.any_gpu else [str(settings.device_id or 0)], trusting=True)
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:

@@ -23,7 +23,7 @@ _DRIVER_OVERHEAD_MB = 768
 class GPUPicker:
     """Picks among the visible GPUs, or among the indices or UUIDs in `only`.
 
-    Work on a shared GPU must leave a margin free. With `claims_only`, another process makes a GPU count as
+    Work on a shared GPU must leave a margin free. With `trusting`, another process makes a GPU count as
     shared only if it has a claim there.
     """
 
@@ -32,7 +32,7 @@ class GPUPicker:
         settings: Settings,
         only: Sequence[str] | None = None,
         slots: float = math.inf,
-        claims_only: bool = False,
+        trusting: bool = False,
     ) -> None:
         visible = nvml.visible_cards()
         if not visible:
@@ -47,7 +47,7 @@ class GPUPicker:
         self.claims = Claims(settings)
         pools = {device: Pool(slots, gpu.total_mb or 0) for device, gpu in self.readings.items()}
         self.admission = Admission(pools, math.inf)
-        self._claims_only = claims_only
+        self._claims_only = trusting
         self._largest_mb = max(map(_usable_mb, self.readings.values()))
 
     def too_large(self, memory_mb: float) -> str | None:
