@@ -15,7 +15,7 @@ from pathlib import Path
 
 from gpu_dash import GPUResourceManager, stats_tab, zerogpu_decorator
 from gpu_dash.core import environment
-from gpu_dash.dashboard.api import Present, View
+from gpu_dash.dashboard.api import LiveApp, View
 from gpu_dash.dashboard.auth import Authorizer
 from gpu_dash.dashboard.cache import RANGES, Overviews
 from gpu_dash.dashboard.panels import live
@@ -37,11 +37,11 @@ _WATCHED_S = 60
 def view_of(manager: GPUResourceManager) -> View:
     """A new one has drawn nothing yet."""
     engine = manager._engine
-    present = Present(lambda maintainer: live.panels(engine, maintainer, None), manager.cancel)
+    app = LiveApp(lambda maintainer: live.panels(engine, maintainer, None), manager.cancel)
     overviews = Overviews(
         engine.history, engine.registry.specs, lambda: True, Adviser(engine.app, engine.learners)
     )
-    return View(Authorizer(engine.settings), engine.history, overviews, present)
+    return View(Authorizer(engine.settings), engine.history, overviews, app)
 
 
 def refresh(manager: GPUResourceManager) -> int:
@@ -97,7 +97,7 @@ def restore() -> None:
                 say(f"Restoring {files:,} files, {state}: {time.perf_counter() - began:.1f} s")
                 assert store.query("SELECT count(*) FROM calls") == [(len(calls),)]
                 for _ in range(2):
-                    list(archive.tidy(store, 0, math.inf, now))
+                    list(archive.prune_and_merge(store, 0, math.inf, now))
 
 
 def local() -> None:

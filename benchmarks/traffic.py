@@ -7,7 +7,7 @@ import random
 from collections.abc import Iterator
 
 from gpu_dash.history import Sample, Store, StoredCall
-from gpu_dash.history.rows import DAY_S, Batch, levels_of
+from gpu_dash.history.rows import DAY_S, Batch, peaks_from
 
 _FUNCTIONS = {"generate": (6, 0.35, 3000), "chat": (3, 0.8, 900), "upscale": (11, 0.3, 5200)}
 _FUNCTIONS |= {"transcribe": (1.5, 0.6, 600), "caption": (0.4, 0.25, 300)}
@@ -77,4 +77,4 @@ def fill(store: Store, count: int, since: float, until: float, seed: int = 0) ->
         for at in range(int(since), int(until), 600)
         for device, usual_mb in (("cuda:0", 12_000), ("cpu", 5000))
     ]
-    store.add(Batch((), levels_of(samples), [float(at) for at in range(int(since), int(until), 9 * DAY_S)]))
+    store.add(Batch((), peaks_from(samples), [float(at) for at in range(int(since), int(until), 9 * DAY_S)]))

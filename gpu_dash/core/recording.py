@@ -1,11 +1,13 @@
-"""Produces what is kept of a call, at the moment when the call gets its result."""
+"""Makes a call's record and details, at the moment when the call gets its result."""
 
 from __future__ import annotations
+
+import math
 
 from . import clock, environment
 from .call import Call
 from .failures import Failure
-from .records import CallRecord
+from .records import CallDetails, CallRecord
 
 
 def make_record(call: Call, failure: Failure | None) -> CallRecord:
@@ -39,11 +41,25 @@ def make_record(call: Call, failure: Failure | None) -> CallRecord:
     )
 
 
-def stored_details(call: Call, record: CallRecord) -> tuple[object, ...]:
-    """Return the fields that history stores after the record's own and the call's limits."""
-    status, overhead_s = call.status, None
+def make_details(call: Call, record: CallRecord) -> CallDetails:
+    status, spec, conditions = call.status, call.spec, call.conditions
+    overhead_s = None
     if call.granted_at is not None and record.run_s is not None and call.fallback_reason is None:
         overhead_s = max(0, clock.now() - call.granted_at - (record.startup_s or 0) - record.run_s)
-    # Advice would mistake a local card's size for that of ZeroGPU's.
-    total_mb = status.total_mb if status.total_mb is None or not environment.is_emulated() else None
-    return *call.conditions, status.loaded_mb, total_mb, status.kept_mb, overhead_s
+    total_mb = status.total_mb
+    if total_mb is not None and environment.is_emulated():
+        total_mb = None  # The advice would mistake the local card's size for the size of ZeroGPU's card.
+    return CallDetails(
+        time_limit_s=None if spec.time_limit == math.inf else spec.time_limit,
+        memory_limit_mb=spec.memory_mb,
+        setup=conditions.setup,
+        duration_kind=conditions.duration_kind,
+        duration_scale=conditions.duration_scale,
+        queue_size=conditions.queue_size,
+        figures=conditions.figures,
+        predicted_s=conditions.predicted_s,
+        loaded_mb=status.loaded_mb,
+        total_mb=total_mb,
+        kept_mb=status.kept_mb,
+        overhead_s=overhead_s,
+    )

@@ -1,4 +1,4 @@
-"""The tab's one handler: what this viewer may see or do, gathered into one answer."""
+"""Answers the tab's requests. One answer holds all that the viewer may see, and the result of any action."""
 
 from __future__ import annotations
 
@@ -12,39 +12,41 @@ from ..history import export
 from ..insights import summaries
 from . import auth, markup
 from .auth import Authorizer, Role
-from .cache import RANGES, Overview, Overviews, Past, with_text
+from .cache import RANGES, HistorySource, Overview, Overviews, with_error_text
 
 _LIVE_FRESH_S = 0.95
 _DRAWING_WAIT_S = 2.0
 
 
-class Present(NamedTuple):
-    """The running app, if there is one."""
+class LiveApp(NamedTuple):
+    """What the tab can show of the running app, and do to it. `gpu-dash serve` passes stand-ins."""
 
     panels: Callable[[bool], dict[str, str]]
     cancel: Callable[[str], bool]
     settings: Callable[[], dict[str, str]] = dict
-    """The panels of the settings."""
+    """Returns the settings panels."""
     change: Callable[[object], str | None] = lambda asked: "No app is running."
 
 
 class View:
-    def __init__(self, access: Authorizer, past: Past, overviews: Overviews, present: Present) -> None:
-        self._access, self._past, self._overviews, self._present = access, past, overviews, present
+    def __init__(
+        self, access: Authorizer, history: HistorySource, overviews: Overviews, app: LiveApp
+    ) -> None:
+        self._access, self._history, self._overviews, self._app = access, history, overviews, app
         self._live: dict[bool, tuple[float, dict[str, str]]] = {}
         self._drawing_live: set[bool] = set()
 
     async def answer(self, query: object, request: Any) -> dict[str, Any]:
-        """`query` is whatever a client sent, so nothing in it is trusted.
+        """Return the answer to one request. `query` comes from the client, so nothing in it is trusted.
 
-        Work is done on asyncio's threads: calls can fill Gradio's, and that is when the tab is needed most.
+        The work runs on asyncio's threads. Calls can take all of Gradio's, just when the tab is needed most.
         """
         asked = query if isinstance(query, dict) else {}
         role = self._access.role(asked.get("token"), request)
         maintainer = role is Role.MAINTAINER
         answer: dict[str, Any] = {"role": role.value}
         if not maintainer:
-            answer |= {"help": self._access.how_to_get_in(), "sign_in": auth.is_offered()}
+            answer |= {"help": self._access.access_help(), "sign_in": auth.offers_sign_in()}
         if role is Role.STRANGER:
             return answer
         span = asked["range"] if asked.get("range") in list(RANGES) else next(iter(RANGES))
@@ -53,15 +55,15 @@ class View:
             page = await asyncio.to_thread(self._export, asked["export"], span, function, asked.get("after"))
             return answer | page
         if maintainer and isinstance(asked.get("cancel"), str):
-            answer["cancelled"] = self._present.cancel(asked["cancel"])
+            answer["cancelled"] = self._app.cancel(asked["cancel"])
             self._live.clear()
         if maintainer and "change" in asked:
-            answer["refusal"] = await asyncio.to_thread(self._present.change, asked["change"])
+            answer["refusal"] = await asyncio.to_thread(self._app.change, asked["change"])
         overviews = self._overviews
         overview = overviews.fresh(span, function) or await self._drawn(span, function)
         answer["panels"] = await self._live_panels(maintainer)
         if maintainer and asked.get("settings") is True:
-            answer["panels"] = answer["panels"] | self._present.settings()
+            answer["panels"] = answer["panels"] | self._app.settings()
         if overview is not None and (version := f"{overview.version} {role.value}") != asked.get("have"):
             answer["panels"] = answer["panels"] | overview.panels[maintainer]
             answer |= {"version": version, "charts": overview.charts, "functions": overviews.names}
@@ -72,34 +74,39 @@ class View:
         return answer | {"now": time.time()}
 
     async def _drawn(self, span: str, function: str | None) -> Overview | None:
-        """The verdict must not wait for a slow disk. The drawing goes on, for a later poll to find."""
+        """Draw an overview, and return the latest one after a short wait at most.
+
+        The verdict must not wait for a slow disk. The drawing continues, and a later poll gets it.
+        """
         drawing = asyncio.get_running_loop().run_in_executor(None, self._overviews.draw, span, function)
         await asyncio.wait([drawing], timeout=_DRAWING_WAIT_S)
         return self._overviews.latest(span, function)
 
     async def _live_panels(self, maintainer: bool) -> dict[str, str]:
-        """While a driver hangs, one thread waits for it, and viewers make do with the last panels."""
+        """Return the live panels. If a driver hangs, one request waits, and the rest get the last panels."""
         now, (made_at, panels) = time.monotonic(), self._live.get(maintainer, (-math.inf, {}))
         if now >= made_at + _LIVE_FRESH_S and not (panels and maintainer in self._drawing_live):
             self._drawing_live.add(maintainer)
             try:
-                panels = await asyncio.to_thread(self._present.panels, maintainer)
+                panels = await asyncio.to_thread(self._app.panels, maintainer)
             finally:
                 self._drawing_live.discard(maintainer)
             self._live[maintainer] = now, panels
         return panels
 
     def _export(self, kind: str, span: str, function: str | None, after: object) -> dict[str, Any]:
-        """One page. The client asks again with its `after`, until that is null."""
-        store, head = self._past.store(), ""
+        """Return one page of an export. The client asks again with the page's `after`, until that is null."""
+        store, head = self._history.store(), ""
         match after:
             case [int() | float() as at, str() as call_id] if abs(at) < 2**53 and call_id.isascii():
                 pass
             case _:
                 at, call_id = summaries.window(store, RANGES[span].span_s, time.time()).since, ""
-                head = export.head(kind)
-        texts = self._past.error_texts()
-        calls = [with_text(call, texts) for call in store.calls_after(at, call_id, export.PAGE, function)]
+                head = export.header(kind)
+        texts = self._history.error_texts()
+        calls = [
+            with_error_text(call, texts) for call in store.calls_after(at, call_id, export.PAGE, function)
+        ]
         more = len(calls) == export.PAGE
         return {
             "text": head + export.rows(calls, kind),

@@ -1,4 +1,4 @@
-"""Who may see what. A client's address proves nothing, so loopback is no exception."""
+"""Decides what each viewer may see. A client's address proves nothing, so localhost gets no extra access."""
 
 from __future__ import annotations
 
@@ -30,13 +30,16 @@ class Role(enum.Enum):
 class Authorizer:
     def __init__(self, settings: Settings, public: bool = False) -> None:
         self._public = public
-        # A Space's log can be public, so no token is made there: nobody could be told it safely.
+        # A Space's log can be public, so no token is made there: there is no safe place to print it.
         made = settings.token is None and not environment.is_space()
         self.made_token = _stored_token(settings.home / "token") if made else None
         self._token = settings.token or self.made_token
 
     def role(self, typed: object, request: Any) -> Role:
-        """The one place that decides. `typed` came in the request's body; query strings are never read."""
+        """Return the role of a request. All access is decided here.
+
+        `typed` is the token from the request's body. Query strings are never read.
+        """
         headers = getattr(request, "headers", None)
         scheme, _, bearer = (headers.get("authorization", "") if headers else "").partition(" ")
         has_token = self._matches(typed) or (scheme.lower() == "bearer" and self._matches(bearer))
@@ -44,10 +47,10 @@ class Authorizer:
             return Role.MAINTAINER
         return Role.VIEWER if self._public else Role.STRANGER
 
-    def how_to_get_in(self) -> str:
+    def access_help(self) -> str:
         if self.made_token is not None:
             return "Open the link that the app printed when it started, or paste the token from it."
-        if is_offered():
+        if offers_sign_in():
             who = "Sign in as this Space's owner, or as a member of its organisation with write access"
             return f"{who}, or enter the value of GPU_DASH_TOKEN." if self._token else f"{who}."
         if self._token is not None:
@@ -65,7 +68,7 @@ class Authorizer:
 
 @functools.cache
 def _stored_token(path: Path) -> str:
-    """Kept in the home folder, so that a bookmarked link goes on working."""
+    """Return the token in this file, or make one and save it, so that a bookmarked link keeps working."""
     token = secrets.token_urlsafe(24)
     try:
         if path.exists() and (stored := path.read_text(errors="replace").strip()):
@@ -78,26 +81,27 @@ def _stored_token(path: Path) -> str:
     return token
 
 
-_VARIABLES = ("OAUTH_CLIENT_ID", "OAUTH_CLIENT_SECRET", "OAUTH_SCOPES", "OPENID_PROVIDER_URL")
-_WRITERS = ("admin", "write")
+_OAUTH_VARIABLES = ("OAUTH_CLIENT_ID", "OAUTH_CLIENT_SECRET", "OAUTH_SCOPES", "OPENID_PROVIDER_URL")
+_ROLES_THAT_WRITE = ("admin", "write")
 
 
-def _is_real() -> bool:
-    """This is Gradio's own test for a Space. Anywhere else its sign-in is a mock that admits anyone."""
+def _has_real_sign_in() -> bool:
+    """Return whether Gradio sees this as a Space. Anywhere else, its sign-in is a mock that admits anyone."""
     return environment.is_space() and os.environ.get("SYSTEM") == "spaces"
 
 
-def is_offered() -> bool:
-    """Whether the Space has `hf_oauth: true`, and Gradio can serve it."""
-    if not (_is_real() and all(map(os.environ.get, _VARIABLES))):
+def offers_sign_in() -> bool:
+    """Return whether the Space has `hf_oauth: true`, and Gradio can serve it."""
+    if not (_has_real_sign_in() and all(map(os.environ.get, _OAUTH_VARIABLES))):
         return False
     return all(map(importlib.util.find_spec, ("authlib", "itsdangerous")))
 
 
 def is_maintainer(request: Any) -> bool:
-    request = getattr(request, "request", request)  # Gradio's wraps Starlette's.
+    """Return whether the user is signed in as the Space's owner, or as a member with write access."""
+    request = getattr(request, "request", request)  # Gradio's request wraps Starlette's.
     owner = os.environ.get("SPACE_AUTHOR_NAME") or os.environ.get("SPACE_ID", "").partition("/")[0]
-    if not (_is_real() and owner):
+    if not (_has_real_sign_in() and owner):
         return False
     try:
         info = request.scope["session"]["oauth_info"]
@@ -107,8 +111,11 @@ def is_maintainer(request: Any) -> bool:
         ):
             return False
         user = info["userinfo"]
-        accounts = [user, *(org for org in user.get("orgs") or () if org.get("roleInOrg") in _WRITERS)]
-        # Not `name`, which anyone may set to anything.
+        accounts = [
+            user,
+            *(org for org in user.get("orgs") or () if org.get("roleInOrg") in _ROLES_THAT_WRITE),
+        ]
+        # Do not compare `name`: anyone can set theirs to anything.
         return any(
             str(account.get("preferred_username") or "").lower() == owner.lower() for account in accounts
         )
@@ -117,7 +124,10 @@ def is_maintainer(request: Any) -> bool:
 
 
 def _is_from_another_site(headers: Any) -> bool:
-    """Gradio's cookie goes with requests from any page, and on a Space it lets any page read the answer."""
+    """Return whether another site's page made the request.
+
+    Browsers send Gradio's cookie with requests from any page, and on a Space any page may read the answer.
+    """
     if (site := headers.get("sec-fetch-site")) is not None:
         return site not in ("same-origin", "none")
     origin = headers.get("origin")

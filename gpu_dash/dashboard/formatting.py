@@ -1,16 +1,14 @@
-"""How outcomes and figures are spelled and coloured, the same everywhere in the tab."""
+"""Formats and colours outcomes and figures, so that they look the same everywhere in the tab."""
 
 from __future__ import annotations
 
 import math
 
-from ..core.records import Outcome
-
 DASH = "\N{EN DASH}"
 
 # The common outcomes take Okabe and Ito's colour-blind-safe set, and the rest Paul Tol's muted one.
-# A colour never stands without its name.
-COLOURS: dict[Outcome, str] = {
+# A colour is always shown with the outcome's name.
+COLOURS: dict[str, str] = {
     "ok": "#009e73",
     "error": "#d55e00",
     "time_limit": "#e69f00",
@@ -27,16 +25,18 @@ COLOURS: dict[Outcome, str] = {
     "worker_died": "#b02a4c",
     "platform_error": "#8c6d4f",
 }
+_UNKNOWN_OUTCOME_COLOUR = "#5f6b7a"
 
 SERIES = ("#7c6fe0", "#3d9bd1", "#c9862b", "#44aa99", "#cc6677", "#7a8b99")
-"""For things that are not outcomes: functions, devices and phases."""
+"""The colours of things that are not outcomes: functions, devices and phases."""
 
 
-def colour(outcome: Outcome) -> str:
-    return COLOURS.get(outcome, COLOURS["error"])
+def colour(outcome: str) -> str:
+    return COLOURS.get(outcome, _UNKNOWN_OUTCOME_COLOUR)
 
 
-def outcome(value: Outcome) -> str:
+def outcome(value: str) -> str:
+    """Return an outcome's name as plain text. Escape it: one from the archive can be any text."""
     return value.replace("_", " ").replace("gpu", "GPU")
 
 
@@ -61,7 +61,7 @@ def megabytes(value: float | None) -> str:
 
 
 def percent(share: float | None) -> str:
-    """Rounded down, so that it reads 100 % only when nothing is missing."""
+    """Return a share as a percentage, rounded down so that 99.99 % never shows as 100 %."""
     return DASH if share is None else f"{math.floor(1000 * share + 1e-9) / 10:g} %"
 
 

@@ -15,8 +15,8 @@ log = logging.getLogger("gpu_dash")
 _warned: set[str] = set()
 
 
-def safely(name: str, draw: Callable[[], Any]) -> Any:
-    """One part that breaks costs only itself."""
+def try_drawing(name: str, draw: Callable[[], Any]) -> Any:
+    """Return what `draw` returns, or None if it raises, so that one broken part leaves the rest working."""
     try:
         return draw()
     except Exception:
@@ -27,7 +27,7 @@ def safely(name: str, draw: Callable[[], Any]) -> Any:
 
 
 def panels(parts: dict[str, Callable[[], str]]) -> dict[str, str]:
-    drawn = {name: safely(name, draw) for name, draw in parts.items()}
+    drawn = {name: try_drawing(name, draw) for name, draw in parts.items()}
     broken = empty("This could not be drawn. The app's log says why.")
     return {name: broken if html is None else html for name, html in drawn.items()}
 
@@ -53,7 +53,7 @@ def outcome(value: Outcome) -> str:
 
 
 def moment(at: float) -> str:
-    """The page writes it in the viewer's time zone."""
+    """Return an element in which the page shows this Unix time, in the viewer's time zone."""
     return f'<time data-at="{at:.3f}"></time>'
 
 
@@ -70,7 +70,7 @@ def tile(title: str, value: str, note: str) -> str:
 
 
 def row(key: str, cells: Iterable[str], kind: str = "") -> str:
-    """By its key, the page keeps a row from one refresh to the next."""
+    """Return a table row. The page uses `key` to find the same row again after a refresh."""
     return f'<tr data-key="{escape(key)}" class="{kind}">{"".join(f"<td>{cell}</td>" for cell in cells)}</tr>'
 
 

@@ -1,4 +1,4 @@
-"""This process's figures in Prometheus's terms. Their names are public: docs/monitoring.md lists them."""
+"""This process's metrics for Prometheus. Their names are public, and docs/reference.md lists them."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from ..core.records import OUTCOMES, CallRecord
+from ..core.records import OUTCOMES
 from ..devices.base import MB, Reading
-from ..history.rows import held_s
-from ..insights.health import Word
+from ..history.rows import StoredCall, held_s
+from ..insights.health import VerdictWord
 from ..runtime.engine import Engine
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -23,7 +23,7 @@ OTHER = "(other)"
 _SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 30, 60, 120, 300, 600)
 _BYTES = tuple(MB * 2**power for power in range(6, 18))
 _STATES = ("waiting", "starting", "running", "overdue")
-_OF_DEVICES = (
+_DEVICE_GAUGES = (
     ("memory_used_bytes", "Memory in use, by any process.", "used_mb", MB),
     ("memory_size_bytes", "All the memory of the device, or the container's limit.", "total_mb", MB),
     ("utilization_ratio", "The share of time in which the GPU was busy.", "busy_percent", 0.01),
@@ -31,17 +31,17 @@ _OF_DEVICES = (
     ("power_watts", "The GPU's power draw.", "watts", 1),
 )
 
-_made: weakref.WeakKeyDictionary[Engine, Metrics] = weakref.WeakKeyDictionary()
+_metrics: weakref.WeakKeyDictionary[Engine, Metrics] = weakref.WeakKeyDictionary()
 
 
 def metrics_for(engine: Engine) -> Metrics:
-    if engine not in _made:
-        _made[engine] = Metrics(engine)
-    return _made[engine]
+    if engine not in _metrics:
+        _metrics[engine] = Metrics(engine)
+    return _metrics[engine]
 
 
 class Metrics:
-    """It has a registry of its own, so an app's own metrics are neither shown nor disturbed."""
+    """One engine's metrics. They have a separate registry, so the app's own are neither shown nor changed."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine: Engine = weakref.proxy(engine)
@@ -51,7 +51,9 @@ class Metrics:
         timed: dict[str, Any] = own | {"buckets": _SECONDS}
         by = ["function"]
         self._calls = Counter("calls", "Calls that have ended.", [*by, "outcome"], **own)
-        self._held = Counter("gpu_held_seconds", "Cold starts and runs on a GPU.", by, **own)
+        self._held = Counter(
+            "gpu_held_seconds", "Time that calls had a GPU: cold start, run and overhead.", by, **own
+        )
         self._requested = Counter(
             "gpu_requested_seconds", "ZeroGPU reservations that were granted.", by, **own
         )
@@ -61,15 +63,16 @@ class Metrics:
         self._peak = Histogram(
             "peak_memory_bytes", "A call's peak working memory.", by, buckets=_BYTES, **own
         )
-        engine.history.follow(self._count)
+        engine.history.subscribe(self._count)
 
     def text(self) -> bytes:
-        self._engine.history.tell()
+        self._engine.history.publish()
         for name in self._engine.registry.specs.copy():
             self._label(name)
         return generate_latest(self)
 
     def _label(self, function: str) -> str:
+        """Return a function's label. Beyond a limit, new functions share one, to bound the series."""
         if function not in self._functions:
             if len(self._functions) >= MOST_FUNCTIONS:
                 return OTHER
@@ -78,7 +81,7 @@ class Metrics:
                 self._calls.labels(function, outcome)
         return function
 
-    def _count(self, record: CallRecord) -> None:
+    def _count(self, record: StoredCall) -> None:
         function = self._label(record.function)
         self._calls.labels(function, record.outcome).inc()
         if record.run_s is None:
@@ -100,7 +103,7 @@ class Metrics:
             yield family
         engine, history = self._engine, self._engine.history
         word, states = engine.verdict().word, [call.display_state for call in engine.calls()]
-        verdicts: dict[str, float] = {each: each == word for each in typing.get_args(Word)}
+        verdicts: dict[str, float] = {each: each == word for each in typing.get_args(VerdictWord)}
         yield _gauge("health", "1 for the current verdict.", "verdict", verdicts)
         yield _gauge(
             "calls_in_flight", "Calls that have not ended.", "state", {s: states.count(s) for s in _STATES}
@@ -113,7 +116,7 @@ class Metrics:
             yield GaugeMetricFamily("gpu_dash_archive_sync_timestamp_seconds", "The last sync.", synced_at)
 
     def _devices(self, readings: list[Reading]) -> Iterator[Metric]:
-        for name, about, field, scale in _OF_DEVICES:
+        for name, about, field, scale in _DEVICE_GAUGES:
             known = {r.device: value * scale for r in readings if (value := getattr(r, field)) is not None}
             yield _gauge(f"device_{name}", about, "device", known)
         reserved = {r.device: self._engine.dispatcher.reserved_mb(r.device) * MB for r in readings}

@@ -1,4 +1,4 @@
-"""`routes()`: metrics and health, for people with monitoring of their own."""
+"""The HTTP routes for metrics and health, for use with other monitoring tools."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _NOT_CACHED = {"Cache-Control": "no-store"}
 
 
 def routes(*, manager: GPUResourceManager | None = None) -> list[Any]:
-    """The routes `/gradio_api/gpu-dash/metrics` and `/gradio_api/gpu-dash/health`.
+    """Return the routes `/gradio_api/gpu-dash/metrics` and `/gradio_api/gpu-dash/health`.
 
         demo.launch(app_kwargs={"routes": routes()})
 

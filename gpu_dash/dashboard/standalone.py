@@ -1,4 +1,4 @@
-"""The tab over stored history alone, for `gpu-dash serve`."""
+"""Serves the tab from stored history, with no running app, for `gpu-dash serve`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ..history import Store
 from ..history.snapshot import Snapshot
 from ..insights.advice import App
 from . import markup, tab
-from .api import Present, View
+from .api import LiveApp, View
 from .auth import Authorizer
 from .cache import RANGES, Overviews
 from .panels import live
@@ -41,7 +41,7 @@ class _Stored:
 def serve(snapshot: Snapshot, settings: Settings, host: str, port: int | None) -> None:
     import gradio as gr
 
-    past, access, now = _Stored(snapshot.store), Authorizer(settings), time.time()
+    history, access, now = _Stored(snapshot.store), Authorizer(settings), time.time()
     last_at = next((call.started_at for call in snapshot.store.latest_calls(1)), None)
     last = "It has no calls." if last_at is None else f"The last call was {markup.ago(last_at)}."
     panels = {
@@ -52,9 +52,12 @@ def serve(snapshot: Snapshot, settings: Settings, host: str, port: int | None) -
         lambda: App(settings, is_durable=True), cache(partial(learner.from_store, snapshot.store))
     )
     view = View(
-        access, past, Overviews(past, {}, lambda: False, adviser), Present(lambda _: panels, lambda _: False)
+        access,
+        history,
+        Overviews(history, {}, lambda: False, adviser),
+        LiveApp(lambda _: panels, lambda _: False),
     )
-    # The range that opens is the shortest that is well beyond the last call.
+    # Open with the shortest range that is more than twice the age of the last call.
     spans = [name for name, (span_s, _) in RANGES.items() if span_s > 2 * (now - (last_at or now))]
     with gr.Blocks(title="gpu_dash", analytics_enabled=False) as page:
         tab.attach(page, _LABEL, view, stored=True, firstRange=(spans or list(RANGES)[-1:])[0])

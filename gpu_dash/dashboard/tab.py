@@ -1,4 +1,4 @@
-"""The Stats tab's place in a Gradio app: an empty frame, a script that fills it, and one handler."""
+"""Adds the Stats tab to a Gradio app: an empty frame, a script that fills it, and one handler."""
 
 from __future__ import annotations
 
@@ -39,9 +39,9 @@ def stats_tab(
         public: Show everyone the figures and charts. Error text, export and cancel still need a maintainer.
         manager: The manager to show, in place of the shared one.
     """
-    import gradio  # noqa: F401 - what follows finds it in sys.modules.
+    import gradio  # noqa: F401 - the code below looks it up in sys.modules.
 
-    from .api import Present, View
+    from .api import LiveApp, View
     from .cache import Overviews
     from .panels import live, settings
     from .panels.advice import Adviser
@@ -57,13 +57,13 @@ def stats_tab(
     overviews = Overviews(
         engine.history, engine.registry.specs, lambda: bool(engine.gpus), Adviser(engine.app, engine.learners)
     )
-    present = Present(
+    app = LiveApp(
         lambda maintainer: live.panels(engine, maintainer, overviews.last_success_at),
         manager.cancel,
         lambda: settings.panels(engine),
         lambda asked: settings.change(engine, asked),
     )
-    tab = attach(blocks, label, View(access, engine.history, overviews, present))
+    tab = attach(blocks, label, View(access, engine.history, overviews, app))
 
     def launched(app: Any) -> None:
         if not engine.settings.disable:
@@ -87,19 +87,19 @@ def attach(blocks: Any, label: str, view: View, **page_options: object) -> Any:
     name, folded = f"gpu_dash_{next(_numbers)}", gradio_internals.follows_other_content(blocks)
     with gr.Tab(label, elem_id=f"{name}_tab") as tab:
         gr.HTML(f'<div class="gpu-dash" id="{name}"></div>', padding=False)
-        # Never shown. The script posts to this event itself, and only while the tab is in view.
-        wire = gr.Textbox(visible=False)
-        if auth.is_offered():
+        # This box is never shown. The script posts to its event directly, and only while the tab is in view.
+        channel = gr.Textbox(visible=False)
+        if auth.offers_sign_in():
             gradio_internals.enable_sign_in()
-    wire.submit(
+    channel.submit(
         _handler(view, gr.Request),
-        wire,
-        wire,
+        channel,
+        channel,
         api_name=name,
         queue=False,
         preprocess=False,
         postprocess=False,
-        **gradio_internals.unlisted(wire.submit),
+        **gradio_internals.unlisted(channel.submit),
     )
     options = {
         "name": name,
@@ -123,7 +123,7 @@ def _handler(view: View, request_type: type) -> Callable[..., Any]:
 
 
 def _serve_plotly(set_static_paths: Callable[[list[str]], None]) -> str | None:
-    """The plotly package carries plotly.js, so the page loads nothing from another host."""
+    """Serve the plotly package's plotly.js, so that the page needs no other host. Return its path."""
     spec = importlib.util.find_spec("plotly")
     if spec is None or spec.origin is None:
         return None

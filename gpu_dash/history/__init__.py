@@ -1,4 +1,4 @@
-"""Finished calls and device samples: in a local SQLite file, and in an archive that outlasts it."""
+"""Keeps finished calls and device samples in a local SQLite file, and copies them to an archive."""
 
 from .recorder import History
 from .rows import Sample, StoredCall

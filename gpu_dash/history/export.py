@@ -1,4 +1,4 @@
-"""Calls as text, one to a row, under the field names of CallRecord."""
+"""Formats calls as CSV or JSON Lines: one row for each call, with the fields of CallRecord."""
 
 from __future__ import annotations
 
@@ -13,12 +13,13 @@ from .store import Store
 
 FORMATS = ("csv", "jsonl")
 PAGE = 2000
+"""How many calls are read from the store at a time."""
 
 # A spreadsheet may split cells at a semicolon, a tab or a line break, whatever the quotes say.
 _FORMULA = re.compile(r"""(?:^|(?<=[;\t\r\n]))(?=[ "]*[=+\-@\uff1d\uff0b\uff0d\uff20])|^(?=[\t\r\n])""")
 
 
-def head(kind: str) -> str:
+def header(kind: str) -> str:
     return ",".join(RECORD_FIELDS) + "\r\n" if kind == "csv" else ""
 
 
@@ -31,8 +32,8 @@ def rows(calls: Sequence[StoredCall], kind: str) -> str:
 
 
 def everything(store: Store, kind: str) -> Iterator[str]:
-    """Oldest first."""
-    yield head(kind)
+    """Yield the text of an export of all the calls, oldest first, a page at a time."""
+    yield header(kind)
     after = 0.0, ""
     while calls := store.calls_after(*after, PAGE):
         yield rows(calls, kind)
@@ -40,7 +41,7 @@ def everything(store: Store, kind: str) -> Iterator[str]:
 
 
 def _cell(value: object) -> object:
-    """An apostrophe keeps text from being run as a formula."""
+    """Return a value for a CSV cell. Text that a spreadsheet would run as a formula gets an apostrophe."""
     if isinstance(value, bool):
         return str(value).lower()
     return _FORMULA.sub("'", value.replace("\0", "")) if isinstance(value, str) else value

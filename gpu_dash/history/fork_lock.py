@@ -1,6 +1,6 @@
-"""A lock around the use of SQLite that a fork waits for.
+"""A lock that threads hold while they use SQLite, and that a fork waits for.
 
-SQLite has mutexes of its own. If a thread held one at a fork, the worker would hang in any use of SQLite.
+SQLite has mutexes of its own. If a thread held one during a fork, any use of SQLite in the worker would hang.
 """
 
 from __future__ import annotations
@@ -10,41 +10,70 @@ import time
 import weakref
 
 _FORK_WAIT_S = 0.5
-"""A thread that has been in SQLite for longer is waiting for a disk, and holds none of its mutexes."""
+"""A fork does not wait for a thread that has been in SQLite for longer than this.
 
-_gates: weakref.WeakValueDictionary[int, ForkLock] = weakref.WeakValueDictionary()
-_forking = threading.local()
+Such a thread is waiting for a disk, and holds none of SQLite's mutexes.
+"""
+
+_locks: weakref.WeakValueDictionary[int, ForkLock] = weakref.WeakValueDictionary()
+_forking_thread = threading.local()
 
 
 class ForkLock:
     def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.entered_at: list[float] = []
-        _gates[id(self)] = self
+        self._lock = threading.RLock()
+        self._entered_at: list[float] = []
+        self._waiting_forks: set[int] = set()
+        _locks[id(self)] = self
 
     def __enter__(self) -> None:
-        self.lock.acquire()
-        self.entered_at.append(time.monotonic())
+        self._lock.acquire()
+        self._entered_at.append(time.monotonic())
 
     def __exit__(self, *_: object) -> None:
-        self.entered_at.pop()
-        self.lock.release()
+        self._entered_at.pop()
+        self._lock.release()
+
+    def let_forks_through(self) -> None:
+        """Release the lock until the forks that wait for it are done. The caller must have entered it once.
+
+        This is a progress handler for long statements. SQLite calls it between two instructions, where it
+        holds only the connection's own mutex, and a worker never uses its parent's connection.
+        """
+        self._entered_at[0] = time.monotonic()
+        if self._waiting_forks:
+            self._lock.release()
+            try:
+                while self._waiting_forks:
+                    time.sleep(0.001)
+            finally:
+                self._lock.acquire()
+                self._entered_at[0] = time.monotonic()
+
+    def acquire_for_fork(self) -> bool:
+        busy_s = time.monotonic() - min(self._entered_at, default=time.monotonic())
+        try:
+            self._waiting_forks.add(threading.get_ident())
+            return self._lock.acquire(timeout=max(0, _FORK_WAIT_S - busy_s))
+        finally:
+            self._waiting_forks.discard(threading.get_ident())
+
+    def release_after_fork(self) -> None:
+        self._lock.release()
 
 
 def acquire_all() -> None:
-    _forking.shut = []
-    for reference in _gates.valuerefs():
-        if (gate := reference()) is not None:
-            busy_s = time.monotonic() - min(gate.entered_at, default=time.monotonic())
-            if gate.lock.acquire(timeout=max(0, _FORK_WAIT_S - busy_s)):
-                _forking.shut.append(gate)
+    _forking_thread.acquired = []
+    for reference in _locks.valuerefs():
+        if (lock := reference()) is not None and lock.acquire_for_fork():
+            _forking_thread.acquired.append(lock)
 
 
 def release_all() -> None:
-    while _forking.shut:
-        _forking.shut.pop().lock.release()
+    while _forking_thread.acquired:
+        _forking_thread.acquired.pop().release_after_fork()
 
 
 def reset_after_fork() -> None:
     release_all()
-    _gates.clear()
+    _locks.clear()

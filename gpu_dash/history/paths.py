@@ -1,4 +1,4 @@
-"""Where history is kept. The emulator's is kept apart, as its times are not ZeroGPU's."""
+"""Says where history is kept. The emulator's history is separate, because its timings are not ZeroGPU's."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ..core import environment
 
 
 def store_and_archive(settings: Settings, emulated: bool) -> tuple[Path, Path | None]:
-    """The local store's file, and the archive's folder if there is one."""
+    """Return the local store's file, and the archive's folder if there is one."""
     if emulated:
         return (
             settings.home / "history-emulated.sqlite3",
@@ -20,7 +20,7 @@ def store_and_archive(settings: Settings, emulated: bool) -> tuple[Path, Path | 
 
 
 def outlasts_restarts(folder: Path) -> bool:
-    """A Space keeps nothing that is on its own disk."""
+    """Return whether a folder survives a restart. On a Space, only a mounted one does."""
     return not environment.is_space() or folder.stat().st_dev != os.stat("/").st_dev
 
 

@@ -1,9 +1,10 @@
-"""The buffer and the one thread between calls and the store, so that no call ever waits for a disk."""
+"""Buffers finished calls in memory and writes them to the store on a thread, so no call waits for a disk."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import shutil
 import threading
 import time
@@ -11,33 +12,37 @@ from collections import deque
 from collections.abc import Callable
 
 from ..config.settings import Settings
-from ..core import environment
-from ..core.call_state import CallSpec
-from ..core.records import BLAMELESS, CallRecord
-from . import paths
+from ..core import clock, environment
+from ..core.records import CAUSED_BY_VISITOR, CallDetails, CallRecord
+from . import paths, pruning
 from .archive.sync import Archiver
 from .recovery import LocalStore
-from .rows import Batch, Sample, StoredCall, levels_of
+from .rows import Batch, Sample, StoredCall, peaks_from
 from .store import Store
 
 WRITE_EVERY_S = 0.25
 BUSY_SAMPLE_S = 1.0
 IDLE_SAMPLE_S = 15.0
 PRUNE_EVERY_S = 30.0
-_RECENT = 1000
-_BUFFER = 20_000
-_PROBE = 100
-_MOST_BYTES_IN_MEMORY = 32 * 2**20
+_RECENT_CALLS = 1000
+_BUFFER_SIZE = 20_000
+_TRIAL_WRITE_CALLS = 100
+_MAX_BYTES_IN_MEMORY = 32 * 2**20
+_REBUILD_PAUSE_FACTOR = 4
+"""After each step of a rebuild, the thread pauses for this many times the step's CPU time."""
 
-_Ended = tuple[CallRecord, CallSpec, tuple[object, ...]]
+_FinishedCall = tuple[CallRecord, CallDetails]
 
 log = logging.getLogger("gpu_dash")
 
 
 class History:
-    """`sample` reads the devices. When it gives `None` its owner is gone, and the threads end.
+    """Records one engine's calls and device samples.
 
-    `after_write` is work on the store that must keep off the path of calls.
+    Args:
+        sample: Reads the devices. It returns `None` once the engine is gone, and the threads then end.
+        after_write: Runs on the history thread after each write, for work on the store that must not
+            delay a call. It is given a function that returns the store.
     """
 
     def __init__(
@@ -47,78 +52,85 @@ class History:
         after_write: Callable[[Callable[[], Store]], None] = lambda store: None,
     ) -> None:
         self.dropped = 0
-        """Records that were made but will never be stored."""
+        """How many records were made but will never be stored."""
         self.revision = 0
-        """Goes up with each record."""
+        """Goes up by one with each record."""
         self.writing_since: float | None = None
+        """When the current write began, by `clock.now()`."""
         self.disk_mb: tuple[float, float] | None = None
-        """Used and total, of the disk that holds the home folder."""
+        """The used and the total space of the disk that holds the home folder."""
         path, folder = paths.store_and_archive(settings, environment.is_emulated())
         self.local = LocalStore(path)
         self.archiver = None if folder is None else Archiver(folder, settings, self.local, self._unstored)
         self._settings = settings
         self._sample, self._after_write = sample, after_write
-        self._recent: deque[CallRecord] = deque(maxlen=_RECENT)
-        self._judged: deque[CallRecord] = deque(maxlen=_RECENT)
-        self._failed: deque[CallRecord] = deque(maxlen=_RECENT)
-        self._unwritten: deque[_Ended] = deque()
-        self._starts: list[float] = []
-        self._follower: Callable[[CallRecord], None] | None = None
-        self._unheard: deque[CallRecord] = deque(maxlen=5 * _BUFFER)
-        self._writing = threading.RLock()
-        self._unstarted = threading.Lock()
+        self._recent: deque[_FinishedCall] = deque(maxlen=_RECENT_CALLS)
+        self._recent_for_health: deque[CallRecord] = deque(maxlen=_RECENT_CALLS)
+        self._recent_with_error: deque[CallRecord] = deque(maxlen=_RECENT_CALLS)
+        self._unwritten: deque[_FinishedCall] = deque()
+        self._unwritten_starts: list[float] = []
+        self._subscriber: Callable[[StoredCall], None] | None = None
+        self._unpublished: deque[_FinishedCall] = deque(maxlen=5 * _BUFFER_SIZE)
+        self._write_lock = threading.RLock()
+        self._start_once = threading.Lock()
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
         self._last_samples: list[Sample] = []
 
     def start(self) -> bool:
-        """True the first time."""
-        if first := self._unstarted.acquire(blocking=False):
-            self._starts.append(time.time())
+        """Start the threads. Return False if they were already started."""
+        if is_first := self._start_once.acquire(blocking=False):
+            self._unwritten_starts.append(time.time())
             self._thread = threading.Thread(target=self._run, name="gpu-dash-history", daemon=True)
             self._thread.start()
             if self.archiver is not None:
                 self.archiver.start()
-        return first
+        return is_first
 
-    def add(self, record: CallRecord, spec: CallSpec, more: tuple[object, ...] = ()) -> None:
-        """Takes no lock, so it is safe anywhere. `more` is a StoredCall's fields after the limits."""
-        self._recent.append(record)
-        if record.outcome not in BLAMELESS:
-            self._judged.append(record)
+    def add(self, record: CallRecord, details: CallDetails) -> None:
+        """Put a finished call in the buffer. This takes no lock, so it is safe to call from anywhere."""
+        finished = record, details
+        self._recent.append(finished)
+        if record.outcome not in CAUSED_BY_VISITOR:
+            self._recent_for_health.append(record)
         if record.error is not None:
-            self._failed.append(record)
-        if self._follower is not None:
-            self._unheard.append(record)
-        if len(self._unwritten) < _BUFFER:
-            self._unwritten.append((record, spec, more))
+            self._recent_with_error.append(record)
+        if self._subscriber is not None:
+            self._unpublished.append(finished)
+        if len(self._unwritten) < _BUFFER_SIZE:
+            self._unwritten.append(finished)
         else:
             self.dropped += 1
         self.revision += 1
 
     def recent(self, limit: int) -> list[CallRecord]:
-        """This process's records, newest first, with their error text."""
-        return list(self._recent.copy())[::-1][:limit]
+        """Return this process's latest records, newest first, with their error text."""
+        return [record for record, _ in list(self._recent.copy())[::-1][:limit]]
 
-    def judged(self) -> list[CallRecord]:
-        """The same for those that say something of the app's health, which refusals cannot crowd out."""
-        return list(self._judged.copy())[::-1]
+    def recent_for_health(self) -> list[CallRecord]:
+        """Return this process's latest successes and faults, newest first.
+
+        They have a buffer of their own, so that a flood of refused calls cannot push them out.
+        """
+        return list(self._recent_for_health.copy())[::-1]
 
     def error_texts(self) -> dict[str, str | None]:
-        return {record.id: record.error for record in self._failed.copy()}
+        """Return the error messages of this process's latest failed calls, by call id."""
+        return {record.id: record.error for record in self._recent_with_error.copy()}
 
-    def follow(self, follower: Callable[[CallRecord], None]) -> None:
-        """Have every record told to `follower`, off the path of its call, by the time `tell` returns."""
-        self._unheard.extend(self._recent.copy())
-        self._follower = follower
+    def subscribe(self, subscriber: Callable[[StoredCall], None]) -> None:
+        """Have `publish` pass the recent calls, and every later one, to `subscriber`. There can be one."""
+        self._unpublished.extend(self._recent.copy())
+        self._subscriber = subscriber
 
-    def tell(self) -> None:
+    def publish(self) -> None:
+        """Pass the calls that have ended to the subscriber now. The history thread also does this."""
         with contextlib.suppress(IndexError):
-            while self._follower is not None:
-                self._follower(self._unheard.popleft())
+            while self._subscriber is not None:
+                self._subscriber(StoredCall.combine(*self._unpublished.popleft()))
 
     def store(self) -> Store:
-        """The store, with every record made so far in it. This waits for the disk."""
+        """Write the buffer, and return the store. This waits for the disk."""
         self._write([])
         return self.local.store()
 
@@ -127,7 +139,7 @@ class History:
         if self._thread is None:
             return
         if self._closing.is_set():
-            self._thread.join()  # It saves as it ends.
+            self._thread.join()  # The thread saves before it ends.
         else:
             self._save()
 
@@ -137,24 +149,39 @@ class History:
             self._thread.join(wait_s)
 
     def _run(self) -> None:
-        sample_at = prune_at = 0.0
+        sample_at = prune_at = -math.inf
         while True:
-            now = time.monotonic()
+            now = clock.now()
             samples: list[Sample] | None = []
             if now >= sample_at:
                 sample_at, samples = now + BUSY_SAMPLE_S, self._take_samples()
-            self.tell()
+            self.publish()
             self._write(samples or [])
             self._attempt(lambda _: self._after_write(self.store))
             if now >= prune_at:
                 prune_at = now + PRUNE_EVERY_S
                 self._attempt(self._prune)
-            if samples is None or self._closing.wait(WRITE_EVERY_S):
+            if samples is None or self._wait_for_next_write():
                 break
         if self.archiver is not None:
             self.archiver.close()
         self._save()
         self.local.close()
+
+    def _wait_for_next_write(self) -> bool:
+        """Use the time until the next write to rebuild roll-ups, if any need it. Return True to close."""
+        write_at = clock.now() + WRITE_EVERY_S
+
+        def rebuild(store: Store) -> None:
+            cpu_s = time.thread_time()
+            while clock.now() < write_at and store.rollups.rebuild_step():
+                # The pause leaves the GIL to the app's calls.
+                if clock.wait(self._closing, _REBUILD_PAUSE_FACTOR * (time.thread_time() - cpu_s)):
+                    return
+                cpu_s = time.thread_time()
+
+        self._attempt(rebuild)
+        return clock.wait(self._closing, write_at - clock.now())
 
     def _save(self) -> None:
         self._write([])
@@ -162,7 +189,7 @@ class History:
             self.archiver.send_now()
 
     def _take_samples(self) -> list[Sample] | None:
-        """Each second's readings are kept if they differ from the last, so an idle app stores few."""
+        """Return the devices' readings, or [] if they match the last ones, so that an idle app stores few."""
         try:
             samples = self._sample()
         except Exception:
@@ -171,51 +198,50 @@ class History:
         if samples is None:
             return None
         last = self._last_samples
-        if len(last) == len(samples) and all(map(_adds_nothing, last, samples)):
+        if len(last) == len(samples) and all(map(_is_redundant, last, samples)):
             return []
         self._last_samples = samples
         return samples
 
-    def _as_stored(self, waiting: list[_Ended]) -> list[StoredCall]:
-        calls = [
-            StoredCall.from_record(record, spec.time_limit, spec.memory_mb, *more)
-            for record, spec, more in waiting
-        ]
+    def _to_rows(self, finished: list[_FinishedCall]) -> list[StoredCall]:
+        calls = [StoredCall.combine(record, details) for record, details in finished]
         if self._settings.store_error_text:
             return calls
         return [call if call.error is None else call._replace(error=None) for call in calls]
 
     def _unstored(self) -> list[StoredCall]:
+        """Return the calls that are still in the buffer because the store is failing."""
         self._write([])
-        return self._as_stored(list(self._unwritten.copy())) if self.local.problem else []
+        return self._to_rows(list(self._unwritten.copy())) if self.local.problem else []
 
     def _write(self, samples: list[Sample]) -> None:
-        with self._writing:
-            self.writing_since = time.monotonic()
+        with self._write_lock:
+            self.writing_since = clock.now()
             try:
-                # A disk that has failed is tried with a few calls first, as the backlog is costly to prepare.
-                is_probed = self.local.on_disk and self.local.problem is not None
-                if not is_probed or self._write_some(_PROBE, samples):
-                    self._write_some(_BUFFER, samples)
+                # After a failure, try a few calls first. Preparing the whole backlog each time is costly.
+                has_failed = self.local.on_disk and self.local.problem is not None
+                if not has_failed or self._write_up_to(_TRIAL_WRITE_CALLS, samples):
+                    self._write_up_to(_BUFFER_SIZE, samples)
             finally:
                 self.writing_since = None
 
-    def _write_some(self, most: int, samples: list[Sample]) -> bool:
-        waiting = [self._unwritten.popleft() for _ in range(min(most, len(self._unwritten)))]
-        batch = Batch(self._as_stored(waiting), levels_of(samples), self._starts)
-        if not (any(batch) and self._attempt(lambda store: self._add(store, batch))):
-            self._unwritten.extendleft(reversed(waiting))
+    def _write_up_to(self, limit: int, samples: list[Sample]) -> bool:
+        """Return whether anything was written."""
+        finished = [self._unwritten.popleft() for _ in range(min(limit, len(self._unwritten)))]
+        batch = Batch(self._to_rows(finished), peaks_from(samples), self._unwritten_starts)
+        if not (any(batch) and self._attempt(lambda store: self._add_batch(store, batch))):
+            self._unwritten.extendleft(reversed(finished))
             return False
-        self._starts = []
+        self._unwritten_starts = []
         if self.local.on_disk:
-            self.local.report(None)
+            self.local.set_problem(None)
         return True
 
-    def _add(self, store: Store, batch: Batch) -> None:
-        """A call with a value that SQLite cannot hold must not keep all later ones out."""
+    def _add_batch(self, store: Store, batch: Batch) -> None:
         try:
             store.add(batch)
         except (OverflowError, ValueError):
+            # A call has a value that SQLite cannot hold. Drop it, or it would block every later call.
             store.add(batch._replace(calls=()))
             for call in batch.calls:
                 try:
@@ -227,24 +253,25 @@ class History:
         with contextlib.suppress(OSError):
             disk = shutil.disk_usage(self._settings.home)
             self.disk_mb = disk.used / 2**20, (disk.used + disk.free) / 2**20
-        most_bytes = self._settings._most_bytes()
+        max_bytes = self._settings._most_bytes()
         if not self.local.on_disk:
-            most_bytes = min(most_bytes, _MOST_BYTES_IN_MEMORY)
+            max_bytes = min(max_bytes, _MAX_BYTES_IN_MEMORY)
         retention_s = self._settings._retention_s()
         now = self.local.trusted_now(retention_s)
-        store.prune(now - retention_s, most_bytes, now)
+        pruning.prune(store, now - retention_s, max_bytes, now)
 
     def _attempt(self, action: Callable[[Store], None]) -> bool:
+        """Run `action` on the store. If it fails, report that and return False."""
         try:
             action(self.local.store())
         except Exception as error:
-            self.local.report(
+            self.local.set_problem(
                 f"{self.local.path} cannot be written: {error}. Calls wait in memory until it can."
             )
             return False
         return True
 
 
-def _adds_nothing(last: Sample, new: Sample) -> bool:
-    steady = last.reserved_mb == new.reserved_mb and abs((last.used_mb or 0) - (new.used_mb or 0)) < 8
-    return steady and new.at - last.at < IDLE_SAMPLE_S
+def _is_redundant(last: Sample, new: Sample) -> bool:
+    is_steady = last.reserved_mb == new.reserved_mb and abs((last.used_mb or 0) - (new.used_mb or 0)) < 8
+    return is_steady and new.at - last.at < IDLE_SAMPLE_S

@@ -1,96 +1,105 @@
-"""What history is made of, in the store and in the archive alike. docs/history.md gives the formats."""
+"""The kinds of row that the store and the archive hold. docs/history.md gives the formats."""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import math
 import operator
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import typing
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from ..core.call_state import Conditions
-from ..core.records import CallRecord, Outcome
+from ..core.records import CallDetails, CallRecord
 
 DAY_S = 86_400
 
-KEPT_S: dict[int, float] = {5: 4 * 3600, 300: 4 * DAY_S, 10_800: math.inf, DAY_S: math.inf}
-"""Calls and samples are summed up in slots of each of these widths. The narrow ones are soon dropped."""
+SLOT_RETENTION_S: dict[int, float] = {5: 4 * 3600, 300: 4 * DAY_S, 10_800: math.inf, DAY_S: math.inf}
+"""Calls and samples are summed up in time slots. This maps each slot width to how long its slots are kept.
+
+Each width divides the next, so a narrow slot lies inside exactly one wide slot.
+"""
 
 RECORD_FIELDS = tuple(field.name for field in dataclasses.fields(CallRecord))
 _record_values = operator.attrgetter(*RECORD_FIELDS)
+_detail_values = operator.attrgetter(*(field.name for field in dataclasses.fields(CallDetails)))
+
+CALL_TYPES = typing.get_type_hints(CallRecord) | typing.get_type_hints(CallDetails)
+CALL_DEFAULTS = {
+    field.name: None if field.default is dataclasses.MISSING else field.default
+    for field in (*dataclasses.fields(CallRecord), *dataclasses.fields(CallDetails))
+}
+"""The value of each field of a stored call when none is given. It is `None` for a required field."""
+
+if TYPE_CHECKING:  # A type checker cannot follow a named tuple that is made at run time.
+
+    class _CallTuple(CallRecord, CallDetails, tuple[Any, ...]):
+        _fields: ClassVar[tuple[str, ...]]
+
+        def __new__(cls, **fields: Any) -> StoredCall: ...
+        @classmethod
+        def _make(cls, values: Iterable[Any]) -> StoredCall: ...
+        def _replace(self, **fields: Any) -> StoredCall: ...
+
+else:
+    _CallTuple = collections.namedtuple("_CallTuple", CALL_DEFAULTS, defaults=CALL_DEFAULTS.values())
 
 
-class StoredCall(NamedTuple):
-    """A CallRecord's fields, the limits that the call had, its Conditions, and what its Status knew."""
+class StoredCall(_CallTuple):
+    """One row of the `calls` table: a named tuple of the fields of CallRecord, then those of CallDetails.
 
-    id: str
-    function: str
-    outcome: Outcome
-    priority: str
-    device: str | None
-    size: str | None
-    started_at: float
-    wait_s: float | None
-    startup_s: float | None
-    run_s: float | None
-    first_output_s: float | None
-    cold: bool | None
-    requested_s: int | None
-    peak_memory_mb: float | None
-    memory_shared: bool
-    fallback_reason: Outcome | None
-    source: str
-    error_type: str | None
-    error: str | None
-    traceback: str | None
-    time_limit_s: float | None
-    memory_limit_mb: float | None
-    setup: str | None = None
-    duration_kind: str | None = None
-    duration_scale: float | None = None
-    queue_size: int | None = None
-    figures: str | None = None
-    predicted_s: float | None = None
-    loaded_mb: float | None = None
-    total_mb: float | None = None
-    kept_mb: float | None = None
-    overhead_s: float | None = None
-    """The part of a reservation that went on neither start nor run: passing arguments and the result."""
+    Read from history, its `outcome` and `source` can be ones that only a later version knows.
+    """
+
+    __slots__ = ()
+
+    @classmethod
+    def combine(cls, record: CallRecord, details: CallDetails) -> StoredCall:
+        return cls._make(_record_values(record) + _detail_values(details))
+
+    @classmethod
+    def from_record(cls, record: CallRecord, time_limit: float = math.inf) -> StoredCall:
+        """Return the row for a call that has no details, except perhaps a time limit."""
+        return cls.combine(record, CallDetails(time_limit_s=None if time_limit == math.inf else time_limit))
 
     @property
     def work_s(self) -> float:
-        """What a reservation has to cover, besides a cold start."""
+        """The seconds that a reservation has to cover, apart from a cold start."""
         return (self.run_s or 0) + (self.overhead_s or 0)
 
     @property
     def conditions(self) -> Conditions:
         return Conditions._make(getattr(self, name) for name in Conditions._fields)
 
-    @classmethod
-    def from_record(
-        cls, record: CallRecord, time_limit: float = math.inf, memory_mb: float | None = None, *more: Any
-    ) -> StoredCall:
-        return cls(*_record_values(record), None if time_limit == math.inf else time_limit, memory_mb, *more)  # type: ignore[call-arg]
+
+def held_s(call: StoredCall) -> float:
+    """Return how long a call had its device: cold start, run and overhead. ZeroGPU charges for this time.
+
+    The advice, the tab and the metrics all use this function, so that they agree.
+    """
+    return (call.startup_s or 0) + (call.run_s or 0) + (call.overhead_s or 0)
 
 
-def held_s(call: CallRecord | StoredCall) -> float:
-    """How long it had its device."""
-    return (call.startup_s or 0) + (call.run_s or 0)
-
-
-def ended_at(call: CallRecord | StoredCall) -> float:
-    return call.started_at + (call.wait_s or 0) + held_s(call)
+def ended_at(call: CallRecord) -> float:
+    """Return the Unix time at which the call's function ended, or at which the call stopped waiting."""
+    return call.started_at + (call.wait_s or 0) + (call.startup_s or 0) + (call.run_s or 0)
 
 
 class Sample(NamedTuple):
+    """One reading of a device's memory."""
+
     at: float
     device: str
     used_mb: float | None
     reserved_mb: float
 
 
-class Level(NamedTuple):
-    """The highest samples of a device in one slot. Two for the same slot merge by taking the higher."""
+class MemoryPeak(NamedTuple):
+    """The highest samples of a device in one time slot: a row of the `levels` table.
+
+    Two peaks of the same slot and device are merged by taking the higher figures.
+    """
 
     width: int
     at: int
@@ -99,20 +108,29 @@ class Level(NamedTuple):
     reserved_mb: float
 
     def is_kept(self, now: float) -> bool:
-        return self.at + self.width >= now - KEPT_S[self.width]
+        return self.at + self.width >= now - SLOT_RETENTION_S[self.width]
 
 
 class Batch(NamedTuple):
+    """Rows that are written or read together."""
+
     calls: Sequence[StoredCall] = ()
-    levels: Sequence[Level] = ()
+    peaks: Sequence[MemoryPeak] = ()
     starts: Sequence[float] = ()
     """The times at which the app was started."""
 
 
-def slots(at: float, now: float) -> list[tuple[int, int]]:
-    """The width and beginning of each slot that holds this time and is still kept."""
-    return [(width, int(at // width) * width) for width, kept_s in KEPT_S.items() if at >= now - kept_s]
+def slots_containing(at: float, now: float) -> list[tuple[int, int]]:
+    """Return the width and start of each slot that contains `at` and is still kept, narrowest first."""
+    return [
+        (width, int(at // width) * width) for width, kept_s in SLOT_RETENTION_S.items() if at >= now - kept_s
+    ]
 
 
-def levels_of(samples: Sequence[Sample]) -> list[Level]:
-    return [Level._make(slot + sample[1:]) for sample in samples for slot in slots(sample.at, sample.at)]
+def peaks_from(samples: Sequence[Sample]) -> list[MemoryPeak]:
+    """Return a peak for each sample in each slot width."""
+    return [
+        MemoryPeak(width, at, sample.device, sample.used_mb, sample.reserved_mb)
+        for sample in samples
+        for width, at in slots_containing(sample.at, sample.at)
+    ]

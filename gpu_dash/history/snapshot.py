@@ -1,4 +1,4 @@
-"""The local store and the archive as one temporary store, for readers that must change neither."""
+"""Copies the local store and the archive into one temporary store, for commands that must change neither."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import GPUDashError
+from . import pruning
 from .archive.folder import Archive
 from .store import Store
 
@@ -22,15 +23,16 @@ class Snapshot(NamedTuple):
 
 @contextlib.contextmanager
 def taken(path: Path, folder: Path | None) -> Iterator[Snapshot]:
+    """Yield a snapshot of the store at `path` and the archive in `folder`. Only the copy is migrated."""
     if not path.exists() and not (folder is not None and folder.exists()):
         if path.with_stem(f"{path.stem}-emulated").exists():
             raise GPUDashError(
                 f"The only history in {path.parent} is the emulator's. Add --emulated to read it."
             )
-        nor = "no archive is set" if folder is None else f"there is no folder {folder}"
+        no_archive = "no archive is set" if folder is None else f"there is no folder {folder}"
         raise GPUDashError(
-            f"There is no history in {path.parent}, and {nor}. Run this in the app's folder, or give --home "
-            "or --archive."
+            f"There is no history in {path.parent}, and {no_archive}. Run this in the app's folder, or give "
+            "--home or --archive."
         )
     problems: list[str] = []
     with tempfile.TemporaryDirectory(prefix="gpu-dash-") as scratch:
@@ -39,18 +41,17 @@ def taken(path: Path, folder: Path | None) -> Iterator[Snapshot]:
         except (sqlite3.Error, OSError) as error:
             problems.append(f"{path} cannot be read: {error}.")
             store = Store(Path(scratch, "new.sqlite3"))
-        if folder is not None and store.horizon():  # It would refuse what only the archive still has.
-            with contextlib.closing(store) as trimmed:
-                trimmed.move_into(store := Store(Path(scratch, "whole.sqlite3")))
         with contextlib.closing(store):
             if folder is not None:
+                pruning.allow_restoring(store, since=0)  # The archive may have calls that the store pruned.
                 archive = Archive(folder)
                 try:
                     for _ in archive.restore(store, since=0, may_move=False):
                         pass
                 except OSError as error:
                     problems.append(f"The archive in {folder} cannot be read: {error.strerror}.")
-                problems += archive.warnings(set_aside=False)
+                problems += archive.warnings(include_set_aside=False)
+            store.rollups.finish_rebuild()
             yield Snapshot(store, problems)
 
 
@@ -61,7 +62,7 @@ def _copy(path: Path, to: Path) -> Store:
             contextlib.closing(sqlite3.connect(to)) as copy,
         ):
             source.backup(copy)
-            (verdict,) = copy.execute("PRAGMA quick_check(1)").fetchone()
-            if verdict != "ok":
+            (result,) = copy.execute("PRAGMA quick_check(1)").fetchone()
+            if result != "ok":
                 raise sqlite3.DatabaseError("it is damaged")
     return Store(to)

@@ -1,1 +1,1 @@
-"""What the records mean: the verdict on health, and summaries of the stored history."""
+"""Interprets the records: the health verdict, summaries of the stored history, advice and alerts."""

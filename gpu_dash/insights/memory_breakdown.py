@@ -1,4 +1,4 @@
-"""Who has a device's memory right now."""
+"""Splits a device's current memory between the app, its calls, other processes and free space."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from ..devices.base import Reading
 
 
 class MemoryBreakdown(NamedTuple):
-    """In MB. What cannot be known is `None`."""
+    """A device's memory by owner, in MB. A figure that cannot be known is `None`."""
 
     loaded: float | None
-    """The app's own, outside any call's share: weights, caches, and the RAM of calls that overlap."""
+    """The app's memory that belongs to no single call: weights, caches, and the RAM of overlapping calls."""
     calls: list[tuple[str, float]]
     others: float | None
     free: float | None
@@ -26,7 +26,7 @@ def for_device(reading: Reading, calls: Sequence[Call], on_zerogpu: bool) -> Mem
     app_mb = reading.own_mb
     if app_mb is None:
         return MemoryBreakdown(None, shares, None, None)
-    if not (on_zerogpu and reading.device != "cpu"):  # Only ZeroGPU's reading has its workers counted in.
+    if not (on_zerogpu and reading.device != "cpu"):  # Only ZeroGPU's reading includes the workers.
         app_mb += sum((call.status.loaded_mb or 0) + used_mb for call, used_mb in measured if call.in_worker)
     loaded = max(0.0, app_mb - sum(used_mb for _, used_mb in shares))
     if reading.used_mb is None or reading.total_mb is None:

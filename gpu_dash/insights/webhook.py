@@ -1,4 +1,4 @@
-"""Telling a URL, once each time, that the verdict has turned to failing or has recovered."""
+"""Posts one message to a URL each time that the app starts failing or recovers."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from .health import Verdict
 
-LOOK_EVERY_S = 1.0
+CHECK_EVERY_S = 1.0
 RETRY_AFTER_S = (5.0, 30.0)
 _TIMEOUT_S = 10
 
@@ -22,7 +22,7 @@ log = logging.getLogger("gpu_dash")
 
 
 def start(url: str, verdict: Callable[[], Verdict | None]) -> None:
-    """The thread ends when `verdict` gives `None`."""
+    """Start a thread that watches the verdict. It ends when `verdict` returns `None`."""
     threading.Thread(target=_watch, args=(url, verdict), name="gpu-dash-webhook", daemon=True).start()
 
 
@@ -32,7 +32,7 @@ def _watch(url: str, verdict: Callable[[], Verdict | None]) -> None:
         if (now.word == "failing") != was_failing:
             was_failing = not was_failing
             _deliver(url, _message(now))
-        time.sleep(LOOK_EVERY_S)
+        time.sleep(CHECK_EVERY_S)
 
 
 def _message(verdict: Verdict) -> bytes:
@@ -50,7 +50,7 @@ def _message(verdict: Verdict) -> bytes:
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """A redirected POST would arrive as an empty GET, and pass for delivered."""
+    """Refuses redirects. A redirected POST would arrive as an empty GET, and would seem to be delivered."""
 
     def redirect_request(self, *_: object, **__: object) -> None:
         return None
@@ -69,8 +69,8 @@ def _deliver(url: str, body: bytes) -> None:
             why, try_again = f"it answered {error.code}", error.code >= 500 or error.code == 429
         except urllib.error.URLError as error:
             why, try_again = str(error.reason), True
-        except Exception as error:  # It may have arrived. The error's text may quote the URL, a secret.
+        except Exception as error:  # The message may have arrived. The error's text may quote the secret URL.
             why, try_again = type(error).__name__, False
         if not try_again:
             break
-    log.warning("GPU_DASH_WEBHOOK_URL could not be told of a change in health: %s.", why)
+    log.warning("A change in health could not be sent to GPU_DASH_WEBHOOK_URL: %s.", why)

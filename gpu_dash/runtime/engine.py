@@ -1,4 +1,4 @@
-"""What stands behind a manager: its devices, its dispatcher and its history, each set up on first use."""
+"""The engine behind a manager. It connects the devices, the dispatcher and the history, on first use."""
 
 from __future__ import annotations
 
@@ -42,15 +42,16 @@ class Engine:
         shutdown.include(self, keeps_history=not settings.disable)
 
     def reset(self) -> None:
-        self._setting_up = threading.Lock()
+        """Start with no calls, locks or threads. A forked child does this again."""
+        self._setup_lock = threading.Lock()
         self._dispatcher: Dispatcher | None = None
         self._gpus: tuple[str, ...] = ()
-        self._counting = threading.Lock()
+        self._count_lock = threading.Lock()
         self.total_requests = 0
         self._names: dict[str, str] = {}
         self._placement: Placement | None = None
         self._requests_sampled = 0
-        self._unannounced = threading.Lock()
+        self._announce_once = threading.Lock()
         self.learning = LearnerRegistry()
         self.history = History(self.settings, _weakly(self.samples), self.learning.catch_up)
 
@@ -63,7 +64,7 @@ class Engine:
     @property
     def dispatcher(self) -> Dispatcher:
         if self._dispatcher is None:
-            with self._setting_up:
+            with self._setup_lock:
                 if self._dispatcher is None:
                     readings = self._read_devices([])
                     self._names = {reading.device: reading.name for reading in readings}
@@ -84,13 +85,13 @@ class Engine:
         self._measure(dispatcher, readings)
 
     def _measure(self, dispatcher: Dispatcher, readings: list[Reading]) -> None:
-        # ZeroGPU gives each call a GPU of its own, so there is no memory to share out.
+        # ZeroGPU gives each call a GPU of its own, so there is no GPU memory to divide between calls.
         dispatcher.measure([r for r in readings if r.device == "cpu" or not self.on_zerogpu])
 
     @property
     def placement(self) -> Placement:
         dispatcher = self.dispatcher
-        with self._setting_up:
+        with self._setup_lock:
             self._placement = self._placement or Placement(dispatcher, self.settings, _weakly(self.readings))
             return self._placement
 
@@ -99,7 +100,10 @@ class Engine:
         return self._gpus if self.dispatcher else ()
 
     def gpu(self, index: int, option: str) -> str:
-        """Where there is no choice of GPU the index is passed over, as the same file has to run there."""
+        """Return the device with this index.
+
+        On ZeroGPU, or with no GPU, the index is ignored, so that the same app file runs there too.
+        """
         if self.on_zerogpu or not self.gpus:
             return self.gpus[0] if self.gpus else "cpu"
         if index >= len(self.gpus):
@@ -116,12 +120,12 @@ class Engine:
 
     @property
     def card(self) -> str:
-        """The model of the default device."""
+        """The model name of the default device."""
         device = self.default_device
         return spaces_internals.card() if self.on_zerogpu else self._names[device]
 
     def app(self) -> advice.App:
-        """What this process knows that the store may not."""
+        """Return what the advice needs to know about the running app, which the store may not have yet."""
         plans, archiver = self.registry.plans(), self.history.archiver
         functions = {
             name: plan and advice.Declared(self.registry.specs[name], plan) for name, plan in plans.items()
@@ -130,7 +134,7 @@ class Engine:
         return advice.App(self.settings, is_durable, functions, self.queue_size if self.on_zerogpu else None)
 
     def learners(self) -> dict[str, Learner]:
-        """Of the functions that have `duration="auto"`."""
+        """Return the learner of each function that has `duration="auto"`, by the function's name."""
         conditions = {name: plan.conditions for name, plan in self.registry.plans().items() if plan}
         return {
             name: self.learning.learner_for(name, own.setup or "")
@@ -139,30 +143,31 @@ class Engine:
         }
 
     def announce(self, queue_size: int | None) -> None:
-        """The app is being served. The first time, log the advice."""
+        """Note that the app is now being served. The first time, log the advice."""
         self.queue_size = queue_size
-        if not self.settings.disable and self._unannounced.acquire(blocking=False):
+        if not self.settings.disable and self._announce_once.acquire(blocking=False):
             self.registry.warn_about_unknown_functions(self.settings)
             advice.log_soon(self.history, self.app)
 
     def start(self) -> None:
-        """Start the threads that work in the background, if they have not been."""
+        """Start the background threads, unless they have been started."""
         if self.history.start() and self.settings.webhook_url is not None:
             from ..insights import webhook
 
             webhook.start(self.settings.webhook_url, _weakly(self.verdict))
 
     def open(self, spec: CallSpec) -> Call:
+        """Return a new call, which will be recorded when it ends."""
         if self.settings.disable:
             return Call(spec._replace(time_limit=math.inf, memory_mb=None), "python", lambda *_: None)
         self.start()
-        with self._counting:
+        with self._count_lock:
             self.total_requests += 1
         return Call(spec, gradio_internals.request_source(), self._record)
 
     def _record(self, call: Call, failure: Failure | None) -> None:
         record, conditions = recording.make_record(call, failure), call.conditions
-        self.history.add(record, call.spec, recording.stored_details(call, record))
+        self.history.add(record, recording.make_details(call, record))
         if conditions.figures is not None:  # The call had `duration="auto"`.
             self.learning.learner_for(record.function, conditions.setup or "").note(
                 record, conditions.predicted_s
@@ -172,10 +177,10 @@ class Engine:
         return [] if self._dispatcher is None else self._dispatcher.calls()
 
     def verdict(self) -> health.Verdict:
-        """It reads neither a disk nor a GPU's driver, so it answers while those hang."""
+        """Return the app's health. This reads neither a disk nor a GPU driver, so it works if those hang."""
         history, slots = self.history, self.max_concurrent or math.inf
-        return health.judge(
-            history.judged(), history.recent(1), self.calls(), slots, host.read(), time.time()
+        return health.verdict_for(
+            history.recent_for_health(), history.recent(1), self.calls(), slots, host.read(), time.time()
         )
 
     def readings(self) -> list[Reading]:
@@ -185,7 +190,10 @@ class Engine:
         return readings
 
     def samples(self) -> list[Sample]:
-        """Called once a second, which suits the chores too."""
+        """Return a sample of each device's memory.
+
+        The history thread calls this once a second, so other periodic work is done here too.
+        """
         if self._placement is not None:
             self._placement.keep_up()
         was_idle, self._requests_sampled = self._requests_sampled == self.total_requests, self.total_requests
@@ -203,7 +211,7 @@ class Engine:
         return [*(inventory.read_gpus() if self._enable_gpu else []), host.read()]
 
     def _read_workers(self, calls: list[Call]) -> Reading:
-        """The web process's view of CUDA is made up by `spaces`, so only workers can tell."""
+        """Return ZeroGPU's memory as the workers report it. In the web process, `spaces` fakes CUDA."""
         statuses = [call.status for call in calls if call.in_worker and call.status.started_at is not None]
         used_mb = sum((status.loaded_mb or 0) + (status.used_mb or 0) for status in statuses)
         total_mb = sum(status.total_mb or 0 for status in statuses) or None
@@ -211,6 +219,9 @@ class Engine:
 
 
 def _weakly(method: Callable[[], T]) -> Callable[[], T | None]:
-    """A thread must not keep a dropped manager alive: it ends when this gives `None`."""
+    """Return a function that calls `method`, or returns `None` once the method's object is gone.
+
+    A background thread ends on that `None`, so it does not keep an unused manager alive.
+    """
     reference = weakref.WeakMethod(method)
     return lambda: None if (alive := reference()) is None else alive()

@@ -12,12 +12,16 @@ import gradio as gr
 import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from support.history import record
 from support.shapes import blocks
+from support.stats import words
 from support.waiting import eventually
 
 from gpu_dash import GPUResourceManager, Settings, SettingsError, routes, zerogpu_decorator
+from gpu_dash.core.records import CallDetails
 from gpu_dash.dashboard import prometheus
-from gpu_dash.insights import webhook
+from gpu_dash.dashboard.panels import tables
+from gpu_dash.insights import advice, health, summaries, webhook
 
 
 def call(text, times=1, **options):
@@ -80,6 +84,24 @@ def test_metrics_count_each_call_once(get, manager):
     assert found.get(("gpu_dash_gpu_requested_seconds_total", "parse"), 0) == requested_s
 
 
+def test_the_metric_the_tab_and_the_advice_agree_on_the_time_held(manager):
+    engine, on_gpu = manager._engine, {"device": "cuda:0", "size": "large", "requested_s": 90}
+    metrics = prometheus.metrics_for(engine)
+    for number in range(40):
+        engine.history.add(
+            record(number, startup_s=1, run_s=2, cold=True, **on_gpu),
+            CallDetails(overhead_s=0.5, setup="a", duration_kind="default", duration_scale=1.5),
+        )
+    store = engine.history.store()
+
+    whole = summaries.summarise(store, summaries.window(store, 900, time.time())).whole
+    evidence = [item.evidence for item in advice.report(store, advice.App(Settings(), True)).advice]
+
+    assert b'gpu_dash_gpu_held_seconds_total{function="f"} 140.0' in metrics.text()
+    assert words(tables.cost_tiles(whole, has_gpu=True)).startswith("GPU seconds held 140 ")
+    assert "40 completed calls held the GPU for 3.5 s on average" in evidence[0]
+
+
 def test_labels_are_bounded_and_promtool_finds_no_fault(get):
     call("1", name='a "quoted"\nname \\ {x="y"}')
     for number in range(prometheus.MOST_FUNCTIONS + 9):
@@ -99,7 +121,7 @@ def test_labels_are_bounded_and_promtool_finds_no_fault(get):
 @pytest.fixture
 def receiver(monkeypatch):
     """A manager whose webhook is a loopback server, what that has received, and the statuses to give."""
-    monkeypatch.setattr(webhook, "LOOK_EVERY_S", 0.01)
+    monkeypatch.setattr(webhook, "CHECK_EVERY_S", 0.01)
     monkeypatch.setattr(webhook, "RETRY_AFTER_S", (0, 0))
     received, statuses = [], []
 
@@ -117,13 +139,16 @@ def receiver(monkeypatch):
         server.shutdown()
 
 
-def test_the_webhook_fires_once_on_failing_and_once_on_recovery(receiver):
+def test_the_webhook_fires_once_on_failing_and_once_on_recovery(receiver, monkeypatch):
     manager, received, _ = receiver
+    checks, verdict_for = [], health.verdict_for
+    monkeypatch.setattr(health, "verdict_for", lambda *args: checks.append(1) or verdict_for(*args))
 
     for text, times, count in (("x", 5, 1), ("x", 5, 1), ("1", 1, 2), ("1", 9, 2)):
         call(text, times, manager=manager, name="<!channel>")
-        eventually(lambda count=count: len(received) >= count)
-        time.sleep(0.1)
+        checks.clear()
+        eventually(lambda: len(checks) >= 2)  # The second check begins after the first has sent its message.
+        assert len(received) == count
 
     assert [(each["event"], each["text"]) for each in received] == [
         ("failing", "The app is failing."),
@@ -143,7 +168,7 @@ def test_a_webhook_that_fails_is_tried_again_and_its_url_is_never_logged(
 
     call("x", 5, manager=manager)
 
-    eventually(lambda: len(received) == tries and ("could not be told" in caplog.text) == warns)
+    eventually(lambda: len(received) == tries and ("could not be sent" in caplog.text) == warns)
     assert "secret-path" not in caplog.text + repr(manager.settings)
 
 

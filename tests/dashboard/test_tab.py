@@ -1,5 +1,6 @@
 """The tab's server side, asked over HTTP as any client could ask it."""
 
+import html
 import json
 import re
 import stat
@@ -28,7 +29,8 @@ from gpu_dash.dashboard import api, cache
 from gpu_dash.dashboard.panels import failures, live
 from gpu_dash.dashboard.panels.charts import Charts
 from gpu_dash.history import Sample, Store
-from gpu_dash.history.rows import Batch, levels_of
+from gpu_dash.history.rollup_tables import RollupTables
+from gpu_dash.history.rows import Batch, peaks_from
 from gpu_dash.insights import summaries
 
 
@@ -160,6 +162,49 @@ def test_tiles_functions_and_failures_add_up(manager, show):
     assert "1 quota exceeded f" in panels["failures"]
 
 
+def test_an_unknown_outcome_is_counted_and_shown_by_its_name_as_text(manager, show):
+    name = "<b>novel</b>"
+    unknown = [call(number, name, run_s=1, source="fax", fallback_reason=name) for number in range(3)]
+    manager._engine.history.store().add(Batch([call("ok", run_s=1), *unknown]))
+
+    answer = show(manager)()
+
+    panels = {key: words(panel) for key, panel in answer["panels"].items()}
+    assert name not in json.dumps(answer)
+    assert panels["tiles"].startswith("Calls 4 last 15 min Success rate 25 % 3 failed")
+    assert panels["failures"].startswith(f"3 {name} f") and "A newer gpu_dash" in panels["failures"]
+    assert panels["recent"].count(name) == 6 and "Python 25 % · other 75 %" in panels["functions"]
+    for chart in ("calls", "timeline"):
+        assert [html.unescape(trace["name"]) for trace in answer["charts"][chart]["data"]] == ["ok", name]
+    assert sum(filter(None, answer["charts"]["calls"]["data"][1]["y"])) == 3
+
+
+def test_during_a_rebuild_a_range_shows_its_true_figures_or_a_note(manager, show, monkeypatch):
+    store, now = manager._engine.history.store(), time.time()
+    store.add(Batch([call(n, "error", at=now - 5 - 600 * n, run_s=1) for n in range(600)]))
+    step = RollupTables.rebuild_step
+    monkeypatch.setattr(RollupTables, "rebuild_step", lambda _: False)  # The test takes the steps itself.
+    monkeypatch.setattr(cache.Overviews, "fresh", lambda *_: None)
+    with store.transaction():
+        store.rollups.recount_until(now)
+    ask = show(manager)
+
+    step(store.rollups)
+    recent, partial = ask(), ask(range="7 days")
+    step(store.rollups)
+    finished = ask(range="7 days")
+
+    assert words(recent["panels"]["tiles"]).startswith("Calls 2 ")
+    assert words(finished["panels"]["tiles"]).startswith("Calls 600 ")
+    for panel in ("tiles", "functions", "failures"):
+        assert words(partial["panels"][panel]).startswith("History is being upgraded.")
+    for chart in ("calls", "percentiles", "phases", "peaks", "seconds"):
+        assert (
+            not partial["charts"][chart]["data"] and "upgraded" in partial["charts"][chart]["layout"]["meta"]
+        )
+    assert not partial["panels"]["cost"] and partial["panels"]["recent"] == finished["panels"]["recent"]
+
+
 def test_every_failure_has_something_to_try():
     assert set(failures.TO_TRY) == set(OUTCOMES) - {"ok", "cancelled"}
 
@@ -177,8 +222,8 @@ def test_a_time_with_no_calls_or_samples_is_a_gap():
     window = summaries.Window(start, 15, 30)
     with closing(Store(None)) as store:
         samples = [Sample(start + at, "cpu", 100, 0) for at in (0, 15, 400, 415)]
-        store.add(Batch([call(at, at=start + at, run_s=2) for at in (0, 31)], levels_of(samples)))
-        charts = Charts(window, summaries.summarise(store, window), summaries.levels(store, window), [])
+        store.add(Batch([call(at, at=start + at, run_s=2) for at in (0, 31)], peaks_from(samples)))
+        charts = Charts(window, summaries.summarise(store, window), summaries.memory_peaks(store, window), [])
 
     assert charts.host()["data"][0]["y"] == [100, 100, None, 100, 100]
     assert [y is None for y in charts.percentiles()["data"][0]["y"][:4]] == [False, True, False, True]

@@ -279,7 +279,7 @@ def test_the_code_counts_as_changed_only_when_it_or_a_helper_is():
     assert code_of(SOURCE, lambda f: functools.partial(functools.wraps(f)(lambda: None))) == same
     assert code_of(SOURCE.replace("* 2", "* 3")) != same
     assert code_of(SOURCE.replace('"c"', '"d"')) != same
-    script = f"from gpu_dash.durations import setups\nexec({SOURCE!r})\nprint(setups.code_of(work))"
+    script = f"from gpu_dash.durations import fingerprint\nexec({SOURCE!r})\nprint(fingerprint.code_of(work))"
     assert {python(script, PYTHONHASHSEED=seed).strip() for seed in "12"} == {same}
 
 

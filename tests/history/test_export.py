@@ -1,4 +1,4 @@
-"""`gpu-dash export`, and the stored formats that every later version must open."""
+"""`gpu-dash export`, and the snapshot that it and the other read-only commands use."""
 
 import csv
 import dataclasses
@@ -10,18 +10,18 @@ import sys
 from contextlib import closing
 
 import pytest
-from support.history import call
-from support.processes import ROOT, environment
+from support.history import FORMAT_1, call, copy_format_1_store
+from support.processes import environment
 
-from gpu_dash import CallRecord
-from gpu_dash.history import Store, export
+from gpu_dash import CallRecord, Settings
+from gpu_dash.history import Store, export, pruning, snapshot
 from gpu_dash.history.archive import segments
 from gpu_dash.history.archive.folder import Archive
 from gpu_dash.history.rows import DAY_S, Batch
-from gpu_dash.insights import summaries
+from gpu_dash.insights import advice, summaries
+from gpu_dash.scheduling import capacity
 
 FIELDS = [field.name for field in dataclasses.fields(CallRecord)]
-FORMAT_1 = ROOT / "tests/fixtures/format-1"
 
 
 def run(*arguments):
@@ -84,7 +84,7 @@ def test_damage_is_named_and_the_rest_is_exported(history, tmp_path, spoilt):
 
 def test_calls_that_only_the_archive_still_has_are_exported(history, tmp_path):
     with closing(Store(tmp_path / "home/history.sqlite3")) as store:
-        store.prune(before=250, most_bytes=2**30, now=300)
+        pruning.prune(store, before=250, max_bytes=2**30, now=300)
 
     assert len(run("--format=jsonl", "--archive=bucket")[1].splitlines()) == 3
 
@@ -119,25 +119,34 @@ def test_pages_neither_skip_nor_repeat_calls_of_the_same_instant(monkeypatch):
     assert [json.loads(line)["id"] for line in lines] == list("01234567")
 
 
-@pytest.mark.parametrize("source", ["store", "segment"])
-def test_format_1_opens_whole(tmp_path, source):
-    """The fixtures were written once, and must never be written again."""
-    shutil.copytree(FORMAT_1, tmp_path / "old")
-    expected = [json.loads(line) for line in (FORMAT_1 / "calls.jsonl").read_text().splitlines()]
-    with closing(Store(tmp_path / "old/history.sqlite3" if source == "store" else None)) as store:
-        if source == "segment":
-            list(Archive(tmp_path / "old").restore(store, since=0))
-        window = summaries.Window(int(expected[0]["started_at"] // DAY_S * DAY_S), DAY_S, 5)
-        whole, ran = summaries.summarise(store, window).whole, [c for c in expected if c["run_s"] is not None]
+def test_a_format_1_store_and_archive_are_read_whole_and_not_upgraded(tmp_path):
+    expected = copy_format_1_store(tmp_path / "home/history.sqlite3")
+    shutil.copytree(FORMAT_1, tmp_path / "bucket")
+    before = contents(tmp_path)
 
-        assert [
-            {name: getattr(c, name) for name in expected[0]} for c in store.calls_after(0, "", 99)
-        ] == expected
-        assert whole.count() == len(expected) and whole.sums["run_s"] == pytest.approx(
-            sum(c["run_s"] for c in ran)
-        )
-        assert whole.percentiles[-1] == pytest.approx(max(c["run_s"] for c in ran), rel=0.02)
-        assert whole.highs["peak_memory_mb"] == max(c["peak_memory_mb"] for c in ran)
-        assert "app.py:41 in generate" in {group.place for group in summaries.failures(store, window)}
-        assert [level.used_mb for level in summaries.levels(store, window)] == [900, 1200]
-        assert len(summaries.starts(store, window)) == 1
+    status, lines, said = run("--format=jsonl", "--archive=bucket")
+    with snapshot.taken(tmp_path / "home/history.sqlite3", tmp_path / "bucket") as taken:
+        whole = summaries.summarise(taken.store, summaries.Window(0, 1000 * DAY_S, 99)).whole
+
+    exported = [json.loads(line) for line in lines.splitlines()]
+    assert (status, said) == (0, "") and contents(tmp_path) == before
+    assert exported == [{name: call[name] for name in FIELDS} for call in expected]
+    assert whole.call_count() == len(expected)
+
+
+def test_an_unknown_outcome_is_archived_and_exported_and_breaks_no_command(tmp_path):
+    known = {"setup": "a", "device": "cuda:0", "run_s": 1, "peak_memory_mb": 500, "requested_s": 90}
+    known |= {"duration_kind": "default", "duration_scale": 1.5, "size": "large"}
+    calls = [call(n, "novel" if n % 2 else "ok", source="fax")._replace(**known) for n in range(80)]
+    (tmp_path / "bucket").mkdir()
+    with closing(Store(None)) as store:
+        store.add(Batch(calls))
+        Archive(tmp_path / "bucket").send(store)
+
+    status, lines, _ = run("--format=jsonl", "--archive=bucket")
+    with snapshot.taken(tmp_path / "home/history.sqlite3", tmp_path / "bucket") as taken:
+        report = advice.report(taken.store, advice.App(Settings(), is_durable=True))
+        (need,) = capacity.measured(taken.store)
+
+    assert status == 0 and lines.count('"outcome": "novel"') == 40
+    assert [item.kind for item in report.advice] == ["duration"] and need.calls == 40

@@ -14,9 +14,8 @@ from support.waiting import eventually
 
 from benchmarks import traffic
 from gpu_dash import GPUResourceManager, Settings, zerogpu_decorator
-from gpu_dash.core.call_state import Conditions
-from gpu_dash.history import Store, StoredCall, fork_lock, recorder, recovery
-from gpu_dash.history.rows import DAY_S, RECORD_FIELDS, Batch, held_s
+from gpu_dash.history import Store, fork_lock, pruning, recorder, recovery
+from gpu_dash.history.rows import DAY_S, Batch, held_s
 from gpu_dash.insights import summaries
 
 
@@ -45,7 +44,6 @@ def test_a_call_comes_back_whole_and_is_counted_once():
         store.add(Batch([full]), archived=True)
 
         assert repr(store.calls_after(0, "", 5)) == repr([full]) and counted(store) == 1
-    assert StoredCall._fields[:-4] == (*RECORD_FIELDS, "time_limit_s", "memory_limit_mb", *Conditions._fields)
 
 
 @pytest.mark.parametrize("kept", [False, True])
@@ -95,14 +93,14 @@ def test_a_damaged_store_is_set_aside_and_reported_and_a_new_one_begun(path, man
     assert aside.read_bytes() == damaged and aside.name in caplog.text and history.local.on_disk
 
 
-def test_calls_made_while_the_home_cannot_be_opened_are_stored_once_it_can(tmp_path, manager, monkeypatch):
-    monkeypatch.setattr(recovery, "RETRY_S", 0)
+def test_calls_made_while_the_home_cannot_be_opened_are_stored_once_it_can(tmp_path, manager, clock):
     (tmp_path / "home").touch()
     history = manager._engine.history
     zerogpu_decorator(len)("")
     assert counted(history.store()) == 1 and "cannot be opened" in history.local.problem
 
     (tmp_path / "home").unlink()
+    clock.advance(recovery.RETRY_S)
 
     assert counted(history.store()) == 1 and history.local.on_disk and history.local.problem is None
 
@@ -121,7 +119,7 @@ def test_a_home_that_is_deleted_under_the_app_is_made_again_with_its_calls(path,
 
 def test_a_stalled_disk_delays_no_call_and_what_overflows_is_counted(manager, monkeypatch):
     stalled, freed, add = threading.Event(), threading.Event(), Store.add
-    monkeypatch.setattr(recorder, "_BUFFER", 5)
+    monkeypatch.setattr(recorder, "_BUFFER_SIZE", 5)
     monkeypatch.setattr(Store, "add", lambda *args: (stalled.set(), freed.wait(), add(*args)))
     manager._engine.history.start()
     stalled.wait()
@@ -160,12 +158,29 @@ def test_old_history_is_dropped_after_the_retention(path):
         eventually(lambda: ids(store) == ["new"] and counted(store) == 1)
 
 
+def test_the_recorder_writes_and_prunes_on_its_schedule(path, manager, clock, monkeypatch):
+    assert recorder.WRITE_EVERY_S < 1  # The docs promise that `kill -9` loses under a second.
+    monkeypatch.setattr(recorder, "WRITE_EVERY_S", 600)
+    with closing(Store(path)) as store:
+        manager._engine.start()
+        eventually(lambda: manager._engine.history.disk_mb)
+        store.add(Batch([call("expired", at=time.time() - 100 * DAY_S), call("kept", at=time.time() - 99)]))
+        zerogpu_decorator(len)("")
+        assert "len" not in store.function_names()
+
+        def functions():
+            clock.advance(600)
+            return [call.function for call in store.latest_calls(9)]
+
+        eventually(lambda: functions() == ["len", "f"])
+
+
 def test_the_size_cap_drops_the_oldest_calls_and_they_are_not_counted_again(path):
     now = time.time()
     calls = [call(f"{number:05}", at=now - 5000 + number, traceback="x" * 400) for number in range(5000)]
     with closing(Store(path)) as store:
         store.add(Batch(calls))
-        store.prune(0, 2**20, now)
+        pruning.prune(store, 0, 2**20, now)
         kept, before = ids(store), counted(store)
         store.add(Batch(calls), archived=True)
 
@@ -188,15 +203,15 @@ def test_roll_ups_count_exactly_and_give_percentiles_within_two_percent(span_s):
 
     inside = [call for call in calls if call.started_at >= window.since]
     assert window.bars <= 97 and now - span_s - window.bar_s <= window.since <= now - span_s
-    assert summary.whole.count() == sum(bar.count() for bar in summary.by_bar) == len(inside)
+    assert summary.whole.call_count() == sum(bar.call_count() for bar in summary.by_bar) == len(inside)
     assert sum(group.calls for group in groups) == sum(c.outcome not in ("ok", "cancelled") for c in inside)
-    assert chats.count() == summary.by_function["chat"].count()
+    assert chats.call_count() == summary.by_function["chat"].call_count()
     for name, totals in summary.by_function.items():
         own = [call for call in inside if call.function == name and call.run_s is not None]
         times = sorted(call.run_s for call in own)
         exact = [times[math.ceil(len(times) * percent / 100) - 1] for percent in (50, 95, 99)]
         assert totals.percentiles == pytest.approx(exact, rel=0.02)
-        assert totals.highs["peak_memory_mb"] == max(call.peak_memory_mb for call in own)
+        assert totals.maxima["peak_memory_mb"] == max(call.peak_memory_mb for call in own)
         assert totals.sums["gpu_s"] == pytest.approx(sum(held_s(call) for call in own))
 
 
@@ -204,7 +219,7 @@ def test_the_size_cap_counts_the_roll_ups_and_keeps_the_newest_calls():
     now = time.time()
     with closing(Store(None)) as store:
         store.add(Batch([call(f"{n:04}", at=now - 14_000 + 5 * n, run_s=1) for n in range(2800)]))
-        store.prune(0, 2**19, now)
+        pruning.prune(store, 0, 2**19, now)
 
         assert len(ids(store)) > 300 and ids(store)[-1] == "2799" and store.size_bytes() <= 2**19
 
@@ -214,7 +229,7 @@ def test_calls_that_were_dropped_are_not_counted_again_when_they_come_from_memor
     with closing(Store(None)) as store, closing(Store(None)) as in_memory:
         for each in (store, in_memory):
             each.add(Batch(calls))
-        store.prune(calls[5].started_at, math.inf, time.time())
+        pruning.prune(store, calls[5].started_at, math.inf, time.time())
         before = counted(store)
 
         in_memory.move_into(store)
@@ -235,7 +250,13 @@ def test_odd_values_keep_no_other_call_out_of_the_store(manager):
 def test_a_fork_waits_until_no_thread_of_ours_is_inside_sqlite(manager, monkeypatch):
     monkeypatch.setattr(fork_lock, "_FORK_WAIT_S", 30)
     store, inside = manager._engine.history.store(), threading.Event()
-    store._db.create_function("linger", 0, lambda: (inside.set(), time.sleep(0.3), inside.clear())[0])
+
+    def linger():
+        inside.set()
+        eventually(lambda: store._lock._waiting_forks)
+        inside.clear()
+
+    store._db.create_function("linger", 0, linger)
     threading.Thread(target=store.query, args=("SELECT linger()",)).start()
     inside.wait()
 

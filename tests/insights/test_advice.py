@@ -61,7 +61,7 @@ def only(made, kind, **settings):
 
 
 def test_with_too_few_calls_it_says_so_and_advises_nothing():
-    assert report([]) == ([], ["There are no calls to go by yet."])
+    assert report([]) == ([], ["There are no calls to base advice on yet."])
     found = report(calls(29, kept_mb=50, memory_limit_mb=9000, peak_memory_mb=5))
     assert not found.advice and found.notes[0].startswith("Too few calls to advise on: f (29).")
 
@@ -153,7 +153,7 @@ def test_calls_that_are_cut_short_raise_it_well_past_what_they_got(whole):
     item = only(made, "cut_short")
     duration = int(item.paste.removeprefix("duration="))
 
-    assert duration * 1.5 >= 9 and "lower bounds" in item.effect
+    assert duration * 1.5 >= 9 and "may still be too little" in item.effect
     assert not report(made + calls(1, duration_kind="fixed", requested_s=round(duration * 1.5))).advice
 
 

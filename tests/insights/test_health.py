@@ -7,7 +7,7 @@ from support.history import record
 from support.waiting import eventually
 
 from gpu_dash import GPUResourceManager, TimeLimitExceeded, zerogpu_decorator
-from gpu_dash.core.call_state import CallSpec
+from gpu_dash.core.records import CallDetails
 from gpu_dash.devices.base import Reading
 from gpu_dash.insights import health
 
@@ -27,9 +27,9 @@ def verdict(calls, age_s=0, ram_mb=10):
     for number, letter in enumerate(calls):
         function = "g" if letter.isupper() else "f"
         made = record(number, _OUTCOMES[letter.lower()], time.time() - age_s, function)
-        history.add(made, CallSpec(function, "low", "cpu", 1, None))
+        history.add(made, CallDetails())
     ram = Reading("cpu", "RAM", 100, ram_mb)
-    return health.judge(history.judged(), history.recent(1), [], math.inf, ram, time.time())
+    return health.verdict_for(history.recent_for_health(), history.recent(1), [], math.inf, ram, time.time())
 
 
 @pytest.mark.parametrize(

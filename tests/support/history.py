@@ -1,11 +1,20 @@
 """Making stored calls, and reading a store back."""
 
+import gzip
+import json
+import os
+import shutil
 import time
 
 from gpu_dash import CallRecord
 from gpu_dash.history import StoredCall
+from gpu_dash.history.archive import segments
 from gpu_dash.history.rows import DAY_S
 from gpu_dash.insights import summaries
+
+from .processes import ROOT
+
+FORMAT_1 = ROOT / "tests/fixtures/format-1"
 
 
 def record(id, outcome="ok", at=None, function="f", **fields):
@@ -22,6 +31,25 @@ def ids(store):
 
 
 def counted(store):
-    """By the roll-ups, as the charts count."""
+    """Return the number of calls according to the roll-ups, which is what the charts show."""
     today = int(time.time() // DAY_S)
-    return summaries.summarise(store, summaries.Window((today - 400) * DAY_S, DAY_S, 402)).whole.count()
+    return summaries.summarise(store, summaries.Window((today - 400) * DAY_S, DAY_S, 402)).whole.call_count()
+
+
+def archived(folder):
+    return [call for each in segments.list_folder(folder) for call in segments.read(each.path).batch.calls]
+
+
+def write_segment(folder, header, *rows, until=None):
+    """Write a segment line by line, as another version might. It is old enough to be judged damaged."""
+    path = folder / f"{int(until or time.time())}-{os.urandom(8).hex()}.v{header['format']}.jsonl.gz"
+    path.write_bytes(gzip.compress("".join(f"{json.dumps(row)}\n" for row in (header, *rows)).encode()))
+    os.utime(path, (0, 0))
+    return path
+
+
+def copy_format_1_store(path):
+    """Copy the fixture's store to `path`, and return its calls as dicts, oldest first."""
+    path.parent.mkdir(exist_ok=True)
+    shutil.copy(FORMAT_1 / "history.sqlite3", path)
+    return [json.loads(line) for line in (FORMAT_1 / "calls.jsonl").read_text().splitlines()]

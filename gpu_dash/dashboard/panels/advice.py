@@ -16,11 +16,11 @@ from . import charts
 
 PLOTTED_CALLS = 300
 _FRESH_S = 2, 60
-"""The least and the most. Between them, a report is kept for a thousand times as long as it took to make."""
+"""A report is reused for 1,000 times as long as it took to make, within these bounds in seconds."""
 
 
 class Adviser:
-    """One report serves every range and viewer."""
+    """Draws the advice. It caches one report for all ranges and viewers."""
 
     def __init__(self, app: Callable[[], App], learners: Callable[[], dict[str, Learner]]) -> None:
         self._app, self._learners = app, learners
@@ -75,14 +75,14 @@ def _state(learner: Learner) -> str:
     model = learner.model
     if model is None:
         return f"It asks for its default until it has {LEAST_CALLS} completed calls. It has {learner.calls}."
-    backoff = f" A call was cut short, so for now it asks for {learner.backoff} times that." * (
-        learner.backoff > 1
-    )
+    backoff = ""
+    if learner.backoff > 1:
+        backoff = f" A call was cut short, so for now it asks for {learner.backoff} times that."
     return f"{model.sentence()} From its last {model.calls:,} calls.{backoff}"
 
 
 def figure(calls: list[StoredCall]) -> charts.Figure:
-    """A call that was cut short is drawn apart, since its true time is somewhere above."""
+    """Plot actual against predicted times. Calls cut short get another marker: their true time is higher."""
     whole = [call for call in calls if call.outcome == "ok"]
     names = sorted({call.function for call in whole})[: len(formatting.SERIES)]
     traces = [

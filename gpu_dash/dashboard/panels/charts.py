@@ -13,7 +13,7 @@ from typing import Any
 
 from ...core.records import OUTCOMES
 from ...history.recorder import IDLE_SAMPLE_S
-from ...history.rows import Level
+from ...history.rows import MemoryPeak
 from ...insights.summaries import PERCENTILES, Summary, Window
 from .. import formatting
 from ..formatting import SERIES
@@ -25,12 +25,12 @@ _GREY = "#8a8f98"
 
 
 def text(name: str, most: int = 200) -> str:
-    """Plotly renders links and other tags in every label."""
+    """Return a name shortened and escaped for a chart. Plotly renders links and other tags in any label."""
     return escape(name if len(name) <= most else f"{name[: most - 1]}…", quote=False)
 
 
 def figure(traces: list[Figure], unit: str, when_empty: str, **layout: Any) -> Figure:
-    """The page shows `meta` in place of a chart that has no traces."""
+    """Return a Plotly figure. If it has no traces, the page shows `when_empty` in its place."""
     frame = {
         "xaxis": {"type": "date", "showgrid": False},
         "yaxis": {"title": {"text": unit}, "rangemode": "tozero"},
@@ -42,22 +42,27 @@ def figure(traces: list[Figure], unit: str, when_empty: str, **layout: Any) -> F
 class Charts:
     """The charts that share one window of time. A bar with no calls has no point, so a gap stays a gap."""
 
-    def __init__(self, window: Window, summary: Summary, levels: list[Level], starts: list[float]) -> None:
-        self._window, self._summary, self._levels, self._starts = window, summary, levels, starts
+    def __init__(
+        self, window: Window, summary: Summary, device_peaks: list[MemoryPeak], starts: list[float]
+    ) -> None:
+        self._window, self._summary, self._device_peaks, self._starts = window, summary, device_peaks, starts
         self._times = [window.since + (index + 0.5) * window.bar_s for index in range(window.bars)]
         self._per = formatting.period(window.bar_s)
 
     def calls(self) -> Figure:
-        bars = self._summary.by_bar
+        whole, bars = self._summary.whole, self._summary.by_bar
         traces = [
             self._bars(
-                formatting.outcome(name), [int(b.sums[name]) for b in bars], formatting.colour(name), "%{y:,}"
+                text(formatting.outcome(name)),
+                [bar.count_with(name) for bar in bars],
+                formatting.colour(name),
+                "%{y:,}",
             )
-            for name in OUTCOMES
-            if self._summary.whole.sums[name]
+            for name in (*OUTCOMES, *sorted(whole.unknown_outcomes))
+            if whole.count_with(name)
         ]
         drawn = self._figure(traces, f"calls per {self._per}", "Calls will be counted here.", barmode="stack")
-        if max(bar.count() for bar in bars) < 6:
+        if max(bar.call_count() for bar in bars) < 6:
             drawn["layout"]["yaxis"]["dtick"] = 1
         return drawn
 
@@ -84,7 +89,7 @@ class Charts:
     def peaks(self) -> Figure:
         summary, traces = self._summary, []
         highest = sorted(
-            summary.memory, key=lambda name: -(summary.by_function[name].highs["peak_memory_mb"] or 0)
+            summary.memory, key=lambda name: -(summary.by_function[name].maxima["peak_memory_mb"] or 0)
         )
         for name, colour in zip(sorted(highest[:4]), SERIES, strict=False):
             peaks, caps = zip(*summary.memory[name], strict=True)
@@ -108,7 +113,7 @@ class Charts:
 
     def device(self) -> Figure:
         gpus = sorted(
-            {level.device for level in self._levels if level.used_mb or level.reserved_mb} - {"cpu"}
+            {peak.device for peak in self._device_peaks if peak.used_mb or peak.reserved_mb} - {"cpu"}
         )
         return self._figure(self._memory(gpus), "MB", "A GPU's memory will show here, once one is used.")
 
@@ -118,26 +123,29 @@ class Charts:
     def _memory(self, devices: list[str]) -> list[Figure]:
         traces = []
         for device, colour in zip(devices, itertools.cycle(SERIES)):
-            times, own = self._with_gaps([level for level in self._levels if level.device == device])
+            times, own = self._with_gaps([peak for peak in self._device_peaks if peak.device == device])
             name = text(formatting.device(device))
-            used = [level and level.used_mb for level in own]
+            used = [peak and peak.used_mb for peak in own]
             traces.append(self._line(f"{name} used", used, colour, "%{y:,.0f} MB") | {"x": times})
-            if any(reserved := [level and level.reserved_mb for level in own]):
+            if any(reserved := [peak and peak.reserved_mb for peak in own]):
                 traces.append(self._line(f"{name} reserved", reserved, colour, "%{y:,.0f} MB") | {"x": times})
                 traces[-1] |= {"mode": "lines", "line": {"color": colour, "width": 1, "dash": "dot"}}
         return traces
 
-    def _with_gaps(self, levels: list[Level]) -> tuple[list[float], list[Level | None]]:
-        """Break the line where the app was not running, which a bar with no sample does not prove."""
+    def _with_gaps(self, device_peaks: list[MemoryPeak]) -> tuple[list[float], list[MemoryPeak | None]]:
+        """Return the times and points of a line, with a gap wherever the app was not running.
+
+        An idle app samples rarely, so a gap needs more than one empty bar if the bars are narrow.
+        """
         times: list[float] = []
-        points: list[Level | None] = []
-        for level in levels:
-            at = level.at + level.width / 2
-            if times and at - times[-1] > level.width * math.ceil((IDLE_SAMPLE_S + 2) / level.width):
-                times.append(times[-1] + level.width)
+        points: list[MemoryPeak | None] = []
+        for peak in device_peaks:
+            at = peak.at + peak.width / 2
+            if times and at - times[-1] > peak.width * math.ceil((IDLE_SAMPLE_S + 2) / peak.width):
+                times.append(times[-1] + peak.width)
                 points.append(None)
             times.append(at)
-            points.append(level)
+            points.append(peak)
         return times, points
 
     def _trace(self, name: str, values: Iterable[float | None], shown: str) -> Figure:
@@ -170,7 +178,7 @@ class Charts:
             traces, unit, when_empty, shapes=marks if traces else [], hovermode="x unified", **layout
         )
         drawn["layout"]["xaxis"]["range"] = [self._window.since, self._window.until]
-        if unit == "MB":  # Some room above a line that is flat.
+        if unit == "MB":  # Leave some room above a flat line.
             highest = max((value or 0 for trace in traces for value in trace["y"]), default=0)
             drawn["layout"]["yaxis"]["autorangeoptions"] = {"include": max(1, 1.1 * highest)}
         return drawn

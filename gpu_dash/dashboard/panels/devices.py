@@ -1,4 +1,4 @@
-"""The panel of who has each device's memory, and of the disk."""
+"""The panel that shows what uses each device's memory, and how full the disk is."""
 
 from __future__ import annotations
 

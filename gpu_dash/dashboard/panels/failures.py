@@ -5,17 +5,17 @@ from __future__ import annotations
 from html import escape
 
 from ...core.failures import subtype_of
-from ...core.records import BLAMELESS, Outcome
+from ...core.records import CAUSED_BY_VISITOR, Outcome
 from ...history import StoredCall
 from ...insights.summaries import FailureGroup
 from .. import markup
 
-_IN_SIGHT = 6
-_MOST_FAULTS = 20
-_MOST_REFUSALS = 5
-_MOST_TRACEBACK = 3000
+_SHOWN_UNFOLDED = 6
+_MAX_FAULTS = 20
+_MAX_REFUSALS = 5
+_MAX_TRACEBACK_CHARS = 3000
 
-TO_TRY: dict[Outcome, str] = {
+TO_TRY: dict[str, str] = {
     "error": "Read the traceback. If it is bad input, move the test to check=, where it costs no quota.",
     "rejected": "Nothing: check= turned the input away before any GPU was asked for.",
     "time_limit": "Raise time_limit, or bound the input. The traceback shows where the last one was stopped.",
@@ -30,6 +30,7 @@ TO_TRY: dict[Outcome, str] = {
     "worker_died": "Suspect native code, or too much RAM. Off ZeroGPU, isolate=True names the signal.",
     "platform_error": "ZeroGPU failed before the function began. A fallback= can serve the visitor anyway.",
 }
+_FOR_AN_UNKNOWN_OUTCOME = "A newer gpu_dash recorded this outcome. Upgrade to see what it means."
 _FOR_THE_CONTAINER = (
     "The whole app was running out of RAM. Lower GPU_DASH_MAX_CONCURRENT, or keep less in RAM."
 )
@@ -43,18 +44,23 @@ def panel(groups: list[FailureGroup], latest: dict[str, StoredCall], maintainer:
     rows = [_group(group, latest.get(group.last_id)) for group in listed(groups)]
     if (unlisted := len(groups) - len(rows)) > 0:
         rows.append(f'<p class="gd-note">And {unlisted:,} rarer. Choose a function to see its own.</p>')
-    if len(rows) > _IN_SIGHT + 1:
-        more = f"<summary>{len(groups) - _IN_SIGHT:,} more</summary>{''.join(rows[_IN_SIGHT:])}"
-        rows[_IN_SIGHT:] = [f'<details class="gd-more">{more}</details>']
+    if len(rows) > _SHOWN_UNFOLDED + 1:
+        more = f"<summary>{len(groups) - _SHOWN_UNFOLDED:,} more</summary>{''.join(rows[_SHOWN_UNFOLDED:])}"
+        rows[_SHOWN_UNFOLDED:] = [f'<details class="gd-more">{more}</details>']
     return "".join(rows)
 
 
 def listed(groups: list[FailureGroup]) -> list[FailureGroup]:
-    faults = [group for group in groups if group.outcome not in BLAMELESS]
-    return faults[:_MOST_FAULTS] + [group for group in groups if group.outcome in BLAMELESS][:_MOST_REFUSALS]
+    """Return the groups to show: the top faults, then the top failures that visitors caused."""
+    faults = [group for group in groups if group.outcome not in CAUSED_BY_VISITOR]
+    return (
+        faults[:_MAX_FAULTS]
+        + [group for group in groups if group.outcome in CAUSED_BY_VISITOR][:_MAX_REFUSALS]
+    )
 
 
 def _without_details(groups: list[FailureGroup]) -> list[FailureGroup]:
+    """Merge the groups by function and outcome, so that no error type or line of code is shown."""
     merged: dict[tuple[str, Outcome], FailureGroup] = {}
     for group in groups:
         key = group.function, group.outcome
@@ -69,12 +75,14 @@ def _group(group: FailureGroup, last: StoredCall | None) -> str:
     subtype = subtype_of(group.error_type)
     kind = group.error_type if group.outcome in ("error", "rejected") or subtype else ""
     where = " at ".join(filter(None, [kind, group.place]))
-    advice = _FOR_THE_CONTAINER if subtype == "container" else TO_TRY[group.outcome]
+    advice = TO_TRY.get(group.outcome, _FOR_AN_UNKNOWN_OUTCOME)
+    if subtype == "container":
+        advice = _FOR_THE_CONTAINER
     details = f"<p><b>What to try.</b> {escape(advice)}</p>"
     if last is not None and last.error:
         details += f'<p class="gd-message">{escape(last.error)}</p>'
     if last is not None and last.traceback:
-        details += f"<pre>{escape(last.traceback[-_MOST_TRACEBACK:])}</pre>"
+        details += f"<pre>{escape(last.traceback[-_MAX_TRACEBACK_CHARS:])}</pre>"
     return (
         f'<details class="gd-failure" data-key="{escape(repr(group[:4]))}"><summary><b>{group.calls:,}</b>'
         f"<span>{markup.outcome(group.outcome)}</span>{markup.name(group.function)}"

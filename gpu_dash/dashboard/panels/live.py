@@ -1,10 +1,9 @@
-"""The panels about this moment. None of them waits for a disk."""
+"""The panels that show the app right now. None of them waits for a disk."""
 
 from __future__ import annotations
 
 import functools
 import math
-import time
 from collections.abc import Callable
 from html import escape
 
@@ -17,7 +16,7 @@ from .. import markup
 from ..formatting import DASH, megabytes, seconds
 from . import devices
 
-_MOST_ROWS = 50
+_MAX_ROWS = 50
 _SLOW_WRITE_S = 3
 _STATES = {
     "waiting": "waiting for a slot",
@@ -58,17 +57,17 @@ def banner(kind: str, title: str, html: str) -> str:
 
 def _environment(engine: Engine, gpus: list[str]) -> str:
     if engine.settings.disable:
-        title, firmness = environment.label(), "No limits"
+        title, strictness = environment.label(), "No limits"
         how = "GPU_DASH_DISABLE is set, so calls are neither limited nor recorded."
     elif engine.on_zerogpu:
-        title, firmness = environment.label(), "Hard limits"
+        title, strictness = environment.label(), "Hard limits"
         how = "A call that runs too long is interrupted, then its worker is killed. " + (
             "This CPU stands in for the GPU, so memory is sampled RAM and times are not a GPU's."
             if environment.has_fake_gpu()
             else "VRAM is capped for each call."
         )
     else:
-        title, firmness = f"{environment.label()} · {', '.join(gpus) or 'CPU'}", "Best-effort limits"
+        title, strictness = f"{environment.label()} · {', '.join(gpus) or 'CPU'}", "Best-effort limits"
         how = "The caller is released on time, and the function stops at its next Python step. " + (
             "VRAM is capped for each call. It is sampled while calls overlap."
             if gpus
@@ -76,7 +75,7 @@ def _environment(engine: Engine, gpus: list[str]) -> str:
         )
     return (
         f'<p class="gd-note"><b class="gd-where">{escape(title)}</b>'
-        f'<span class="gd-badge">{firmness}</span>{how}</p>'
+        f'<span class="gd-badge">{strictness}</span>{how}</p>'
     )
 
 
@@ -88,7 +87,7 @@ def _now_tile(calls: list[Call]) -> str:
 def _running(calls: list[Call], maintainer: bool) -> str:
     if not calls:
         return markup.empty("Nothing is running. Calls appear here while they run or wait.")
-    now, shown = clock.now(), sorted(calls, key=lambda call: not call.admitted)[:_MOST_ROWS]
+    now, shown = clock.now(), sorted(calls, key=lambda call: not call.admitted)[:_MAX_ROWS]
     head = ["Function", "Priority", "State", "Time", "Memory", ""]
     return markup.table(head, (_row(call, now, maintainer) for call in shown))
 
@@ -98,9 +97,9 @@ def _row(call: Call, now: float, maintainer: bool) -> str:
     if (started := status.started_at) is None:
         spent, memory = f"waited {seconds(now - call.made_at)}", DASH
     else:
-        spent = _against(now - started, status.allowed_s(spec.time_limit), seconds)
+        spent = _value_of_limit(now - started, status.allowed_s(spec.time_limit), seconds)
         is_sampled = status.shared and spec.device != "cpu" and status.used_mb is not None
-        memory = _against(status.used_mb, spec.memory_mb or math.inf, megabytes)
+        memory = _value_of_limit(status.used_mb, spec.memory_mb or math.inf, megabytes)
         memory += " <small>sampled</small>" if is_sampled else ""
     words, detail = _STATES[call.display_state], ""
     if status.stuck_at is not None:
@@ -111,19 +110,19 @@ def _row(call: Call, now: float, maintainer: bool) -> str:
     return markup.row(call.id, [markup.name(spec.name), spec.priority, state, spent, memory, cancel])
 
 
-def _against(value: float | None, limit: float, spell: Callable[[float | None], str]) -> str:
+def _value_of_limit(value: float | None, limit: float, format_value: Callable[[float | None], str]) -> str:
     if limit == math.inf:
-        return f"{spell(value)}, no limit"
-    return f"{spell(value)} of {spell(limit)}{markup.bar((value or 0) / limit if limit else 1)}"
+        return f"{format_value(value)}, no limit"
+    return f"{format_value(value)} of {format_value(limit)}{markup.bar((value or 0) / limit if limit else 1)}"
 
 
 def _storage(history: History, maintainer: bool) -> str:
-    """Paths and errors are for maintainers."""
+    """Return the notes on how history is stored. Only maintainers see paths and errors."""
     local, archiver = history.local, history.archiver
     problems = [local.problem, *([archiver.problem, *archiver.warnings] if archiver else [])]
     if local.set_aside:
         problems.append(f"A damaged store was set aside in {local.path.parent}: {local.set_aside[-1]}.")
-    if (waited_s := time.monotonic() - (history.writing_since or math.inf)) > _SLOW_WRITE_S:
+    if (waited_s := clock.now() - (history.writing_since or math.inf)) > _SLOW_WRITE_S:
         problems.append(f"{local.path} has kept a write waiting for {waited_s:,.0f} s. Calls wait in memory.")
     if not maintainer and any(problems):
         problems = ["History has a problem, which maintainers can read here."]

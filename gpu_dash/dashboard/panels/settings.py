@@ -15,13 +15,13 @@ from ...runtime import live_settings
 from ...runtime.engine import Engine
 from .. import markup
 
-_MOST_FUNCTIONS = 50
+_MAX_FUNCTIONS = 50
 
 
 def change(engine: Engine, asked: object) -> str | None:
-    """Returns why nothing was changed. `asked` is whatever a maintainer's page sent.
+    """Apply the settings that a maintainer's page sent. Return None, or the reason why nothing was changed.
 
-    Its `functions` are merged into those there are, so that it cannot undo a change made meanwhile.
+    Limits of functions are merged into the current ones, so that a stale page cannot undo another change.
     """
     try:
         if not isinstance(asked, dict) or not isinstance(limits := asked.get("functions", {}), dict):
@@ -76,7 +76,7 @@ def _input(label: str, value: str, hint: str, data: str) -> str:
 
 def _functions(engine: Engine) -> str:
     settings, rows = engine.settings, []
-    for name in sorted(engine.registry.specs.copy())[:_MOST_FUNCTIONS]:
+    for name in sorted(engine.registry.specs.copy())[:_MAX_FUNCTIONS]:
         own, data = per_function.overrides_for(settings.functions, name), f'data-function="{escape(name)}"'
         cells = [
             _input(f"{key} of {name}", _text(own.get(key)), "as decorated", f'{data} data-setting="{key}"')
@@ -89,7 +89,7 @@ def _functions(engine: Engine) -> str:
 
 
 def _permanent(settings: Settings) -> str:
-    """The lines that bring the changes back after a restart."""
+    """Return the panel with the lines to paste, so that the changes survive a restart."""
     changed = [name for name, source in settings._sources.items() if source == CHANGED]
     if not changed:
         return ""

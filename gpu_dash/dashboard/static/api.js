@@ -1,8 +1,8 @@
-// The page's dealings with the server: its address, the token, and the one handler.
+// Talks to the server: finds its address, keeps the token, and calls the tab's handler.
 
 function serverLink(name) {
   const keyOf = (what) => `gpu-dash-${what}:${location.pathname}`;
-  // Storage can be forbidden inside a frame. The token then lasts until the page is left.
+  // A browser may block storage inside an iframe. The token then lasts only until the page is closed.
   const recall = (what) => { try { return sessionStorage.getItem(keyOf(what)) ?? ""; } catch { return ""; } };
   const keep = (what, value) => { try { sessionStorage.setItem(keyOf(what), value); } catch {} };
   const config = () => window.gradio_config ?? {};
@@ -34,9 +34,9 @@ function serverLink(name) {
       location.assign(`${root()}/login/huggingface?_target_url=${encodeURIComponent(location.pathname)}`);
     },
 
-    // Whether the page was opened in order to see the tab. A fragment is never sent to a server, and it is
-    // taken out of the address bar at once.
-    wasFollowed() {
+    // Returns whether the page was opened by the maintainer's link or by signing in. The link has the token in
+    // its fragment, which is never sent to a server. It is removed from the address bar at once.
+    wasOpenedForTab() {
       const signedIn = recall("signing-in");
       keep("signing-in", "");
       const token = new URLSearchParams(location.hash.slice(1)).get("gpu-dash-token");

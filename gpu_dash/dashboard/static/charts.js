@@ -1,4 +1,4 @@
-// Drawing the server's figures, in the viewer's time zone and the app's theme.
+// Draws the server's figures, in the viewer's time zone and the app's theme.
 
 function loadPlotly(url) {
   window.gpuDashPlotly ??= new Promise((resolve, reject) => {
@@ -14,7 +14,7 @@ function loadPlotly(url) {
   return window.gpuDashPlotly;
 }
 
-// Plotly knows no time zones: it shows a date as it is written.
+// Returns a Unix time as local date text. Plotly has no time zones, and shows a date as it is written.
 function wallClock(unixSeconds) {
   const date = new Date(unixSeconds * 1000);
   return new Date(date - date.getTimezoneOffset() * 60000).toISOString().slice(0, -1);
@@ -50,7 +50,7 @@ function drawChart(Plotly, element, { data, layout }, zoom) {
   );
 }
 
-// Plotly's own legend would take half of a narrow chart. A click hides a series.
+// Adds a legend above a chart, because Plotly's own would take half of a narrow one. A click hides a series.
 function legendAbove(element) {
   const legend = Object.assign(document.createElement("div"), { className: "gd-legend" });
   const hidden = new Set();
@@ -81,7 +81,7 @@ function legendAbove(element) {
   };
 }
 
-// All the charts of one tab. They share a zoom, and only those near the screen are drawn.
+// Manages all the charts of one tab. They share a zoom, and only those near the screen are drawn.
 function chartsIn(root, plotlyUrl) {
   const elements = [...root.querySelectorAll("[data-chart]")];
   const reset = root.querySelector(".gd-unzoom");
@@ -97,8 +97,8 @@ function chartsIn(root, plotlyUrl) {
   reset.onclick = () => setZoom(null);
   for (const type of ["pointermove", "pointerdown", "pointerup"]) addEventListener(type, (event) => (pointer = event), true);
 
-  function followZoom(element) {
-    element.followed = true;
+  function listenForZoom(element) {
+    element.hasZoomListener = true;
     element.on("plotly_relayout", (change) => {
       if (element.layout.xaxis.type !== "date") return;
       const ends = [0, 1].map((end) => change[`xaxis.range[${end}]`] ?? element.layout.xaxis.range[end]);
@@ -117,15 +117,15 @@ function chartsIn(root, plotlyUrl) {
     (element.legend ??= legendAbove(element)).show(figure ?? { data: [], layout: {} });
     const Plotly = figure?.data.length && plotlyUrl && (await loadPlotly(plotlyUrl).catch(() => null));
     if (!Plotly) {
-      if (element.followed) (await loadPlotly(plotlyUrl)).purge(element);
-      element.followed = false;
+      if (element.hasZoomListener) (await loadPlotly(plotlyUrl)).purge(element);
+      element.hasZoomListener = false;
       const textContent = figure?.layout.meta ?? "This chart could not be drawn.";
       element.replaceChildren(Object.assign(document.createElement("p"), { className: "gd-empty", textContent }));
       return;
     }
     element.querySelector(".gd-empty")?.remove();
     await drawChart(Plotly, element, figure, zoom);
-    if (!element.followed) followZoom(element);
+    if (!element.hasZoomListener) listenForZoom(element);
     if (pointer && element.matches(":hover")) {
       const { clientX, clientY } = pointer;
       element.querySelector(".nsewdrag")?.dispatchEvent(new MouseEvent("mousemove", { clientX, clientY, bubbles: true }));
@@ -135,8 +135,8 @@ function chartsIn(root, plotlyUrl) {
   return {
     unzoom: () => setZoom(null),
     show: (fresh) => (figures = fresh),
-    // Never awaited: the figures above stay live while plotly.js downloads.
-    async catchUp() {
+    // Draws the charts that have changed. Callers do not await it, so the panels refresh while plotly.js downloads.
+    async redraw() {
       if (!figures || drawing) return;
       drawing = true;
       try {

@@ -1,5 +1,5 @@
-// Putting the server's HTML on the page. Nodes are changed in place, so that a tooltip, a selection, an open
-// traceback or a button that is being pressed outlasts a refresh.
+// Puts the server's HTML on the page. Nodes are changed in place, so that a tooltip, a selection, an open
+// traceback or a button that is being pressed survives a refresh.
 
 function showPanel(element, html) {
   if (element.shown === html) return;
@@ -35,7 +35,7 @@ function patch(node, model) {
   if (node.nodeName !== "TIME") patchChildren(node, model);
 }
 
-// `now` is the server's, since the viewer's clock may be wrong.
+// Fills in each <time>. `now` is the server's time, because the viewer's clock may be wrong.
 function showTimes(root, now) {
   for (const time of root.querySelectorAll("time")) {
     const date = new Date(time.dataset.at * 1000);

@@ -10,7 +10,7 @@ function settingsForm(root, send) {
     for (const input of form.querySelectorAll("input")) {
       if (input.value === input.defaultValue) continue;
       const { setting, function: name } = input.dataset;
-      // With no prototype, as a function may have any name.
+      // This object has no prototype, because a function may have any name, even "__proto__".
       const target = name === undefined ? change : ((change.functions ??= Object.create(null))[name] ??= {});
       target[setting] = input.value;
     }

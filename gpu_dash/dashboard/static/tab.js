@@ -1,4 +1,4 @@
-// Fills the tab's frame, and asks the server for news only while someone is looking at it.
+// Fills the tab's frame, and polls the server only while the tab is visible.
 
 function startTab({ name, label, plotlyPath, ranges, firstRange, folded, stored, frame, css }) {
   const POLL_MS = 1000;
@@ -22,7 +22,7 @@ function startTab({ name, label, plotlyPath, ranges, firstRange, folded, stored,
   }
 
   function openIfLinked() {
-    if (!link.wasFollowed()) return;
+    if (!link.wasOpenedForTab()) return;
     folded = false;
     pollAt = 0;
     let tries = 50;
@@ -117,7 +117,7 @@ function startTab({ name, label, plotlyPath, ranges, firstRange, folded, stored,
     pending++;
     const answer = await link.ask({ ...chosen, have: version, settings: settings.isOpen(), ...action }).catch(() => null);
     pending--;
-    if (number === polls) show(root, answer); // Or the viewer has asked for something else since.
+    if (number === polls) show(root, answer); // Ignore the answer if a newer request has been sent.
     return answer;
   }
 
@@ -127,7 +127,7 @@ function startTab({ name, label, plotlyPath, ranges, firstRange, folded, stored,
     showAccess(root, answer);
     if (answer.role === "stranger") {
       version = null;
-      pollAt = Infinity; // Nothing will change until a token is offered.
+      pollAt = Infinity; // Nothing will change until a token is entered.
       return;
     }
     for (const [panel, html] of Object.entries(answer.panels)) {
@@ -149,7 +149,7 @@ function startTab({ name, label, plotlyPath, ranges, firstRange, folded, stored,
     root.classList.toggle("gd-folded", folded);
     if (folded) return;
     if (!pending && Date.now() >= pollAt) poll(root);
-    if (root.dataset.role !== "stranger") charts.catchUp().catch(console.error);
+    if (root.dataset.role !== "stranger") charts.redraw().catch(console.error);
   }
 
   openIfLinked();

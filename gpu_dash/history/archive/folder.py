@@ -1,7 +1,7 @@
-"""The folder of segments that outlasts the local store, and that several processes may share without locks.
+"""The archive: a folder of segments that outlasts the local store. Processes may share it without locks.
 
-A file is deleted only when it is past the retention or the size cap, or when a merged copy of its rows has
-been read back. Two processes that merge the same files make duplicates, which the store ignores.
+A segment is deleted only when it is past the retention or the size cap, or when a merged copy of its rows has
+been read back. Two processes that merge the same segments make duplicate rows, which the store ignores.
 """
 
 from __future__ import annotations
@@ -15,168 +15,175 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..rows import DAY_S, Batch, Level, StoredCall
+from ..migrations import FORMAT
+from ..rows import DAY_S, Batch
 from ..store import Store
 from . import segments
-from .segments import Segment
+from .segments import Contents, Segment
 
-SET_ASIDE = "damaged"
-ROWS_IN_A_SEGMENT = 5000
+DAMAGED_FOLDER = "damaged"
+ROWS_PER_SEGMENT = 5000
 
-_ROWS_AT_ONCE = 1000
-_UPLOAD_S = 600
-"""A file that cannot be read may, until it is this old, still be on its way."""
+_CALLS_PER_RESTORE_STEP = 1000
+_MAX_UPLOAD_S = 600
+"""A file that looks damaged may still be uploading, until it is this old."""
 _SMALL_BYTES = 2**19
 _MERGED_BYTES = 2**21
-_CROWD = 30
+_MERGE_TODAY_AT = 30
+"""Today's small segments are merged once there are this many."""
 
 
 class Archive:
-    """Its methods raise OSError. Faults of single files are noted in `notes`, and stop nothing else."""
+    """Its methods raise OSError if the folder cannot be used. A bad file is only reported, in `warnings`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.notes: dict[str, str] = {}
-        self._newer: set[str] = set()
+        self._problems: dict[str, str] = {}
+        """Why each unreadable segment cannot be read, by its name."""
+        self._newer_format: set[str] = set()
+        self._header_hashes: dict[str, int] = {}
+        """Saves reading the same segments at each sync, only to find again that they cannot be merged."""
 
-    def _ours(self) -> list[Segment]:
-        listed = segments.listed(self.folder)
-        self._newer |= {segment.name for segment in listed if segment.version > segments.FORMAT}
-        self._newer &= {segment.name for segment in listed}
-        self.notes = {
-            segment.name: self.notes[segment.name] for segment in listed if segment.name in self.notes
-        }
-        return [segment for segment in listed if segment.name not in self._newer]
+    def _list_segments(self) -> list[Segment]:
+        """Return the segments whose format we can read, oldest first, and forget those that are gone."""
+        listed = segments.list_folder(self.folder)
+        names = {segment.name for segment in listed}
+        self._newer_format |= {segment.name for segment in listed if segment.format > FORMAT}
+        self._newer_format &= names
+        self._problems = {name: why for name, why in self._problems.items() if name in names}
+        self._header_hashes = {name: value for name, value in self._header_hashes.items() if name in names}
+        return [segment for segment in listed if segment.name not in self._newer_format]
 
-    def warnings(self, set_aside: bool = True) -> list[str]:
-        found = [f"{name} {why}" for name, why in itertools.islice(self.notes.items(), 3)]
-        if len(self.notes) > len(found):
-            found.append(f"{len(self.notes) - len(found)} more files of the archive cannot be read.")
-        if self._newer:
-            found.append(
-                f"Archive files from a newer gpu_dash are left untouched and unread: {len(self._newer)}."
-            )
+    def warnings(self, include_set_aside: bool = True) -> list[str]:
+        found = [f"{name} {why}" for name, why in sorted(self._problems.items())[:3]]
+        if len(self._problems) > len(found):
+            found.append(f"{len(self._problems) - len(found)} more files of the archive cannot be read.")
+        if count := len(self._newer_format):
+            found.append(f"Archive files from a newer gpu_dash are left untouched and unread: {count}.")
         with contextlib.suppress(OSError):
-            if set_aside and (count := len(os.listdir(self.folder / SET_ASIDE))):
-                found.append(f"Damaged files have been set aside in {self.folder / SET_ASIDE}: {count}.")
+            if include_set_aside and (count := len(os.listdir(self.folder / DAMAGED_FOLDER))):
+                found.append(f"Damaged files have been set aside in {self.folder / DAMAGED_FOLDER}: {count}.")
         return found
 
     def send(self, store: Store) -> None:
-        """Write all that the archive lacks."""
-        held = store.segments()
-        names = os.listdir(self.folder)
-        is_another = held and held.isdisjoint(names)  # Or it has been emptied.
-        if is_another or (SET_ASIDE in names and held.intersection(os.listdir(self.folder / SET_ASIDE))):
-            store.forget_archive()
-        while any(batch := store.unarchived(ROWS_IN_A_SEGMENT)):
-            for part in _by_day(batch):
+        """Write every row of the store that the archive does not have."""
+        known, names = store.known_segments(), os.listdir(self.folder)
+        is_new_or_emptied = known and known.isdisjoint(names)
+        damaged = os.listdir(self.folder / DAMAGED_FOLDER) if DAMAGED_FOLDER in names else []
+        if is_new_or_emptied or known.intersection(damaged):
+            store.mark_all_unarchived()
+        while any(batch := store.unarchived(ROWS_PER_SEGMENT)):
+            for part in _split_by_day(batch):
                 name = segments.write(self.folder, part).name
                 store.mark_archived(part)
-                store.note_segments(held=[name])
-            if max(map(len, batch)) < ROWS_IN_A_SEGMENT:
+                store.update_known_segments(add=[name])
+            if max(map(len, batch)) < ROWS_PER_SEGMENT:
                 break
 
     def restore(self, store: Store, since: float, may_move: bool = True) -> Iterator[int]:
-        """Add the segments that the store has not seen, newest first. Each step yields how many are left."""
-        held, ours = store.segments(), self._ours()
-        due = [segment for segment in reversed(ours) if segment.name not in held and segment.until >= since]
+        """Add the segments that the store does not know, newest first. Each step yields how many are left.
+
+        Without `may_move`, a damaged segment is reported at once, and is left where it is.
+        """
+        known, listed = store.known_segments(), self._list_segments()
+        due = [
+            segment for segment in reversed(listed) if segment.name not in known and segment.until >= since
+        ]
         for done, segment in enumerate(due):
-            if segment.until <= store.horizon() or (batch := self._read(segment, may_move)) is None:
+            if segment.until <= store.pruned_until() or (contents := self._read(segment, may_move)) is None:
                 continue
-            for start in range(0, len(batch.calls), _ROWS_AT_ONCE):
-                store.add(Batch(batch.calls[start : start + _ROWS_AT_ONCE]), archived=True)
+            batch = contents.batch
+            for start in range(0, len(batch.calls), _CALLS_PER_RESTORE_STEP):
+                store.add(Batch(batch.calls[start : start + _CALLS_PER_RESTORE_STEP]), archived=True)
                 yield len(due) - done
             store.add(batch._replace(calls=()), archived=True)
-            store.note_segments(held=[segment.name])
+            store.update_known_segments(add=[segment.name])
             yield len(due) - done - 1
-        if gone := held - {segment.name for segment in ours}:
-            store.note_segments(gone=gone)
+        if gone := known - {segment.name for segment in listed}:
+            store.update_known_segments(remove=gone)
 
-    def _read(self, segment: Segment, may_move: bool = True) -> Batch | None:
-        self.notes.pop(segment.name, None)
+    def _read(self, segment: Segment, may_move: bool = True) -> Contents | None:
+        self._problems.pop(segment.name, None)
         try:
-            return segments.read(segment.path)
+            contents = segments.read(segment.path)
         except FileNotFoundError:
-            pass  # Another process has merged it into one that we will meet.
-        except segments.Newer:
-            self._newer.add(segment.name)
+            pass  # Another process has merged it. A later sync will find the merged segment.
+        except segments.NewerFormat:
+            self._newer_format.add(segment.name)
         except OSError as error:
-            self.notes[segment.name] = f"cannot be read: {error.strerror}."
+            self._problems[segment.name] = f"cannot be read: {error.strerror}."
         except segments.Damaged as damage:
-            if not may_move or time.time() - segment.written_at > _UPLOAD_S:
-                self.notes[segment.name] = f"is damaged, and is skipped ({damage})."
+            if not may_move or time.time() - segment.written_at > _MAX_UPLOAD_S:
+                self._problems[segment.name] = f"is damaged, and is skipped ({damage})."
                 if may_move:
                     self._set_aside(segment)
+        else:
+            self._header_hashes[segment.name] = hash(contents.header)
+            return contents
         return None
 
     def _set_aside(self, segment: Segment) -> None:
-        with contextlib.suppress(OSError):  # On a mount that cannot rename, it stays and keeps its note.
-            (self.folder / SET_ASIDE).mkdir(exist_ok=True)
-            segment.path.rename(self.folder / SET_ASIDE / segment.name)
-            del self.notes[segment.name]
+        with contextlib.suppress(OSError):  # On a mount that cannot rename, it stays and is still reported.
+            (self.folder / DAMAGED_FOLDER).mkdir(exist_ok=True)
+            segment.path.rename(self.folder / DAMAGED_FOLDER / segment.name)
+            del self._problems[segment.name]
 
-    def tidy(self, store: Store, before: float, most_bytes: float, now: float) -> Iterator[None]:
-        """Delete what is too old or too much, and merge small segments. It yields between files."""
+    def prune_and_merge(self, store: Store, before: float, max_bytes: float, now: float) -> Iterator[None]:
+        """Delete segments that are too old or over the size cap, and merge small ones. Yields after each."""
         kept: list[Segment] = []
-        total = 0
-        for segment in reversed(self._ours()):
-            total += segment.size
-            if segment.until >= before and (total <= most_bytes or not kept):
+        total_bytes = 0
+        for segment in reversed(self._list_segments()):
+            total_bytes += segment.size
+            if segment.until >= before and (total_bytes <= max_bytes or not kept):
                 kept.append(segment)
-            elif self._read(segment) is not None:  # One that is newer or damaged is spared.
+            elif self._read(segment) is not None:  # A damaged one, or one of a newer format, is not deleted.
                 segment.path.unlink(missing_ok=True)
                 yield
-        for crowd in _crowds(kept[::-1], time.time()):
-            yield from self._merge(crowd, store, now)
+        for group in _groups_to_merge(kept[::-1], time.time()):
+            yield from self._merge(group, store, now)
 
-    def _merge(self, crowd: list[Segment], store: Store, now: float) -> Iterator[None]:
-        batches = {}
-        for segment in crowd:
-            if (batch := self._read(segment)) is not None:
-                batches[segment] = batch
+    def _merge(self, group: list[Segment], store: Store, now: float) -> Iterator[None]:
+        """Merge the segments that have the same header, so that each version can still read its own rows."""
+        hashes = {self._header_hashes.get(segment.name) for segment in group}
+        if None not in hashes and len(hashes) == len(group):
+            return
+        by_header: dict[str, dict[Segment, Contents]] = collections.defaultdict(dict)
+        for segment in group:
+            if (contents := self._read(segment)) is not None:
+                by_header[contents.header][segment] = contents
             yield
-        if len(batches) > 1 and all(part.path.exists() for part in batches):  # Or another has just done it.
-            path = segments.write(self.folder, _joined(list(batches.values()), now))
-            if store.segments() >= {part.name for part in batches}:
-                store.note_segments(held=[path.name])
-            with contextlib.suppress(FileNotFoundError, segments.Damaged):
-                segments.read(path)
-                for part in batches:
-                    part.path.unlink(missing_ok=True)
+        for parts in by_header.values():
+            # If a part is gone, another process has just merged them.
+            if len(parts) > 1 and all(part.path.exists() for part in parts):
+                path = segments.write_merged(self.folder, parts, now)
+                if store.known_segments() >= {part.name for part in parts}:
+                    store.update_known_segments(add=[path.name])
+                with contextlib.suppress(FileNotFoundError, segments.Damaged):
+                    segments.read(path)
+                    for part in parts:
+                        part.path.unlink(missing_ok=True)
 
 
-def _by_day(batch: Batch) -> Iterator[Batch]:
-    """A segment is kept for as long as its newest row, so it must not hold much older ones."""
+def _split_by_day(batch: Batch) -> Iterator[Batch]:
+    """Return a batch for each day, because a segment keeps all its rows until the newest one expires."""
     days: dict[float, tuple[list[Any], list[Any], list[Any]]] = collections.defaultdict(lambda: ([], [], []))
     for call in batch.calls:
         days[call.started_at // DAY_S][0].append(call)
-    for level in batch.levels:
-        days[level.at // DAY_S][1].append(level)
+    for peak in batch.peaks:
+        days[peak.at // DAY_S][1].append(peak)
     for at in batch.starts:
         days[at // DAY_S][2].append(at)
     return map(Batch._make, days.values())
 
 
-def _crowds(kept: list[Segment], now: float) -> Iterator[list[Segment]]:
-    """The small segments of each day: of today once there are many, and of a past day if there are two."""
+def _groups_to_merge(kept: list[Segment], now: float) -> Iterator[list[Segment]]:
+    """Yield each day's small segments: today's once there are many, and a past day's if there are two."""
     small = (segment for segment in kept if segment.size < _SMALL_BYTES)
     for day, group in itertools.groupby(small, key=lambda segment: segment.until // DAY_S):
-        own = list(group)
-        if len(own) >= (_CROWD if day >= now // DAY_S else 2):
-            totals = itertools.accumulate(segment.size for segment in own)
-            for _, part in itertools.groupby(zip(totals, own, strict=True), lambda p: p[0] // _MERGED_BYTES):
-                yield [segment for _, segment in part]
-
-
-def _joined(batches: list[Batch], now: float) -> Batch:
-    calls: dict[str, StoredCall] = {call.id: call for batch in batches for call in batch.calls}
-    levels: dict[tuple[object, ...], Level] = {}
-    for level in (level for batch in batches for level in batch.levels):
-        # `now` lags after a jump of the clock. Rows from after the jump age by the system clock.
-        if level.is_kept(now if level.at <= now else time.time()):
-            other = levels.get(level[:3], level)
-            used = [value for value in (level.used_mb, other.used_mb) if value is not None]
-            reserved_mb = max(level.reserved_mb, other.reserved_mb)
-            levels[level[:3]] = level._replace(used_mb=max(used, default=None), reserved_mb=reserved_mb)
-    starts = sorted({at for batch in batches for at in batch.starts})
-    return Batch(sorted(calls.values(), key=lambda call: call.started_at), [*levels.values()], starts)
+        of_day = list(group)
+        if len(of_day) >= (_MERGE_TODAY_AT if day >= now // DAY_S else 2):
+            parts, total_bytes = collections.defaultdict(list), 0
+            for segment in of_day:
+                total_bytes += segment.size
+                parts[total_bytes // _MERGED_BYTES].append(segment)
+            yield from parts.values()

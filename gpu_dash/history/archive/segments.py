@@ -1,7 +1,10 @@
-"""One file of the archive.
+"""Writes, reads and merges segments, which are the files of the archive.
 
-A segment is written once, from start to end, under a name that no other has. It is never changed or
-renamed while it is sound. So it needs no lock, and suits a bucket. The same row may be in several.
+A segment is written once, from start to end, under a unique name. Unless it is damaged, it is never changed
+or renamed. So it needs no lock, and works on a bucket. The same row may be in several segments.
+
+Its first line names the columns of each kind of row, and rows are read by those names. A later version may
+add columns, kinds of row, outcomes and sources. Reading skips unknown columns and kinds; merging keeps them.
 """
 
 from __future__ import annotations
@@ -11,38 +14,43 @@ import gzip
 import io
 import json
 import math
+import operator
 import os
 import re
+import time
 import typing
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...core.records import OUTCOMES, Source
-from ..rows import KEPT_S, Batch, Level, StoredCall
-
-FORMAT = 1
+from ..migrations import FORMAT
+from ..rows import CALL_DEFAULTS, CALL_TYPES, SLOT_RETENTION_S, Batch, MemoryPeak, StoredCall
 
 _NAME = re.compile(r"(\d{1,11})-[0-9a-f]{16}\.v(\d{1,6})\.jsonl\.gz")
-_MOST_BYTES = 2**28
-_MOST_NUMBER = 2**63
-_SOURCES = typing.get_args(Source)
+_MAX_BYTES = 2**28
+_MAX_NUMBER = 2**63
+_COLUMN_TYPES = {"call": CALL_TYPES, "level": typing.get_type_hints(MemoryPeak), "start": {"at": float}}
+"""The kinds of row that this version knows, with the type of each column."""
+
+_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Damaged(Exception):
     pass
 
 
-class Newer(Exception):
+class NewerFormat(Exception):
     pass
 
 
 class Segment(NamedTuple):
+    """A segment's file, as the folder lists it."""
+
     until: int
-    """No row in it is later than this."""
+    """No row in it is later than this Unix time."""
     path: Path
-    version: int
+    format: int
     size: int
     written_at: float
 
@@ -51,12 +59,23 @@ class Segment(NamedTuple):
         return self.path.name
 
 
-def listed(folder: Path) -> list[Segment]:
-    """Oldest first. Files with other names are not ours."""
+class Contents(NamedTuple):
+    """What a segment holds."""
+
+    header: str
+    """The first line."""
+    batch: Batch
+    """The rows that this version knows."""
+    lines: list[tuple[str, Any]]
+    """Each further line as it was written, with its row from `batch`, or `None` if that is unknown."""
+
+
+def list_folder(folder: Path) -> list[Segment]:
+    """Return the segments in a folder, oldest first. Files with other names are ignored."""
     found = []
     for name in os.listdir(folder):
         if match := _NAME.fullmatch(name):
-            with contextlib.suppress(FileNotFoundError):  # Another process has compacted it.
+            with contextlib.suppress(FileNotFoundError):  # Another process has just merged it.
                 status = (folder / name).stat()
                 found.append(
                     Segment(int(match[1]), folder / name, int(match[2]), status.st_size, status.st_mtime)
@@ -65,22 +84,59 @@ def listed(folder: Path) -> list[Segment]:
 
 
 def write(folder: Path, batch: Batch) -> Path:
-    times = [*(call.started_at for call in batch.calls), *(level.at for level in batch.levels), *batch.starts]
-    path = folder / f"{math.ceil(max(times, default=0))}-{os.urandom(8).hex()}.v{FORMAT}.jsonl.gz"
-    header = {"format": FORMAT, "call": StoredCall._fields, "level": Level._fields, "start": ["at"]}
+    times = [*(call.started_at for call in batch.calls), *(peak.at for peak in batch.peaks), *batch.starts]
     rows = [
-        header,
+        {"format": FORMAT} | {kind: list(columns) for kind, columns in _COLUMN_TYPES.items()},
         *(("call", *call) for call in batch.calls),
-        *(("level", *level) for level in batch.levels),
+        *(("level", *peak) for peak in batch.peaks),
         *(("start", at) for at in batch.starts),
     ]
-    encode = json.JSONEncoder(separators=(",", ":")).encode
-    data = gzip.compress("".join(f"{encode(row)}\n" for row in rows).encode(), compresslevel=6)
+    return _write_lines(folder, math.ceil(max(times, default=0)), FORMAT, map(_encode, rows))
+
+
+def write_merged(folder: Path, parts: dict[Segment, Contents], now: float) -> Path:
+    """Write one segment with the rows of several that have the same header. `now` is the retention clock's.
+
+    Lines are copied as they are, so nothing unknown is lost, and the result has the format of its parts.
+    """
+    calls: dict[str, tuple[float, str]] = {}
+    peaks: dict[tuple[int, int, str], dict[str, MemoryPeak]] = {}
+    other_lines: dict[str, None] = {}
+    for line, row in (pair for contents in parts.values() for pair in contents.lines):
+        if isinstance(row, StoredCall):
+            calls[row.id] = row.started_at, line
+        elif not isinstance(row, MemoryPeak):
+            other_lines[line] = None
+        # After the system clock has jumped ahead of `now`, the rows written since age by the system clock.
+        elif row.is_kept(now if row.at <= now else time.time()):
+            peaks.setdefault((row.width, row.at, row.device), {})[line] = row
+    header = next(iter(parts.values())).header
+    columns = json.loads(header)
+    may_drop_peaks = set(columns.get("level", ())) <= set(MemoryPeak._fields)
+    lines = [header, *(line for _, line in sorted(calls.values()))]
+    for same_slot in peaks.values():
+        lines += _highest_peaks(same_slot) if may_drop_peaks else same_slot
+    until = max(segment.until for segment in parts)
+    return _write_lines(folder, until, columns["format"], [*lines, *other_lines])
+
+
+def _highest_peaks(peaks: dict[str, MemoryPeak]) -> set[str]:
+    """Return the line with the most memory used and the line with the most reserved. Often that is one."""
+    figures = {
+        line: (-1 if peak.used_mb is None else peak.used_mb, peak.reserved_mb) for line, peak in peaks.items()
+    }
+    return {max(figures, key=lambda line: figures[line]), max(figures, key=lambda line: figures[line][::-1])}
+
+
+def _write_lines(folder: Path, until: int, format_number: int, lines: Iterable[str]) -> Path:
+    path = folder / f"{until}-{os.urandom(8).hex()}.v{format_number}.jsonl.gz"
+    data = gzip.compress("".join(f"{line}\n" for line in lines).encode(), compresslevel=6)
     try:
         with path.open("xb") as file:
             file.write(data)
             file.flush()
-            with contextlib.suppress(OSError):  # Not every mount has it. Closing reports a failed upload.
+            # Some mounts have no fsync. There, a failed upload shows when the file is closed.
+            with contextlib.suppress(OSError):
                 os.fsync(file.fileno())
     except OSError:
         with contextlib.suppress(OSError):
@@ -89,67 +145,78 @@ def write(folder: Path, batch: Batch) -> Path:
     return path
 
 
-def read(path: Path) -> Batch:
-    """Raises Damaged, Newer, or the OSError of a disk that cannot be read."""
+def read(path: Path) -> Contents:
+    """Read a segment. Raises Damaged, NewerFormat, or OSError if the disk cannot be read."""
     data = path.read_bytes()
     try:
         with gzip.open(io.BytesIO(data)) as file:
-            text = file.read(_MOST_BYTES + 1)
-        if len(text) > _MOST_BYTES:
+            text = file.read(_MAX_BYTES + 1)
+        if len(text) > _MAX_BYTES:
             raise ValueError("it is larger than any segment")
-        first, *lines = text.splitlines()
-        if json.loads(first)["format"] > FORMAT:
-            raise Newer
-        rows: dict[str, list[Any]] = {"call": [], "level": [], "start": []}
-        for line in lines:
-            kind, *values = json.loads(line)
-            rows[kind].append(values)
-        return Batch(
-            [_checked_call(StoredCall._make(values)) for values in rows["call"]],
-            [_checked_level(Level._make(values)) for values in rows["level"]],
-            [_checked_start(*values) for values in rows["start"]],
-        )
+        header, *lines = text.splitlines()
+        columns = json.loads(header)
+        if operator.index(columns["format"]) > FORMAT:
+            raise NewerFormat
+        if columns["format"] < 1:
+            raise ValueError("it has no format")
+        return Contents(header.decode(), *_parse(columns, [line.decode() for line in lines]))
     except (OSError, EOFError, zlib.error, ValueError, TypeError, KeyError, RecursionError) as error:
         raise Damaged(f"{type(error).__name__}: {error}") from None
 
 
-def _checker(row: type[tuple[Any, ...]]) -> Callable[[Any], None]:
-    """A row that the store could not take must be found here, where only its own file is at stake."""
-    kinds = []
-    for hint in typing.get_type_hints(row).values():
-        options = typing.get_args(hint) or (hint,)
-        allowed = {kind if isinstance(kind, type) else str for kind in options}
-        kinds.append(allowed | {int} if float in allowed else allowed)
-
-    def check(values: tuple[Any, ...]) -> None:
-        for value, allowed in zip(values, kinds, strict=True):
-            kind = type(value)
-            if kind not in allowed or (kind in (int, float) and not abs(value) < _MOST_NUMBER):
-                raise ValueError("a value is of the wrong kind")
-            if kind is str and not value.isascii():
-                value.encode()  # It fails on a lone surrogate.
-
-    return check
-
-
-_check_call, _check_level = _checker(StoredCall), _checker(Level)
-
-
-def _checked_call(call: StoredCall) -> StoredCall:
-    _check_call(call)
-    if call.outcome not in OUTCOMES or call.source not in _SOURCES:
-        raise ValueError("a call has an unknown outcome or source")
-    return call
+def _parse(columns: dict[str, Any], lines: list[str]) -> tuple[Batch, list[tuple[str, Any]]]:
+    readers = {kind: _row_reader(kind, columns[kind]) for kind in _COLUMN_TYPES if kind in columns}
+    calls, peaks, starts = [], [], []
+    parsed = []
+    for line in lines:
+        values = json.loads(line)
+        if not (isinstance(values, list) and values and isinstance(values[0], str)):
+            raise ValueError("a line is not a row")
+        row: Any = None
+        if (kind := values.pop(0)) == "call":
+            calls.append(row := StoredCall._make(readers[kind](values)))
+        elif kind == "level" and (peak := MemoryPeak._make(readers[kind](values))).width in SLOT_RETENTION_S:
+            peaks.append(row := peak)
+        elif kind == "start":
+            (row,) = readers[kind](values)
+            if row < 0:
+                raise ValueError("a start has a negative time")
+            starts.append(row)
+        parsed.append((line, row))
+    return Batch(calls, peaks, starts), parsed
 
 
-def _checked_level(level: Level) -> Level:
-    _check_level(level)
-    if level.width not in KEPT_S:
-        raise ValueError("a level has an unknown width")
-    return level
+def _row_reader(kind: str, names: Sequence[str]) -> Callable[[list[Any]], list[Any]]:
+    """Return a function that puts a row's values in our order, fills in defaults, and checks the types.
+
+    A value that the store could not take must be found here, where it costs only its own file.
+    """
+    if not all(isinstance(name, str) for name in names):
+        raise ValueError("the header has a column with no name")
+    missing = [name for name in _COLUMN_TYPES[kind] if name not in names]
+    defaults = [CALL_DEFAULTS[name] if kind == "call" else None for name in missing]
+    positions = [[*names, *missing].index(name) for name in _COLUMN_TYPES[kind]]
+
+    def read_row(values: list[Any]) -> list[Any]:
+        if len(values) != len(names):
+            raise ValueError("a row does not match the header")
+        values += defaults
+        row = [values[position] for position in positions]
+        for value, allowed in zip(row, _ALLOWED_TYPES[kind], strict=True):
+            found = type(value)
+            if found not in allowed or (found in (int, float) and not abs(value) < _MAX_NUMBER):
+                raise ValueError("a value is missing or has the wrong type")
+            if found is str and not value.isascii():
+                value.encode()  # This raises for a lone surrogate, which SQLite cannot store.
+        return row
+
+    return read_row
 
 
-def _checked_start(at: float) -> float:
-    if not 0 <= at < _MOST_NUMBER:
-        raise ValueError("a start has no time")
-    return at
+def _json_types(hint: Any) -> set[type]:
+    """Return the types that a field's value may have in JSON. A Literal allows any text."""
+    allowed = {option if isinstance(option, type) else str for option in typing.get_args(hint) or (hint,)}
+    return allowed | {int} if float in allowed else allowed
+
+
+_ALLOWED_TYPES = {kind: [*map(_json_types, types.values())] for kind, types in _COLUMN_TYPES.items()}

@@ -1,4 +1,4 @@
-"""The thread that keeps the store and the archive in step. A slow bucket holds up nothing but this."""
+"""Syncs the store and the archive on a thread of its own, so that a slow bucket delays nothing else."""
 
 from __future__ import annotations
 
@@ -13,16 +13,17 @@ from pathlib import Path
 from typing import TypeVar
 
 from ...config.settings import Settings
-from .. import paths
+from ...core import clock
+from .. import paths, pruning
 from ..recovery import LocalStore
 from ..rows import Batch, StoredCall
 from . import segments
 from .folder import Archive
 
 SYNC_EVERY_S = 50.0
-"""At most. It is under a minute, to leave time for the writing."""
-_chance = random.Random()
-"""Replicas that kept in step would merge the same segments again and again."""
+"""The longest time between two syncs. It is under a minute, to leave time for the writing."""
+_jitter = random.Random()
+"""Varies that time. Replicas that synced at the same moments would keep merging the same segments."""
 
 log = logging.getLogger("gpu_dash")
 
@@ -30,30 +31,33 @@ T = TypeVar("T")
 
 
 class Archiver:
-    """`unstored` gives the calls that the local store has been unable to take."""
+    """Sends new rows to the archive, restores the rows that the store lacks, and prunes the archive.
+
+    `unstored` returns the calls that the local store has failed to take. They are archived too.
+    """
 
     def __init__(
         self, folder: Path, settings: Settings, local: LocalStore, unstored: Callable[[], list[StoredCall]]
     ) -> None:
         self.folder = folder
         self.synced_at: float | None = None
-        """When the archive last had everything."""
+        """The Unix time at which the archive last had every row."""
         self.problem: str | None = None
         self.warnings: list[str] = []
         self.left_to_restore = 0
         self.is_mounted = True
         self.restored = threading.Event()
-        """Set once the first sync has ended, well or not."""
+        """Set once the first sync has ended, even if it failed."""
         self._archive = Archive(folder)
         self._settings = settings
         self._local = local
         self._unstored = unstored
-        self._spilled: set[str] = set()
-        self._folder_seen = False
+        self._unstored_ids_sent: set[str] = set()
+        self._folder_made = False
         self._clock_checked = False
-        self._horizon_checked = False
+        self._room_checked = False
         self._send_at = 0.0
-        self._sending = threading.Lock()
+        self._send_lock = threading.Lock()
         self._closing = threading.Event()
 
     def start(self) -> None:
@@ -65,17 +69,21 @@ class Archiver:
     def _run(self) -> None:
         while not self._closing.is_set():
             self.sync()
-            self._closing.wait(self._send_at - time.monotonic())
+            clock.wait(self._closing, self._send_at - clock.now())
 
     def sync(self) -> None:
-        # Each step is tried whatever came of the last: tidying is what frees a full archive.
-        problems = [self._attempt(step) for step in (self._send, self._take_in, self._tidy)]
+        # Each step runs even if the one before it failed, because pruning is what frees a full archive.
+        problems = [self._attempt(step) for step in (self._send, self._restore, self._prune_and_merge)]
         problem = next(filter(None, problems), None)
         self.left_to_restore = 0
         warnings = self._archive.warnings()
-        for news in [problem, *warnings]:
-            if news is not None and news not in [self.problem, *self.warnings] and not self._closing.is_set():
-                log.warning("%s", news)
+        for message in [problem, *warnings]:
+            if (
+                message is not None
+                and message not in [self.problem, *self.warnings]
+                and not self._closing.is_set()
+            ):
+                log.warning("%s", message)
         self.problem, self.warnings = problem, warnings
         self.restored.set()
 
@@ -96,59 +104,58 @@ class Archiver:
         return None
 
     def _send(self) -> None:
-        with self._sending:
-            self._send_at = time.monotonic() + SYNC_EVERY_S * _chance.uniform(0.8, 1)
+        with self._send_lock:
+            self._send_at = clock.now() + SYNC_EVERY_S * _jitter.uniform(0.8, 1)
             began = time.time()
-            if (
-                not self._folder_seen
-            ):  # Later, a missing folder is a lost mount, which must not be papered over.
+            # The folder is made only once. If it is missing later, the mount is lost, and we report that.
+            if not self._folder_made:
                 self.folder.mkdir(parents=True, exist_ok=True)
-                self._folder_seen = True
+                self._folder_made = True
             self._check_clock()
             self.is_mounted = paths.outlasts_restarts(self.folder)
             unstored = self._unstored()
-            if fresh := [call for call in unstored if call.id not in self._spilled]:
-                segments.write(self.folder, Batch(fresh))
-            self._spilled = {call.id for call in unstored}
+            if unsent := [call for call in unstored if call.id not in self._unstored_ids_sent]:
+                segments.write(self.folder, Batch(unsent))
+            self._unstored_ids_sent = {call.id for call in unstored}
             self._archive.send(self._local.store())
             self.synced_at = began
 
     def _check_clock(self) -> None:
-        """Tell the clock when the archive was last written. This must come before our first segment."""
+        """Tell the retention clock when the archive was last written, before we write our first segment."""
         if not self._clock_checked:
-            clock = self._local.clock
-            times = (segment.until for segment in segments.listed(self.folder))
-            clock.note_earlier(max((at for at in times if at <= math.ceil(clock.started_at)), default=None))
+            started_at = math.ceil(self._local.retention_clock.started_at)
+            times = (segment.until for segment in segments.list_folder(self.folder))
+            self._local.retention_clock.note_earlier(max((t for t in times if t <= started_at), default=None))
             self._clock_checked = True
 
     def _trusted_now(self) -> float:
         self._check_clock()
         return self._local.trusted_now(self._settings._retention_s())
 
-    def _take_in(self) -> None:
+    def _restore(self) -> None:
         store, since = self._local.store(), self._trusted_now() - self._settings._retention_s()
-        if not self._horizon_checked:
-            # A store that is half empty has room for what a wrong clock or stricter settings made it drop.
+        if not self._room_checked:
+            # A store that is half empty has room for what a wrong clock or stricter settings made it prune.
             if store.size_bytes() < self._settings._most_bytes() / 2:
-                store.lower_horizon(since)
-            self._horizon_checked = True
-        for left in self._gently(self._archive.restore(store, since)):
+                pruning.allow_restoring(store, since)
+            self._room_checked = True
+        for left in self._with_pauses(self._archive.restore(store, since)):
             self.left_to_restore = left
 
-    def _tidy(self) -> None:
+    def _prune_and_merge(self) -> None:
         settings, now = self._settings, self._trusted_now()
         before = now - settings._retention_s()
-        steps = self._archive.tidy(self._local.store(), before, settings._most_bytes(), now)
-        for _ in self._gently(steps):
+        steps = self._archive.prune_and_merge(self._local.store(), before, settings._most_bytes(), now)
+        for _ in self._with_pauses(steps):
             pass
 
-    def _gently(self, steps: Iterable[T]) -> Iterable[T]:
-        """Long work rests for as long as it computes, and does not put off the next segment."""
-        computed = time.thread_time()
+    def _with_pauses(self, steps: Iterable[T]) -> Iterable[T]:
+        """Yield each step, then pause for as long as it used the CPU, and send new rows if they are due."""
+        cpu_s = time.thread_time()
         for step in steps:
             yield step
-            if self._closing.wait(time.thread_time() - computed):
+            if clock.wait(self._closing, time.thread_time() - cpu_s):
                 return
-            if time.monotonic() >= self._send_at:
+            if clock.now() >= self._send_at:
                 self._attempt(self._send)
-            computed = time.thread_time()
+            cpu_s = time.thread_time()

@@ -1,4 +1,4 @@
-"""What to change, by the calls so far. Each rule gives its evidence, a line to paste and an estimate."""
+"""Advises what to change, from the calls so far. A rule gives evidence, a line to paste and an estimate."""
 
 from .evidence import App, Declared
 from .items import Advice, Report

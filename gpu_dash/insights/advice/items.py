@@ -20,12 +20,12 @@ class Advice(NamedTuple):
     title: str
     evidence: str
     paste: str | None
-    """`None` where no line would help."""
+    """The line to paste, or `None` if no line would help."""
     effect: str
-    """Always an estimate."""
+    """What the change is expected to do. It is always an estimate."""
     paste_in: str = "the decorator"
     runs_a_day: dict[str, Change] | None = None
-    """By tier."""
+    """A visitor's estimated runs a day before and after the change, by tier."""
 
     def as_text(self) -> str:
         lines = [self.title if self.function is None else f"{self.function}: {self.title}", self.evidence]
@@ -48,7 +48,7 @@ class Advice(NamedTuple):
 class Report(NamedTuple):
     advice: list[Advice]
     notes: list[str]
-    """Why there is none for some functions."""
+    """Why some functions have no advice."""
 
 
 def runs(count: float) -> str:

@@ -1,4 +1,4 @@
-"""Advice on memory: the size of the GPU, `memory_mb`, and what stays after each call."""
+"""Advice on memory: the size of the GPU, `memory_mb`, and memory leaks."""
 
 from __future__ import annotations
 
@@ -6,88 +6,95 @@ import math
 import statistics
 from collections.abc import Iterator
 
+from ...core.failures import subtype_of
 from ...devices.cuda import ALLOWANCE_MB
 from ...durations.bounds import LEAST_CALLS
-from .evidence import Evidence
+from .evidence import Usage
 from .items import Advice
 
-_FITS = 0.85
-"""Of a device. The rest is for CUDA's context and the allocator's gaps."""
+_USABLE_SHARE = 0.85
+"""The share of a GPU that tensors can use. The rest goes to CUDA's context and to fragmentation."""
 _NEARLY_FULL = 0.9
 _HEADROOM = 1.5
 _FAR_ABOVE = 3
-_WORTH_MB = 256
+_MIN_SAVING_MB = 256
 _LEAK_CALLS = 100
 _LEAK_MB = 0.5
 _LEAK_TOTAL_MB = 32
 
 
-def advise(seen: Evidence) -> Iterator[Advice]:
-    yield from filter(None, [_size(seen), _cap(seen), _leak(seen)])
+def advise(usage: Usage) -> Iterator[Advice]:
+    yield from filter(None, [_size(usage), _cap(usage), _leak(usage)])
 
 
-def _is_often(count: int, seen: Evidence) -> bool:
-    return count >= max(2, 0.01 * len(seen.runs))
+def _is_often(count: int, usage: Usage) -> bool:
+    return count >= max(2, 0.01 * len(usage.runs))
 
 
-def _size(seen: Evidence) -> Advice | None:
-    measured = [call for call in seen.runs if call.total_mb and call.peak_memory_mb is not None]
+def _size(usage: Usage) -> Advice | None:
+    measured = [call for call in usage.runs if call.total_mb and call.peak_memory_mb is not None]
     used_mb = max(((call.loaded_mb or 0) + (call.peak_memory_mb or 0) for call in measured), default=0)
     total_mb = min((call.total_mb or 0 for call in measured), default=0)
-    ran_out = sum(call.outcome == "out_of_memory" for call in seen.runs)
+    ran_out = sum(call.outcome == "out_of_memory" for call in usage.runs)
     evidence = f"Its weights and its highest peak come to {used_mb:,.0f} MB"
-    if seen.plan.size == "xlarge":
-        was_stopped = seen.has_run_out or any(call.outcome == "memory_limit" for call in seen.runs)
-        if was_stopped or len(measured) < LEAST_CALLS or used_mb > _FITS * total_mb / 2:
+    if usage.plan.size == "xlarge":
+        was_stopped = usage.has_run_out_of_memory or any(
+            call.outcome == "memory_limit" for call in usage.runs
+        )
+        if was_stopped or len(measured) < LEAST_CALLS or used_mb > _USABLE_SHARE * total_mb / 2:
             return None
         evidence += f" over {len(measured):,} calls, and large has about {total_mb / 2:,.0f} MB."
         effect = "Each second would cost half the quota: up to twice the runs. Large has half the compute "
-        effect += "too, so work that is bound by that gains less, and may need a longer duration."
-        return Advice("size", seen.name, "It would fit the smaller GPU", evidence, 'size="large"', effect)
-    if seen.plan.size != "large":
+        effect += "too, so compute-bound work gains less, and may need a longer duration."
+        return Advice("size", usage.name, "It would fit the smaller GPU", evidence, 'size="large"', effect)
+    if usage.plan.size != "large":
         return None
-    if _is_often(ran_out, seen):
-        evidence = f"{ran_out:,} of its last {len(seen.runs):,} calls ran out of the GPU's memory."
+    if _is_often(ran_out, usage):
+        evidence = f"{ran_out:,} of its last {len(usage.runs):,} calls ran out of the GPU's memory."
     elif total_mb and used_mb > _NEARLY_FULL * total_mb:
         evidence += f", of the {total_mb:,.0f} MB that large has."
     else:
         return None
     effect = "It would have twice the memory. Each second would cost twice the quota: down to half the runs."
-    return Advice("size", seen.name, "It needs the larger GPU", evidence, 'size="xlarge"', effect)
+    return Advice("size", usage.name, "It needs the larger GPU", evidence, 'size="xlarge"', effect)
 
 
-def _cap(seen: Evidence) -> Advice | None:
-    is_emulated = seen.plan.size is not None and not any(call.total_mb for call in seen.runs)
-    if (cap_mb := seen.memory_mb) is None or is_emulated:  # Its peaks are RAM, or another card's.
+def _cap(usage: Usage) -> Advice | None:
+    is_emulated = usage.plan.size is not None and not any(call.total_mb for call in usage.runs)
+    if (cap_mb := usage.memory_mb) is None or is_emulated:  # Emulated peaks are RAM, or another card's.
         return None
     # The peak of a call that overlapped another, or was stopped, is only a lower bound.
-    alone = [call for call in seen.runs if call.outcome == "ok" and not call.memory_shared]
+    alone = [call for call in usage.runs if call.outcome == "ok" and not call.memory_shared]
     peaks = [call.peak_memory_mb for call in alone if call.peak_memory_mb is not None]
-    peak_mb = max((call.peak_memory_mb or 0 for call in seen.runs if call.outcome == "ok"), default=0)
-    # An error type with brackets names another bound: the container, or the budget.
-    stops = [c for c in seen.runs if c.outcome == "memory_limit" and "(" not in (c.error_type or "")]
+    peak_mb = max((call.peak_memory_mb or 0 for call in usage.runs if call.outcome == "ok"), default=0)
+    # A subtype means that another limit stopped the call: the container's, or the budget.
+    stops = [c for c in usage.runs if c.outcome == "memory_limit" and not subtype_of(c.error_type or "")]
     stopped = sum((call.memory_limit_mb or 0) >= cap_mb for call in stops)
     evidence = (
         f"Its cap is {cap_mb:,.0f} MB, and the highest peak of {len(peaks):,} calls was {peak_mb:,.0f} MB."
     )
-    if _is_often(stopped, seen):
+    if _is_often(stopped, usage):
         title, new_mb = "Its memory cap stops calls", _rounded(_HEADROOM * cap_mb)
-        evidence = f"{stopped:,} of its last {len(seen.runs):,} calls were stopped at {cap_mb:,.0f} MB. "
+        evidence = f"{stopped:,} of its last {len(usage.runs):,} calls were stopped at {cap_mb:,.0f} MB. "
         evidence += "How much they needed is not known."
         effect = "Fewer calls would be stopped, if they are ones that you want to serve."
     elif _NEARLY_FULL * cap_mb < peak_mb <= cap_mb + ALLOWANCE_MB:
         title, new_mb = "Its memory cap is close to its peak", _rounded(_HEADROOM * peak_mb)
         effect = "An input a little larger than any so far would not be stopped."
-    elif len(peaks) >= LEAST_CALLS and not stops and cap_mb > _FAR_ABOVE * peak_mb + _WORTH_MB:
-        title, new_mb = "Its memory cap is far above its peak", _rounded(_HEADROOM * peak_mb + _WORTH_MB / 2)
+    elif len(peaks) >= LEAST_CALLS and not stops and cap_mb > _FAR_ABOVE * peak_mb + _MIN_SAVING_MB:
+        title, new_mb = (
+            "Its memory cap is far above its peak",
+            _rounded(_HEADROOM * peak_mb + _MIN_SAVING_MB / 2),
+        )
         effect = "A runaway call would be stopped sooner"
         shares = f", and each call would leave {cap_mb - new_mb:,.0f} MB more for others."
-        effect += "." if seen.plan.size else shares
+        effect += "." if usage.plan.size else shares
     else:
         return None
-    advice = Advice("memory_mb", seen.name, title, evidence, f"memory_mb={new_mb}", effect)
-    if seen.ceiling is not None and new_mb > seen.ceiling[1]:  # Or the line would stop the app from starting.
-        return advice._replace(paste_in=f"the decorator, once the setting {seen.ceiling[0]} allows it")
+    advice = Advice("memory_mb", usage.name, title, evidence, f"memory_mb={new_mb}", effect)
+    # A `memory_mb` above the ceiling would stop the app from starting.
+    if usage.ceiling is not None and new_mb > usage.ceiling[1]:
+        return advice._replace(paste_in=f"the decorator, once the setting {usage.ceiling[0]} allows it")
     return advice
 
 
@@ -95,9 +102,9 @@ def _rounded(megabytes: float) -> int:
     return 64 * math.ceil(megabytes / 64)
 
 
-def _leak(seen: Evidence) -> Advice | None:
-    """A cache that has filled up is no leak, so the latest calls must still show it."""
-    kept = [call.kept_mb for call in seen.runs if call.kept_mb is not None][:_LEAK_CALLS]
+def _leak(usage: Usage) -> Advice | None:
+    """Report a leak only if the latest calls still leave memory behind. A cache that is full is no leak."""
+    kept = [call.kept_mb for call in usage.runs if call.kept_mb is not None][:_LEAK_CALLS]
     if len(kept) < LEAST_CALLS // 2 or sum(kept) < _LEAK_TOTAL_MB:
         return None
     third = len(kept) // 3
@@ -106,12 +113,12 @@ def _leak(seen: Evidence) -> Advice | None:
     each_mb = statistics.fmean(kept)
     return Advice(
         "leak",
-        seen.name,
+        usage.name,
         "Memory stays after each call",
         f"Each of its last {len(kept):,} warm calls left {each_mb:,.1f} MB behind on average, "
         f"{sum(kept):,.0f} MB in all. Look for a list, dict or cache outside the function that it adds to.",
         "@torch.inference_mode()",
         f"Left alone, it takes another 1 GB every {max(1, 1024 / each_mb):,.0f} calls until its process "
-        "ends. The line cures it if what stays is autograd's graph; a cache needs a bound.",
+        "ends. If autograd's graph is what leaks, this line fixes it. A cache needs a size limit.",
         paste_in="the line below the decorator",
     )

@@ -1,4 +1,4 @@
-"""All the advice for an app, the most pressing first."""
+"""Collects all the advice for an app, the most urgent first."""
 
 from __future__ import annotations
 
@@ -28,35 +28,35 @@ KINDS = (
 )
 
 _ABOUT_VISITORS = ("lockout", "duration", "cold_starts")
-_MOST_FUNCTIONS = 50
-_MOST_NAMED = 8
-_LATEST = 100
+_MAX_FUNCTIONS = 50
+_MAX_NAMED = 8
+_LATEST_CALLS = 100
 _IN_USE_S = 14 * DAY_S
-"""With no app running, a function counts as gone once the others have gone on this long without it."""
+"""With no running app, a function counts as removed if its last call is this much older than the newest."""
 
 
 def report(store: Store, app: App) -> Report:
-    functions = dict.fromkeys(_in_use(store)) if app.functions is None else app.functions
-    advice, too_few = list(_on_serving(store, app)), []
-    has_visitors = any(call.source != "python" for call in store.latest_calls(_LATEST))
-    for name, declared in list(functions.items())[:_MOST_FUNCTIONS]:
-        if (seen := evidence.gather(store, name, declared, app.settings)) is None:
+    functions = dict.fromkeys(_functions_in_use(store)) if app.functions is None else app.functions
+    advice, too_few = list(_app_advice(store, app)), []
+    has_visitors = any(call.source != "python" for call in store.latest_calls(_LATEST_CALLS))
+    for name, declared in list(functions.items())[:_MAX_FUNCTIONS]:
+        if (usage := evidence.gather(store, name, declared, app.settings)) is None:
             continue
-        own = list(reservations.advise(seen))
-        if seen.is_enough:
-            own += [*memory.advise(seen), *waste.advise(seen)]
+        own = list(reservations.advise(usage))
+        if usage.has_enough_runs:
+            own += [*memory.advise(usage), *waste.advise(usage)]
         else:
-            too_few.append((len(seen.runs), name))
-        advice += own if seen.is_for_visitors(has_visitors) else _not_about_visitors(own)
+            too_few.append((len(usage.runs), name))
+        advice += own if usage.is_for_visitors(has_visitors) else _without_visitor_advice(own)
     advice.sort(key=lambda item: KINDS.index(item.kind))
     return Report(advice, list(_notes(too_few, len(functions))))
 
 
-def _not_about_visitors(advice: list[Advice]) -> list[Advice]:
+def _without_visitor_advice(advice: list[Advice]) -> list[Advice]:
     return [item._replace(runs_a_day=None) for item in advice if item.kind not in _ABOUT_VISITORS]
 
 
-def _in_use(store: Store) -> list[str]:
+def _functions_in_use(store: Store) -> list[str]:
     latest = f"(SELECT function, max(at) AS at FROM tallies WHERE width = {DAY_S} GROUP BY 1)"
     rows = sorted(store.table("at, function", latest), key=lambda row: (-row[0], row[1]))
     return [name for at, name in rows if at >= rows[0][0] - _IN_USE_S]
@@ -64,20 +64,22 @@ def _in_use(store: Store) -> list[str]:
 
 def _notes(too_few: list[tuple[int, str]], functions: int) -> Iterator[str]:
     if not functions:
-        yield "There are no calls to go by yet."
+        yield "There are no calls to base advice on yet."
     if too_few:
         too_few.sort(key=lambda pair: -pair[0])
-        named = ", ".join(f"{name} ({count})" for count, name in too_few[:_MOST_NAMED])
-        more = f" and {len(too_few) - _MOST_NAMED} more" if len(too_few) > _MOST_NAMED else ""
+        named = ", ".join(f"{name} ({count})" for count, name in too_few[:_MAX_NAMED])
+        more = f" and {len(too_few) - _MAX_NAMED} more" if len(too_few) > _MAX_NAMED else ""
         yield f"Too few calls to advise on: {named}{more}. Each needs {LEAST_CALLS} runs of its present code."
-    if functions > _MOST_FUNCTIONS:
-        yield f"Only {_MOST_FUNCTIONS} of the {functions} functions were looked at."
+    if functions > _MAX_FUNCTIONS:
+        yield f"Only {_MAX_FUNCTIONS} of the {functions} functions were looked at."
 
 
-def _on_serving(store: Store, app: App) -> Iterator[Advice]:
+def _app_advice(store: Store, app: App) -> Iterator[Advice]:
     queue_size = app.queue_size
     if app.functions is None:
-        served = (c for c in store.latest_calls(_LATEST) if c.source != "python" and c.setup is not None)
+        served = (
+            c for c in store.latest_calls(_LATEST_CALLS) if c.source != "python" and c.setup is not None
+        )
         queue_size = (
             None if (last := next(served, None)) is None or not last.duration_scale else last.queue_size
         )
@@ -110,9 +112,11 @@ log = logging.getLogger("gpu_dash")
 
 
 def log_soon(history: History, app: Callable[[], App]) -> None:
+    """Log the advice from a new thread, after a short wait for the archive to be restored."""
+
     def run() -> None:
         try:
-            app()  # This makes the learners too, so that they have read the history before the first call.
+            app()  # This also creates the learners, so that they read the history before the first call.
             if history.archiver is not None:
                 history.archiver.restored.wait(_RESTORE_WAIT_S)
             for item in report(history.store(), app()).advice:

@@ -9,39 +9,42 @@ from collections.abc import Iterator, Sequence
 from ...core import quota
 from ...durations import bounds
 from ...history import StoredCall
-from .evidence import Evidence, changes, held_s
+from ...history.rows import held_s
+from .evidence import Usage, changes
 from .items import TIER_NAMES, Advice
 
-_MOST_CUT = 0.01
-_PLAINLY_CUT = 10
-"""So many need no other calls to go by."""
-_WORTH_A_CHANGE = 1.1
-"""In an anonymous visitor's runs."""
-_LEAST_S = 6
-"""A constant cannot back off, and less than this gains a visitor next to nothing."""
+_MAX_CUT_SHARE = 0.01
+_CUTS_THAT_SUFFICE = 10
+"""Advise after this many calls are cut short, even with no other history."""
+_MIN_GAIN = 1.1
+"""Advise a shorter duration only if it multiplies a visitor's runs by at least this much."""
+_MIN_RESERVATION_S = 6
+"""Never advise less. It would gain visitors almost nothing, and a fixed duration cannot grow after a cut."""
 _LOCKED_SHARE = 0.05
 _LIMIT_TO_DURATION_S = 10
 
 
-def advise(seen: Evidence) -> Iterator[Advice]:
-    scale, requests = seen.plan.conditions.duration_scale, seen.requests_s()
+def advise(usage: Usage) -> Iterator[Advice]:
+    scale, requests = usage.plan.conditions.duration_scale, usage.requests_s()
     if scale is None or not requests:
         return
-    kind, requested_s = seen.plan.conditions.duration_kind, statistics.fmean(requests)
+    kind, requested_s = usage.plan.conditions.duration_kind, statistics.fmean(requests)
     is_constant = kind in ("default", "fixed")
-    alike = seen.runs if is_constant else [call for call in seen.runs if call.duration_kind == kind]
-    cut = _cut_under(alike, requested_s if is_constant else 0)
-    if cut and (seen.is_enough or len(cut) >= _PLAINLY_CUT):
-        yield _too_tight(seen, cut, requested_s, _longer_duration(seen.runs, cut, scale, seen.time_limit_s))
+    comparable = usage.runs if is_constant else [call for call in usage.runs if call.duration_kind == kind]
+    cut = _cut_short_calls(comparable, requested_s if is_constant else 0)
+    if cut and (usage.has_enough_runs or len(cut) >= _CUTS_THAT_SUFFICE):
+        yield _too_short(
+            usage, cut, requested_s, _longer_duration(usage.runs, cut, scale, usage.time_limit_s)
+        )
         return
     duration = None
     if kind != "auto" and not cut:
-        duration = better_duration(seen.runs, requested_s, scale, seen.time_limit_s, seen.price)
-    locked = _lockout(seen, requests, scale)
+        duration = better_duration(usage.runs, requested_s, scale, usage.time_limit_s, usage.price)
+    locked = _lockout(usage, requests, scale)
     if duration is None:
         yield from filter(None, [locked])
         return
-    advice = _too_long(seen, requested_s, duration, round(duration * scale))
+    advice = _too_long(usage, requested_s, duration, round(duration * scale))
     if locked is not None:
         evidence = f"{locked.evidence} {advice.evidence}"
         advice = advice._replace(kind=locked.kind, title=locked.title, evidence=evidence)
@@ -50,110 +53,118 @@ def advise(seen: Evidence) -> Iterator[Advice]:
 
 def _need_s(runs: Sequence[StoredCall], time_limit_s: float | None) -> float:
     usual_s = statistics.median([call.work_s for call in runs if call.outcome == "ok"] or [0])
-    return max(_LEAST_S, bounds.calibrate(runs, [usual_s] * len(runs)).reservation_s(usual_s, time_limit_s))
+    return max(
+        _MIN_RESERVATION_S, bounds.calibrate(runs, [usual_s] * len(runs)).reservation_s(usual_s, time_limit_s)
+    )
 
 
 def _longer_duration(
     runs: Sequence[StoredCall], cut: list[StoredCall], scale: float, time_limit_s: float | None
 ) -> int:
     got_s = max(call.requested_s or 0 for call in cut)
-    return quota.duration_for(max(got_s + 1, min(_need_s(runs, time_limit_s), 4 * got_s + _LEAST_S)), scale)
+    return quota.duration_for(
+        max(got_s + 1, min(_need_s(runs, time_limit_s), 4 * got_s + _MIN_RESERVATION_S)), scale
+    )
 
 
 def better_duration(
     runs: Sequence[StoredCall], requested_s: float, scale: float, time_limit_s: float | None, price: int = 1
 ) -> int | None:
-    """The constant to declare in place of one that asks for this, if it is worth a change."""
-    if cut := _cut_under(runs, requested_s):
+    """Return the fixed duration to use in place of one that reserves `requested_s`, or None to keep it."""
+    if cut := _cut_short_calls(runs, requested_s):
         return _longer_duration(runs, cut, scale, time_limit_s)
     if sum(call.outcome == "ok" for call in runs) < bounds.LEAST_CALLS:
         return None
     duration = quota.duration_for(_need_s(runs, time_limit_s), scale)
     held = [price * held_s(call) for call in runs]
-    for daily_s in quota.TIERS.values():  # The lowest tier that it would let in.
+    for daily_s in quota.TIERS.values():  # Decide by the lowest tier that the new duration allows.
         before, after = (quota.runs_a_day(daily_s, price * s, held) for s in (requested_s, duration * scale))
         if after:
-            return duration if after >= _WORTH_A_CHANGE * before else None
+            return duration if after >= _MIN_GAIN * before else None
     return None
 
 
-def _cut_under(runs: Sequence[StoredCall], requested_s: float) -> list[StoredCall]:
-    """The calls that a reservation of at least this was too short for, if they are too many."""
+def _cut_short_calls(runs: Sequence[StoredCall], requested_s: float) -> list[StoredCall]:
+    """Return the calls that were cut short though they reserved `requested_s` or more, or [] if few were."""
     under = [call for call in runs if (call.requested_s or 0) >= requested_s]
     cut = [call for call in bounds.cut_by_reservation(runs) if (call.requested_s or 0) >= requested_s]
-    return cut if len(cut) >= 2 and len(cut) > _MOST_CUT * len(under) else []
+    return cut if len(cut) >= 2 and len(cut) > _MAX_CUT_SHARE * len(under) else []
 
 
-def _too_long(seen: Evidence, requested_s: float, duration: int, new_s: int) -> Advice:
-    held = [held_s(call) for call in seen.runs if call.outcome == "ok"]
+def _too_long(usage: Usage, requested_s: float, duration: int, new_s: int) -> Advice:
+    held = [held_s(call) for call in usage.runs if call.outcome == "ok"]
     evidence = (
         f"It asks for {requested_s:,.0f} s, but its last {len(held):,} completed calls held the GPU for "
         f"{statistics.fmean(held):.1f} s on average and {max(held):.1f} s at most."
     )
     effect = f"It would ask for {new_s:,} s, and under 1 % of calls would be cut short."
-    if new_s * seen.price > quota.TIERS["anonymous"]:
+    if new_s * usage.price > quota.TIERS["anonymous"]:
         effect += " That is still more than an anonymous visitor has: only quicker work would let them in."
     if new_s > 3 * statistics.fmean(held) + 3:
         effect += ' Times vary widely: if the arguments explain that, duration="auto" asks for less still.'
-    runs = changes(seen.runs_a_day(requested_s), seen.runs_a_day(new_s))
+    runs = changes(usage.runs_a_day(requested_s), usage.runs_a_day(new_s))
     title = "A shorter reservation gives visitors more runs"
-    return Advice("duration", seen.name, title, evidence, f"duration={duration}", effect, runs_a_day=runs)
+    return Advice("duration", usage.name, title, evidence, f"duration={duration}", effect, runs_a_day=runs)
 
 
-def _too_tight(seen: Evidence, cut: list[StoredCall], requested_s: float, duration: int) -> Advice:
-    new_s = round(duration * (seen.plan.conditions.duration_scale or 1))
-    share = len(cut) / len(seen.runs)
+def _too_short(usage: Usage, cut: list[StoredCall], requested_s: float, duration: int) -> Advice:
+    new_s = round(duration * (usage.plan.conditions.duration_scale or 1))
+    share = len(cut) / len(usage.runs)
     evidence = (
-        f"{len(cut):,} of its last {len(seen.runs):,} calls outlasted their reservation, of up to "
+        f"{len(cut):,} of its last {len(usage.runs):,} calls outlasted their reservation, of up to "
         f"{max(call.requested_s or 0 for call in cut):,} s. How long they needed is not known."
     )
     effect = (
-        f"It would ask for {new_s:,} s. That rests on lower bounds, so it may still be too little and the "
-        "runs after are an upper limit. Look again after some more calls."
+        f"It would ask for {new_s:,} s. That may still be too little, because the true times are not known. "
+        "So the new runs a day are an upper limit. Look again after some more calls."
     )
-    if new_s * seen.price > quota.TIERS["anonymous"]:
+    if new_s * usage.price > quota.TIERS["anonymous"]:
         effect += " It is more than an anonymous visitor has."
-    before = {tier: runs * (1 - share) for tier, runs in seen.runs_a_day(requested_s).items()}
-    runs = changes(before, seen.runs_a_day(new_s))
+    before = {tier: runs * (1 - share) for tier, runs in usage.runs_a_day(requested_s).items()}
+    runs = changes(before, usage.runs_a_day(new_s))
     title = "Its reservation cuts calls short"
-    return Advice("cut_short", seen.name, title, evidence, f"duration={duration}", effect, runs_a_day=runs)
+    return Advice("cut_short", usage.name, title, evidence, f"duration={duration}", effect, runs_a_day=runs)
 
 
-def _lockout(seen: Evidence, requests: list[int], scale: float) -> Advice | None:
-    """A constant locks visitors out whatever is measured, so that needs no calls."""
-    is_constant = requests == [seen.plan.requested_s]
+def _lockout(usage: Usage, requests: list[int], scale: float) -> Advice | None:
+    """Warn if a reservation exceeds a tier's daily quota. For a fixed duration, this needs no calls."""
+    is_constant = requests == [usage.plan.requested_s]
     if not is_constant and len(requests) < bounds.LEAST_CALLS:
         return None
-    over = {tier: [s for s in requests if s * seen.price > daily_s] for tier, daily_s in quota.TIERS.items()}
+    over = {tier: [s for s in requests if s * usage.price > daily_s] for tier, daily_s in quota.TIERS.items()}
     locked = [tier for tier in over if len(over[tier]) > _LOCKED_SHARE * len(requests)]
     if not locked:
         return None
     lowest, daily_s = locked[0], quota.TIERS[locked[0]]
     who = " and ".join(filter(None, [", ".join(TIER_NAMES[t] for t in locked[:-1]), TIER_NAMES[locked[-1]]]))
-    cost = f"{max(requests) * seen.price:,} s of quota"
+    cost = f"{max(requests) * usage.price:,} s of quota"
     evidence = f"Each call asks for {cost}"
     if not is_constant:
         evidence = f"{len(over[lowest])} of its last {len(requests)} calls asked for too much, up to {cost}"
     evidence += f", and an anonymous visitor has {daily_s} s a day."
     title = f"Its reservation locks out {who} visitors"
     return Advice(
-        "lockout", seen.name, title, evidence, *_way_in(seen, math.floor(daily_s / seen.price / scale), scale)
+        "lockout",
+        usage.name,
+        title,
+        evidence,
+        *_lockout_fix(usage, math.floor(daily_s / usage.price / scale), scale),
     )
 
 
-def _way_in(seen: Evidence, most: int, scale: float) -> tuple[str | None, str]:
-    """The line that keeps the duration to `most`, unless it would stop the calls; and its effect."""
-    whole = [call for call in seen.runs if call.outcome in ("ok", *bounds.CUT_SHORT)]
-    if seen.plan.conditions.duration_kind == "auto":
+def _lockout_fix(usage: Usage, most: int, scale: float) -> tuple[str | None, str]:
+    """Return the line that limits the duration to `most`, and its effect. No line if it would stop calls."""
+    finished = [call for call in usage.runs if call.outcome in ("ok", *bounds.CUT_SHORT)]
+    if usage.plan.conditions.duration_kind == "auto":
         limit_s = most - _LIMIT_TO_DURATION_S
-        paste, longer = f"time_limit={limit_s}", sum((call.run_s or 0) > limit_s for call in whole)
+        paste, longer = f"time_limit={limit_s}", sum((call.run_s or 0) > limit_s for call in finished)
         effect = f"Its default, for while it learns and for new inputs, would be {most * scale:.0f} s."
     else:
-        paste, longer = f"duration={most}", sum(held_s(call) > most * scale for call in whole)
+        paste, longer = f"duration={most}", sum(held_s(call) > most * scale for call in finished)
         effect = f"It would reserve {most * scale:.0f} s, the most that lets them in, once."
-    if longer > _MOST_CUT * len(whole):
-        stopped = f"{longer:,} of its last {len(whole):,} calls"
+    if longer > _MAX_CUT_SHARE * len(finished):
+        stopped = f"{longer:,} of its last {len(finished):,} calls"
         return None, f"Only quicker work would let them in: {paste} would have stopped {stopped}."
     return paste, effect + (
-        "" if seen.is_enough else " Whether its calls fit in that has not been measured yet."
+        "" if usage.has_enough_runs else " Whether its calls fit in that has not been measured yet."
     )

@@ -14,7 +14,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from support.history import call, counted, ids
+from support.history import archived, call, counted, ids
 from support.processes import environment, python, script
 from support.waiting import eventually
 
@@ -23,7 +23,7 @@ from gpu_dash.history import Sample, Store
 from gpu_dash.history.archive import segments, sync
 from gpu_dash.history.archive.sync import Archiver
 from gpu_dash.history.recovery import LocalStore
-from gpu_dash.history.rows import DAY_S, Batch, levels_of
+from gpu_dash.history.rows import DAY_S, Batch, peaks_from
 
 
 @pytest.fixture
@@ -45,10 +45,6 @@ def replica(bucket, tmp_path):
     yield replica
     for local in opened:
         local.close()
-
-
-def archived(bucket):
-    return [call for segment in segments.listed(bucket) for call in segments.read(segment.path).calls]
 
 
 def aged(path):
@@ -73,34 +69,40 @@ def test_a_wiped_disk_is_restored_with_nothing_counted_twice(bucket, tmp_path):
     assert len(archived(bucket)) == 15
 
 
-def test_segments_are_written_while_the_app_runs(bucket, manager, monkeypatch):
-    assert sync.SYNC_EVERY_S < 60
-    monkeypatch.setattr(sync, "SYNC_EVERY_S", 0.05)
+def test_segments_are_written_every_minute_while_the_app_runs(bucket, manager, clock):
+    archiver = manager._engine.history.archiver
+    manager._engine.start()
+    assert archiver.restored.wait(20)
+
+    def has_synced_since(at):
+        clock.advance(1)  # The thread may have read the time just before the jump.
+        return archiver.synced_at > at
+
     for count in (1, 2):
         zerogpu_decorator(len)("")
-        synced_after = time.time()
-        eventually(lambda after=synced_after: (manager._engine.history.archiver.synced_at or 0) > after)
-        manager._engine.history.archiver._sending.acquire()
+        called_at = time.time()
+        assert archiver._send_at - clock.now() < 60
+        clock.advance(sync.SYNC_EVERY_S)
+        eventually(lambda at=called_at: has_synced_since(at))
         assert len({call.id for call in archived(bucket)}) == count
-        manager._engine.history.archiver._sending.release()
 
 
-def signalled(number, before="", wait_s=0):
-    """Signal an app that has ended two calls and is in a third. Gives its exit status."""
+def signalled(number, before="", ready=lambda: True):
+    """Signal an app that has ended two calls and is in a third, once `ready()`. Return its exit status."""
     app = script(f"""
-        import os, pathlib, signal, time
+        import os, pathlib, signal
         {before}
         from support.work import spin
-        from gpu_dash import zerogpu_decorator
+        from gpu_dash import get_gpu_manager, zerogpu_decorator
         zerogpu_decorator(len)("")
-        time.sleep(0.5)  # The first sync is over.
+        get_gpu_manager()._engine.history.archiver.restored.wait()
         zerogpu_decorator(len)("")
         zerogpu_decorator(lambda: (pathlib.Path("running").touch(), spin()))()
     """)
     with subprocess.Popen([sys.executable, app], env=environment(), stderr=subprocess.DEVNULL) as process:
         try:
             eventually(Path("running").exists)
-            time.sleep(wait_s)
+            eventually(ready)
             process.send_signal(number)
             return process.wait(30)
         finally:
@@ -118,7 +120,11 @@ def test_a_sigterm_handler_that_was_there_still_runs(bucket):
 
 
 def test_what_a_killed_process_left_is_in_the_store_and_is_archived_at_the_next_start(bucket, tmp_path):
-    assert signalled(signal.SIGKILL, wait_s=1) == -signal.SIGKILL
+    def has_stored_both():
+        with closing(Store(tmp_path / "home/history.sqlite3")) as store:
+            return counted(store) == 2
+
+    assert signalled(signal.SIGKILL, ready=has_stored_both) == -signal.SIGKILL
     assert len(archived(bucket)) < 2
 
     manager = GPUResourceManager(False)
@@ -136,7 +142,7 @@ def test_two_processes_may_share(bucket, tmp_path, shared):
         from gpu_dash.history.archive import folder as archive, sync as archiver
         import time
         archiver.SYNC_EVERY_S = recorder.WRITE_EVERY_S = 0.01
-        archive._CROWD = 4
+        archive._MERGE_TODAY_AT = 4
         for _ in range(300):
             zerogpu_decorator(time.sleep)(0.003)
     """)
@@ -155,7 +161,7 @@ def test_small_segments_are_merged_and_nothing_is_lost_or_doubled(bucket, replic
     noon = now // DAY_S * DAY_S - DAY_S / 2
     for number in range(120):
         at = noon - number % 3 * DAY_S + number
-        segments.write(bucket, Batch([call(number, at=at)], levels_of([Sample(at, "cpu", number, 0)]), [at]))
+        segments.write(bucket, Batch([call(number, at=at)], peaks_from([Sample(at, "cpu", number, 0)]), [at]))
     (first, one), (second, other) = replica(), replica()
 
     for each in (one, other, one, other, one, one):  # Both merge the same files.
@@ -163,7 +169,7 @@ def test_small_segments_are_merged_and_nothing_is_lost_or_doubled(bucket, replic
     third, late = replica()
     late.sync()
 
-    assert len(segments.listed(bucket)) == 3 and len(archived(bucket)) == 120
+    assert len(segments.list_folder(bucket)) == 3 and len(archived(bucket)) == 120
     for store in (first, second, third):
         assert counted(store) == store.query("SELECT count(*) FROM starts")[0][0] == 120
         assert store.query("SELECT used_mb FROM levels WHERE width = 86400 ORDER BY 1") == [
@@ -175,8 +181,13 @@ def test_small_segments_are_merged_and_nothing_is_lost_or_doubled(bucket, replic
 
 def test_the_parts_of_a_merged_segment_are_kept_if_it_does_not_read_back(bucket, replica, monkeypatch):
     parts = {segments.write(bucket, Batch([call(n, at=time.time() // DAY_S * DAY_S - 99)])) for n in range(2)}
-    write = segments.write
-    monkeypatch.setattr(segments, "write", lambda *args: ((path := write(*args)), path.write_bytes(b""))[0])
+    write = segments.write_merged
+
+    def write_nothing(*arguments):
+        (path := write(*arguments)).write_bytes(b"")
+        return path
+
+    monkeypatch.setattr(segments, "write_merged", write_nothing)
 
     replica()[1].sync()
 
@@ -212,7 +223,7 @@ def test_the_rows_of_a_segment_that_was_set_aside_are_sent_again(bucket, replica
     for number in range(2):
         store.add(Batch([call(number)]))
         each.sync()
-    (first := segments.listed(bucket)[0].path).write_bytes(b"junk")
+    (first := segments.list_folder(bucket)[0].path).write_bytes(b"junk")
     aged(first)
 
     replica()[1].sync()
@@ -245,7 +256,7 @@ def rewritten(change):
         lambda data: data[:-9],
         lambda data: data[:40] + b"junk" + data[44:],
         rewritten(lambda text: text.replace(b'"low"', b"[]")),
-        rewritten(lambda text: text.replace(b'"ok"', b'"novel"')),
+        rewritten(lambda text: text.replace(b'"ok"', b"null")),
         rewritten(lambda text: text.replace(b'"f"', rb'"\ud800"')),
         rewritten(lambda text: text.replace(b"1.5", b"NaN")),
         rewritten(lambda text: text + b'["call"]\n'),
@@ -267,8 +278,8 @@ def test_a_damaged_segment_is_set_aside_and_reported_and_the_rest_are_read(bucke
 
 
 def test_newer_and_foreign_files_are_left_untouched(bucket, replica):
-    newer = gzip.compress(json.dumps({"format": 2}).encode() + b"\nanything")
-    files = {f"1-{'a' * 16}.v2.jsonl.gz": b"?", f"2-{'b' * 16}.v1.jsonl.gz": newer, "notes.txt": b"mine"}
+    newer = gzip.compress(json.dumps({"format": 3}).encode() + b"\nanything")
+    files = {f"1-{'a' * 16}.v3.jsonl.gz": b"?", f"2-{'b' * 16}.v1.jsonl.gz": newer, "notes.txt": b"mine"}
     for name, data in files.items():
         (bucket / name).write_bytes(data)
         aged(bucket / name)
@@ -374,9 +385,9 @@ def test_on_a_space_a_folder_on_its_own_disk_does_not_pass_for_a_bucket(bucket, 
 
 def test_rows_that_change_while_they_are_being_archived_stay_due():
     with closing(Store(None)) as store:
-        store.add(Batch((), levels_of([Sample(now := time.time(), "cpu", 1, 0)])))
+        store.add(Batch((), peaks_from([Sample(now := time.time(), "cpu", 1, 0)])))
         batch = store.unarchived(10)
-        store.add(Batch((), levels_of([Sample(now, "cpu", 2, 0)])))
+        store.add(Batch((), peaks_from([Sample(now, "cpu", 2, 0)])))
         store.mark_archived(batch)
 
-        assert {level.used_mb for level in store.unarchived(10).levels} == {2}
+        assert {level.used_mb for level in store.unarchived(10).peaks} == {2}

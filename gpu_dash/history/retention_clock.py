@@ -1,7 +1,9 @@
-"""The time that decides what history has expired. A system clock that jumps ahead does not move it.
+"""The clock that decides which history has expired. It ignores a jump ahead of the system clock.
 
-A wrong clock looks the same as a long pause of the app. After either, time is counted on from the newest
-row of the history. The next start finds the rows of this one, and trusts the clock if they agree with it.
+A wrong clock looks the same as a long pause of the app. After either, this clock reads the time of the newest
+stored row plus the app's uptime. The next start trusts the system clock if this start's rows agree with it.
+
+It measures real uptime, so it does not use `core.clock`, which tests move forward.
 """
 
 from __future__ import annotations
@@ -29,12 +31,12 @@ class RetentionClock:
         self._doubted_since: float | None = None
 
     def note_earlier(self, at: float | None) -> None:
-        """Take in the time of a row that was written before this start."""
+        """Note the time of a row that was written before this start."""
         if at is not None:
             self._newest_earlier = max(at, self._newest_earlier or at)
 
     def now(self, retention_s: float) -> float:
-        """Return the system time if it is trusted, or else the time that has surely been reached."""
+        """Return the system time if it is trusted, or else the latest time that has certainly passed."""
         system, uptime_s = time.time(), time.monotonic() - self._started_monotonic
         start, earlier = self.started_at, self._newest_earlier
         if earlier is not None and start - earlier > TRUSTED_GAP_S:
@@ -58,5 +60,5 @@ class RetentionClock:
 
 @functools.cache
 def clock_for(store_path: Path) -> RetentionClock:
-    """Return this process's clock for a store, so that a second manager or a fork is no second start."""
+    """Return this process's clock for a store, so that a second manager or a fork is not a new start."""
     return RetentionClock()

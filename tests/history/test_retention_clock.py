@@ -4,19 +4,19 @@ import math
 import shutil
 import time
 from contextlib import closing
+from unittest import mock
 
 import pytest
 from support.history import call, counted, ids
-from support.processes import python
 from support.waiting import eventually
 
-from gpu_dash import GPUResourceManager, Settings
-from gpu_dash.history import Sample, Store
+from gpu_dash import GPUResourceManager, Settings, zerogpu_decorator
+from gpu_dash.history import Sample, Store, pruning
 from gpu_dash.history.archive import segments
 from gpu_dash.history.archive.sync import Archiver
-from gpu_dash.history.clock import RetentionClock
 from gpu_dash.history.recovery import LocalStore
-from gpu_dash.history.rows import DAY_S, Batch, levels_of
+from gpu_dash.history.retention_clock import RetentionClock, clock_for
+from gpu_dash.history.rows import DAY_S, Batch, peaks_from
 
 RETENTION_S = 90 * DAY_S
 
@@ -35,19 +35,18 @@ def path(tmp_path):
 
 def run_app(name, days_ahead=0):
     """Start an app with its clock shifted, make one call, and let it prune and sync twice."""
-    return python(f"""
-        import time
-        system_time = time.time
-        time.time = lambda: system_time() + {days_ahead} * 86_400
-        from gpu_dash import get_gpu_manager, zerogpu_decorator
-        zerogpu_decorator(len, name={name!r})("")
-        history = get_gpu_manager()._engine.history
+    system_time = time.time
+    clock_for.cache_clear()  # As in a new process.
+    with mock.patch("time.time", lambda: system_time() + days_ahead * DAY_S):
+        manager = GPUResourceManager(False)
+        zerogpu_decorator(len, name=name, manager=manager)("")
+        history = manager._engine.history
         for _ in range(2):
             if history.archiver:
-                history.archiver.restored.wait()
+                assert history.archiver.restored.wait(20)
                 history.archiver.sync()
             history._prune(history.store())
-    """)
+        history.close()
 
 
 def stored(path):
@@ -56,7 +55,11 @@ def stored(path):
 
 
 def archived(bucket):
-    return {call.function for each in segments.listed(bucket) for call in segments.read(each.path).calls}
+    return {
+        call.function
+        for each in segments.list_folder(bucket)
+        for call in segments.read(each.path).batch.calls
+    }
 
 
 def rows_until(path, at):
@@ -68,17 +71,17 @@ def rows_until(path, at):
 
 
 @pytest.mark.parametrize("days_ahead", [3, 91, 20_000, -20_000])
-def test_one_start_with_a_wrong_clock_erases_no_row_of_the_store(path, days_ahead):
+def test_one_start_with_a_wrong_clock_erases_no_row_of_the_store(path, days_ahead, caplog):
     now = time.time()
     calls = [call(days, "error", at=now - days * DAY_S - 60, function=f"{days}") for days in (89, 1, 0)]
     with closing(Store(path)) as store:
-        store.add(Batch(calls, levels_of([Sample(now - 60, "cpu", 1, 0)]), [now - 60]))
+        store.add(Batch(calls, peaks_from([Sample(now - 60, "cpu", 1, 0)]), [now - 60]))
     before = rows_until(path, now)
 
-    output = run_app("wrong", days_ahead)
+    run_app("wrong", days_ahead)
 
     assert stored(path) == {"89", "1", "0", "wrong"} and rows_until(path, now) == before
-    assert output.count("days ahead of the newest history") == (days_ahead > 90)
+    assert caplog.text.count("days ahead of the newest history") == (days_ahead > 90)
 
 
 @pytest.mark.parametrize("days_ahead", [91, -91])
@@ -94,12 +97,12 @@ def test_one_start_with_a_wrong_clock_erases_nothing_in_the_archive(bucket, path
 def test_merging_under_a_wrong_clock_keeps_the_fine_chart_steps(bucket, path):
     at = time.time() - 60
     for device in ("cpu", "cuda:0"):
-        segments.write(bucket, Batch(levels=levels_of([Sample(at, device, 1, 0)])))
+        segments.write(bucket, Batch(peaks=peaks_from([Sample(at, device, 1, 0)])))
 
     run_app("wrong", 91)
 
-    merged = segments.read(segments.listed(bucket)[0].path)
-    assert set(merged.levels) == set(levels_of([Sample(at, device, 1, 0) for device in ("cpu", "cuda:0")]))
+    merged = segments.read(segments.list_folder(bucket)[0].path).batch
+    assert set(merged.peaks) == set(peaks_from([Sample(at, device, 1, 0) for device in ("cpu", "cuda:0")]))
 
 
 def test_history_expires_on_a_disk_that_each_restart_wipes(bucket, path):
@@ -137,7 +140,7 @@ def clocks(monkeypatch):
     def move(system, real):
         shifts.update(time=shifts["time"] + system, monotonic=shifts["monotonic"] + real)
 
-    monkeypatch.setattr("gpu_dash.history.clock.time", Shifted)
+    monkeypatch.setattr("gpu_dash.history.retention_clock.time", Shifted)
     return move
 
 
@@ -157,10 +160,10 @@ def test_the_size_cap_and_the_fine_chart_steps_keep_up_while_the_clock_is_in_dou
         store.add(Batch([call(n, at=now - 3000 + n, traceback="x" * 900) for n in range(2000)]))
         store.query("INSERT INTO levels VALUES (5, :at, 'cpu', 1, 0, 0)", at=int(now - DAY_S))
         store._db.commit()
-        store.prune(0, math.inf, trusted)
+        pruning.prune(store, 0, math.inf, trusted)
         assert store.query("SELECT * FROM levels") == []
 
-        store.prune(0, 2**20, trusted)
+        pruning.prune(store, 0, 2**20, trusted)
         assert store.size_bytes() <= 2**20 and ids(store)[-1] == "1999"
 
 
@@ -184,10 +187,11 @@ def test_calls_that_are_taken_in_again_are_counted_once(bucket, path):
         store = local.store()
         store.add(Batch(calls))
         Archiver(bucket, Settings(), local, list).sync()
-        store.prune(calls[1000].started_at, math.inf, now)
+        pruning.prune(store, calls[1000].started_at, math.inf, now)
 
         Archiver(bucket, Settings(), local, list).sync()
 
+        store.rollups.finish_rebuild()
         assert len(ids(store)) == counted(store) == 2500
         assert store.query("SELECT sum(calls) FROM failures GROUP BY width") == [(2500,)] * 4
 
@@ -198,7 +202,7 @@ def test_a_store_at_its_size_cap_does_not_take_in_what_it_dropped(bucket, path):
         store = local.store()
         store.add(Batch([call(n, at=now - 3000 + n, traceback="x" * 900) for n in range(2000)]))
         Archiver(bucket, Settings(), local, list).sync()
-        store.prune(0, 2**20, now)
+        pruning.prune(store, 0, 2**20, now)
         kept = ids(store)
 
         Archiver(bucket, Settings(max_history_mb=1), local, list).sync()

@@ -1,0 +1,146 @@
+"""The steps that create the store's tables, and that bring an older store up to date.
+
+To change the tables, append a Migration to `MIGRATIONS`. Never edit or rename one that has been committed.
+The store lists the names of the steps that it has had, so a step can be added to a format that is in use.
+
+Within one format, a step may only add. A new column must allow null or have a default. Code that does not
+know the step can then go on using the store. Any other change needs a new format.
+"""
+
+from __future__ import annotations
+
+import sqlite3
+from typing import NamedTuple
+
+
+class Migration(NamedTuple):
+    """SQL statements that run in one transaction, so that a crash leaves all of them done or none."""
+
+    format: int
+    name: str
+    statements: list[str]
+
+
+_FORMAT_1_TABLES = {
+    "calls": """(
+        id TEXT PRIMARY KEY, function TEXT NOT NULL, outcome TEXT NOT NULL, priority TEXT NOT NULL,
+        device TEXT, size TEXT, started_at REAL NOT NULL, wait_s REAL, startup_s REAL, run_s REAL,
+        first_output_s REAL, cold INTEGER, requested_s INTEGER, peak_memory_mb REAL,
+        memory_shared INTEGER NOT NULL, fallback_reason TEXT, source TEXT NOT NULL,
+        error_type TEXT, error TEXT, traceback TEXT, time_limit_s REAL, memory_limit_mb REAL,
+        setup TEXT, duration_kind TEXT, duration_scale REAL, queue_size INTEGER, figures TEXT,
+        predicted_s REAL, loaded_mb REAL, total_mb REAL, kept_mb REAL, overhead_s REAL,
+        archived INTEGER NOT NULL
+    )""",
+    "levels": """(
+        width INTEGER, at INTEGER, device TEXT, used_mb REAL, reserved_mb REAL NOT NULL,
+        archived INTEGER NOT NULL, PRIMARY KEY (width, at, device)
+    ) WITHOUT ROWID""",
+    "starts": "(at REAL PRIMARY KEY, archived INTEGER NOT NULL) WITHOUT ROWID",
+    "tallies": """(
+        width INTEGER, at INTEGER, function TEXT, figures BLOB NOT NULL, run_times BLOB NOT NULL,
+        PRIMARY KEY (width, at, function)
+    )""",
+    "failures": """(
+        width INTEGER, at INTEGER, function TEXT, outcome TEXT, error_type TEXT, place TEXT,
+        calls INTEGER NOT NULL, last_at REAL NOT NULL, last_id TEXT NOT NULL,
+        PRIMARY KEY (width, at, function, outcome, error_type, place)
+    ) WITHOUT ROWID""",
+    "segments": "(name TEXT PRIMARY KEY) WITHOUT ROWID",
+    "horizon": "(at REAL NOT NULL)",
+}
+
+MIGRATIONS = [
+    Migration(
+        1,
+        "create the tables",
+        [
+            *(f"CREATE TABLE {name} {columns}" for name, columns in _FORMAT_1_TABLES.items()),
+            "CREATE INDEX calls_by_time ON calls (started_at)",
+            "CREATE INDEX calls_by_function ON calls (function, started_at)",
+            "CREATE INDEX calls_to_archive ON calls (started_at) WHERE NOT archived",
+            "CREATE INDEX calls_predicted ON calls (started_at) WHERE predicted_s IS NOT NULL",
+            "INSERT INTO horizon VALUES (0)",
+        ],
+    ),
+    # Format-1 code checks the format only when it opens a store, so it may still be using this one.
+    # It must not add calls, because it would take our roll-ups for damage and set the store aside. Its
+    # INSERT names no columns, so the new column makes it fail.
+    # It must not archive our calls, because its segments cannot hold new fields or outcomes. It archives
+    # those with `archived = 0`, so we mark ours in the new column, and the trigger stops it marking them.
+    Migration(
+        2,
+        "keep format-1 code away from new calls",
+        [
+            "ALTER TABLE calls ADD COLUMN unsent INTEGER NOT NULL DEFAULT 0",
+            "CREATE INDEX calls_unsent ON calls (started_at) WHERE unsent",
+            "CREATE TRIGGER calls_stay_archived BEFORE UPDATE OF archived ON calls WHEN NOT new.archived"
+            " BEGIN SELECT RAISE(ABORT, 'a newer gpu_dash has upgraded it'); END",
+        ],
+    ),
+    Migration(
+        2,
+        "record the layout of the roll-ups",
+        [
+            "CREATE TABLE rollup_state (layout TEXT NOT NULL, complete_since REAL NOT NULL)",
+            "INSERT INTO rollup_state VALUES ('format 1', 0)",
+        ],
+    ),
+]
+
+FORMAT = MIGRATIONS[-1].format
+
+
+class NewerFormat(sqlite3.OperationalError):
+    def __init__(self, version: int) -> None:
+        super().__init__(f"it has format {version}, from a newer gpu_dash")
+
+
+def check_format(connection: sqlite3.Connection) -> int:
+    """Return the store's format, or raise NewerFormat. An empty file has format 0."""
+    ((version,),) = connection.execute("PRAGMA user_version").fetchall()
+    if version > FORMAT:
+        raise NewerFormat(version)
+    return int(version)
+
+
+def migrate(connection: sqlite3.Connection) -> None:
+    """Run each step that the store has not had. Several processes may do this at once.
+
+    Raises NewerFormat, or sqlite3.DatabaseError if the file is not a history. Then nothing is written.
+    """
+    while True:
+        with connection:
+            connection.execute("BEGIN")
+            pending = _pending(connection)
+        if not pending:
+            return
+        if pending == MIGRATIONS:
+            # The file then shrinks when rows are deleted, so the size cap bounds the file itself.
+            connection.execute("PRAGMA auto_vacuum = FULL")
+        with connection:
+            connection.execute("BEGIN IMMEDIATE")
+            pending = _pending(connection)  # Another process may have run some while we waited for the lock.
+            # A new store is made in one transaction, because each commit waits for the disk.
+            for migration in pending if pending == MIGRATIONS else pending[:1]:
+                _apply(connection, migration)
+
+
+def _pending(connection: sqlite3.Connection) -> list[Migration]:
+    version = check_format(connection)
+    tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
+    if version == 0 and not tables:
+        return MIGRATIONS
+    if version < 1 or not tables >= _FORMAT_1_TABLES.keys() or (version > 1 and "migrations" not in tables):
+        raise sqlite3.DatabaseError("it lacks the tables of a history")
+    done = {name for (name,) in connection.execute("SELECT name FROM migrations")} if version > 1 else set()
+    return [migration for migration in MIGRATIONS if migration.format > 1 and migration.name not in done]
+
+
+def _apply(connection: sqlite3.Connection, migration: Migration) -> None:
+    for statement in migration.statements:
+        connection.execute(statement)
+    if migration.format > 1:  # Format 1 had only one step, and no list of steps.
+        connection.execute("CREATE TABLE IF NOT EXISTS migrations (name TEXT PRIMARY KEY) WITHOUT ROWID")
+        connection.execute("INSERT INTO migrations VALUES (?)", (migration.name,))
+    connection.execute(f"PRAGMA user_version = {migration.format}")

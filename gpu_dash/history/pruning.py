@@ -1,0 +1,64 @@
+"""Deletes the oldest rows of a store, to keep it within its retention and its size cap."""
+
+from __future__ import annotations
+
+import itertools
+import time
+
+from .rows import SLOT_RETENTION_S
+from .store import Store
+
+_CALLS_PER_DELETE = 5000
+
+
+def prune(store: Store, before: float, max_bytes: float, now: float) -> None:
+    """Delete what is older than `before`, and then the oldest calls until the store fits in `max_bytes`.
+
+    `now` comes from the retention clock, so it is behind the system clock after that has jumped ahead.
+    Rows that were written after the jump age by the system clock.
+    """
+    while _delete_oldest_calls(store, before, _CALLS_PER_DELETE):
+        pass
+    _delete_old_slots(store, before, now)
+    while store.size_bytes() > max_bytes:
+        ((calls,),) = store.query("SELECT count(*) FROM calls")
+        if not _delete_oldest_calls(store, time.time(), min(_CALLS_PER_DELETE, 1 + calls // 10)):
+            break
+        _delete_old_slots(store, before, now)
+
+
+def allow_restoring(store: Store, since: float) -> None:
+    """Let pruned calls that started after `since` be restored, and have every segment read again.
+
+    This begins a rebuild of the roll-ups. Some still count pruned calls, and would count them twice.
+    """
+    with store.transaction() as connection:
+        if (pruned_until := store.pruned_until()) > max(0, since):
+            store.rollups.recount_until(pruned_until)
+            connection.execute("UPDATE horizon SET at = ?", (max(0, since),))
+            connection.execute("DELETE FROM segments")
+
+
+def _delete_oldest_calls(store: Store, before: float, limit: int) -> bool:
+    """Return whether there were any to delete."""
+    oldest = "SELECT started_at FROM calls WHERE started_at < :before ORDER BY 1 LIMIT :limit"
+    ((until,),) = store.query(f"SELECT max(started_at) FROM ({oldest})", before=before, limit=limit)
+    if until is not None:
+        with store.transaction() as connection:
+            connection.execute("DELETE FROM calls WHERE started_at <= ?", (until,))
+            connection.execute("UPDATE horizon SET at = max(at, ?)", (until,))
+    return until is not None
+
+
+def _delete_old_slots(store: Store, before: float, now: float) -> None:
+    system_now = time.time()
+    if (pruned_until := store.pruned_until()) <= system_now:  # A future time comes from a wrong clock.
+        before = max(before, pruned_until)
+    tables = ("tallies", "failures", "levels")
+    with store.transaction() as connection:
+        connection.execute("DELETE FROM starts WHERE at < ?", (before,))
+        for table, (width, kept_s) in itertools.product(tables, SLOT_RETENTION_S.items()):
+            delete = f"DELETE FROM {table} WHERE width = ? AND at < ?"
+            connection.execute(delete, (width, max(before, now - kept_s) - width))
+            if (until := system_now - kept_s - width) > now:
+                connection.execute(f"{delete} AND at > ?", (width, until, now))
