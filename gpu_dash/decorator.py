@@ -1,4 +1,8 @@
-"""`zerogpu_decorator`, the one line that replaces `@spaces.GPU`."""
+"""Defines `zerogpu_decorator`, the one line that replaces `@spaces.GPU`, and the wrappers that it returns.
+
+There is one wrapper for each kind of function: plain, generator, coroutine and async generator. Gradio tells
+the kinds apart by inspection, so each wrapper has to be a real function of its kind.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ from typing import Any, Literal, TypeVar, overload
 from .compat import spaces_internals
 from .config.options import Duration, Options, Seconds
 from .core import clock
-from .core.context import GPUContext, enclosing_context, entered
+from .core.context import GPUContext, enclosing_context, use_context
 from .core.records import Priority
 from .core.signature import UserFunction
 from .errors import SettingsError
@@ -78,17 +82,19 @@ def zerogpu_decorator(
     A `gpu_context` parameter is optional. It receives the call's GPUContext, and callers never see it.
 
     Args:
-        priority: Order among waiting calls, and which default limits apply.
-        time_limit: Seconds that the function may run, without waiting and cold start. `math.inf` for none.
+        priority: Sets the call's place in the queue, and its default limits.
+        time_limit: Seconds that the function may run, not counting the queue or a cold start. `math.inf`
+            means no limit.
         memory_mb: Working memory on top of what was loaded before the call: VRAM on a GPU, RAM on a CPU.
-        duration: The ZeroGPU reservation, or a callable that works it out from the same arguments, or "auto"
-            to learn it from the calls so far.
+        duration: The ZeroGPU reservation in seconds, a callable that computes it from the same arguments,
+            or "auto" to learn it from the calls so far.
         size: The ZeroGPU size, as for `spaces.GPU`.
-        device: On dedicated GPUs, the index of one, or "auto" for the one with most room. It is for a
-            function that uses `gpu_context.device`, since weights are not moved.
-        check: Is given the same arguments before any GPU is asked for, and raises to reject them.
-        fallback: Is given the same arguments, on the CPU, when no GPU can be had. It needs its own weights.
-        isolate: Off ZeroGPU, run in a forked worker that can be killed, and not on a thread.
+        device: On dedicated GPUs, a GPU's index, or "auto" for the GPU with most room. The function
+            must use `gpu_context.device`, since its weights are not moved for it.
+        check: Is called with the same arguments before a GPU is requested. It raises to reject them.
+        fallback: Is called with the same arguments, on the CPU, when no GPU is available. It needs its own
+            copy of the weights.
+        isolate: Off ZeroGPU, run in a forked worker that can be killed, instead of on a thread.
         name: The label in the stats, in place of the function's qualified name.
         manager: The manager to use, in place of the shared one.
         enable_queue: Ignored, as `spaces.GPU` ignores it.
@@ -114,7 +120,7 @@ def zerogpu_decorator(
                 f"zerogpu_decorator takes a function, and its options by keyword, but it was given "
                 f"{target!r}. Say which you mean: duration=…, time_limit=…, memory_mb=… or size=…."
             )
-        wrapper = wrap(
+        wrapper = _make_wrapper(
             DecoratedFunction(UserFunction(target), options, (manager or get_gpu_manager())._engine)
         )
         spaces_internals.exempt_from_auto_wrap(wrapper)
@@ -123,18 +129,22 @@ def zerogpu_decorator(
     return decorate if function is None else decorate(function)
 
 
-def wrap(decorated: DecoratedFunction) -> Callable[..., Any]:
+def _make_wrapper(decorated: DecoratedFunction) -> Callable[..., Any]:
     function = decorated.function
-    shapes = (_plain, _stream) if not function.is_async else (_awaited, _async_stream)
-    wrapper = shapes[function.streams](decorated)
-    function.disguise(wrapper)
+    factories = (
+        (_wrap_function, _wrap_generator)
+        if not function.is_async
+        else (_wrap_coroutine, _wrap_async_generator)
+    )
+    wrapper = factories[function.streams](decorated)
+    function.copy_metadata_to(wrapper)
     return wrapper
 
 
-def _plain(decorated: DecoratedFunction) -> Callable[..., Any]:
+def _wrap_function(decorated: DecoratedFunction) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if (context := decorated.inline_context(args, kwargs)) is not None:
-            with _noticing_failure(context), entered(context):
+            with _cancel_on_error(context), use_context(context):
                 return decorated.function.bind(args, kwargs, context)()
         call = decorated.open()
         try:
@@ -147,15 +157,15 @@ def _plain(decorated: DecoratedFunction) -> Callable[..., Any]:
     return wrapper
 
 
-def _stream(decorated: DecoratedFunction) -> Callable[..., Any]:
+def _wrap_generator(decorated: DecoratedFunction) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Generator[Any, None, Any]:
         if (context := decorated.inline_context(args, kwargs)) is not None:
             with (
                 closing(decorated.function.bind(args, kwargs, context)()) as items,
-                _noticing_failure(context),
+                _cancel_on_error(context),
             ):
                 while True:
-                    with entered(context):
+                    with use_context(context):
                         try:
                             value = next(items)
                         except StopIteration as end:
@@ -174,10 +184,10 @@ def _stream(decorated: DecoratedFunction) -> Callable[..., Any]:
     return wrapper
 
 
-def _awaited(decorated: DecoratedFunction) -> Callable[..., Any]:
+def _wrap_coroutine(decorated: DecoratedFunction) -> Callable[..., Any]:
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
         if (context := decorated.inline_context(args, kwargs)) is not None:
-            with _noticing_failure(context), entered(context):
+            with _cancel_on_error(context), use_context(context):
                 return await decorated.function.bind(args, kwargs, context)()
         call = decorated.open()
         try:
@@ -190,13 +200,13 @@ def _awaited(decorated: DecoratedFunction) -> Callable[..., Any]:
     return wrapper
 
 
-def _async_stream(decorated: DecoratedFunction) -> Callable[..., Any]:
+def _wrap_async_generator(decorated: DecoratedFunction) -> Callable[..., Any]:
     async def wrapper(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         if (context := decorated.inline_context(args, kwargs)) is not None:
             async with aclosing(decorated.function.bind(args, kwargs, context)()) as items:
-                with _noticing_failure(context):
+                with _cancel_on_error(context):
                     while True:
-                        with entered(context):
+                        with use_context(context):
                             try:
                                 value = await anext(items)
                             except StopAsyncIteration:
@@ -215,8 +225,11 @@ def _async_stream(decorated: DecoratedFunction) -> Callable[..., Any]:
     return wrapper
 
 
-class _noticing_failure:
-    """Let an inline call's helper threads see it raise or close, unless the context is an outer call's."""
+class _cancel_on_error:
+    """Sets `gpu_context.cancelled` when an inline call raises or is closed, for its helper threads to see.
+
+    A nested call uses the outer call's context, which is left alone.
+    """
 
     def __init__(self, context: GPUContext) -> None:
         self._status = context._status if context is not enclosing_context() else None

@@ -20,7 +20,7 @@ from typing import Any
 
 
 class GPUDashError(Exception):
-    """The base of every error of ours."""
+    """The base class of every gpu_dash error."""
 
 
 class SettingsError(GPUDashError, ValueError):
@@ -36,7 +36,7 @@ class MemoryLimitExceeded(GPUDashError):
 
 
 class ResourcesUnavailable(GPUDashError):
-    """There was no room for the call within its wait, or there never can be."""
+    """No slot or memory became free in time, or the call needs more than the device has."""
 
 
 class CallCancelled(GPUDashError):
@@ -48,27 +48,30 @@ class WorkerDied(GPUDashError):
 
 
 class Unpicklable(GPUDashError, pickle.PicklingError):
-    """An argument or result cannot cross to or from a worker process."""
+    """An argument or result cannot be pickled, so it cannot be sent to or from a worker process."""
 
 
-def visible(kind: type[GPUDashError], message: str, title: str, toast: str) -> GPUDashError:
-    """Build an error that reads `message` in a log and, in a Gradio app, `toast` to the visitor.
+def make_user_error(kind: type[GPUDashError], message: str, title: str, toast: str) -> GPUDashError:
+    """Build an error that shows `message` in the log and, in a Gradio app, `toast` to the visitor.
 
-    Gradio shows visitors nothing but a `gr.Error`, so the error is one too once Gradio is loaded.
+    Gradio shows visitors only the text of a `gr.Error`. So once Gradio is imported, the error is also a
+    `gr.Error`.
     """
     gradio_error = getattr(sys.modules.get("gradio"), "Error", None)
     if gradio_error is None:
         return kind(message)
-    error = _also(kind, gradio_error)(message)  # type: ignore[arg-type]
-    # Toasts render markup. The traceback would show only our frames, so the log gets `message` alone.
+    error = _gradio_subclass(kind, gradio_error)(message)  # type: ignore[arg-type]
+    # Escape the toast, as it renders markup. Hide the traceback, which would show only gpu_dash's frames.
     vars(error).update(message=html.escape(toast, quote=False), title=title, print_exception=False)
     return error
 
 
 @functools.cache
-def _also(kind: type[GPUDashError], gradio_error: type) -> type[GPUDashError]:
-    def reduce(self: Any) -> tuple[Any, ...]:
-        return visible, (kind, str(self), self.title, html.unescape(self.message))
+def _gradio_subclass(kind: type[GPUDashError], gradio_error: type) -> type[GPUDashError]:
+    """Return a picklable subclass of both `kind` and `gr.Error`."""
 
-    members = {"__module__": kind.__module__, "__str__": Exception.__str__, "__reduce__": reduce}
-    return type(kind.__name__, (kind, gradio_error), members)
+    def reduce(self: Any) -> tuple[Any, ...]:
+        return make_user_error, (kind, str(self), self.title, html.unescape(self.message))
+
+    attributes = {"__module__": kind.__module__, "__str__": Exception.__str__, "__reduce__": reduce}
+    return type(kind.__name__, (kind, gradio_error), attributes)

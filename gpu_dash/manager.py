@@ -1,4 +1,4 @@
-"""The public face of the limits: reserving a device by hand, cancelling, and asking what is going on."""
+"""The public manager, which reserves devices for `with` blocks, cancels calls and reports statistics."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class GPUResourceManager:
     Args:
         enable_gpu: With `False`, everything runs on the CPU.
         auto_cleanup: Interrupt an `acquire_resources` block that outlasts its priority's time limit.
-        max_concurrent: Calls at once on each device, in place of the setting of that name.
+        max_concurrent: How many calls can run at once on each device. It overrides the setting.
     """
 
     def __init__(
@@ -50,9 +50,9 @@ class GPUResourceManager:
         return self._engine.settings
 
     def update_settings(self, **changes: object) -> Settings:
-        """Change settings while the app runs, and return the new ones. `None` stands for a default.
+        """Change settings while the app runs, and return the new ones. `None` restores a default.
 
-        They are checked against this machine's devices and the decorated functions. If any cannot work,
+        The changes are checked against this machine's devices and the decorated functions. If one is invalid,
         SettingsError is raised and none is applied. They last until the process ends.
 
             manager.update_settings(max_concurrent=2, functions={"render": {"time_limit": 30}})
@@ -90,19 +90,19 @@ class GPUResourceManager:
         return Allocation(self._engine, priority, memory_mb, wait_s, cpu_fallback, self._auto_cleanup)
 
     def get_device_string(self, context: GPUContext | None = None) -> str:
-        """The device of `context`, or of the current call, or else the one that calls will run on."""
+        """Return the device of `context`, or else of the current call, or else the default device."""
         context = context or current_context()
         return self._engine.default_device if context is None else context.device
 
     def cancel(self, call_id: str) -> bool:
-        """Stop a waiting or running call, whose caller gets CallCancelled. False if it has ended."""
+        """Stop a waiting or running call, whose caller gets CallCancelled. Return False if it has ended."""
         calls = self._engine.calls()
         return any(call.cancel("the manager was told to stop it") for call in calls if call.id == call_id)
 
     def cleanup_all(self) -> None:
         """Cancel every call, and hand the VRAM that torch has cached back to the device."""
         calls = self._engine.calls()
-        for call in reversed(calls):  # Those that wait go first, or they would take the freed slots.
+        for call in reversed(calls):  # Cancel waiting calls first, or they would take the freed slots.
             call.cancel("cleanup_all() was called")
         deadline = time.monotonic() + 1
         for call in calls:
@@ -110,7 +110,7 @@ class GPUResourceManager:
         cuda.free_cache()
 
     def get_statistics(self) -> dict[str, Any]:
-        """The state right now, ready for JSON. `calls` has the ids that `cancel` takes."""
+        """Return the current state as a JSON-ready dict. `calls` has the ids that `cancel` takes."""
         engine, now = self._engine, clock.now()
         calls = [call for call in engine.calls() if call.admitted or not call.has_result]
         active = [call for call in calls if call.admitted]
@@ -131,18 +131,18 @@ class GPUResourceManager:
         }
 
     def recent_calls(self, limit: int = 100) -> list[CallRecord]:
-        """This manager's latest finished calls, newest first. It keeps 1,000."""
+        """Return this manager's latest finished calls, newest first. The last 1,000 are kept."""
         return self._engine.history.recent(options.read("limit", limit, partial(parsers.count, least=0)))
 
 
 _shared: GPUResourceManager | None = None
-_making = threading.Lock()
+_shared_lock = threading.Lock()
 
 
 def get_gpu_manager() -> GPUResourceManager:
-    """The manager that decorators and the Stats tab use unless they are given another."""
+    """Return the shared manager, which decorators and the Stats tab use by default."""
     global _shared
     if _shared is None:
-        with _making:
+        with _shared_lock:
             _shared = _shared or GPUResourceManager()
     return _shared

@@ -1,4 +1,4 @@
-"""Everything that the library knows about the insides of Gradio.
+"""Every use of Gradio's private names.
 
 A test fails when one of these names moves. At run time, a missing name turns off only the feature that needs
 it, with a warning. Nothing here imports Gradio if the app has not.
@@ -23,20 +23,21 @@ _HANDLER_THREAD = "AnyIO worker thread"
 _variables: dict[str, Any] = {}
 
 
-def _variable(name: str, feature: str) -> Any:
+def _context_variable(name: str, feature: str) -> Any:
+    """Return the context variable `LocalContext.<name>`, or `None` if it is not available."""
     if (variable := _variables.get(name)) is None and "gradio.context" in sys.modules:
         variable = _variables[name] = private_name("gradio.context", f"LocalContext.{name}", feature)
     return variable
 
 
-def _local(name: str, feature: str) -> Any:
-    variable = _variable(name, feature)
+def _context_value(name: str, feature: str) -> Any:
+    variable = _context_variable(name, feature)
     return None if variable is None else variable.get(None)
 
 
 def request_source() -> Source:
-    """Who made the request that this thread serves. The client says so itself, so it is only a label."""
-    request = _local("request", "the source of calls")
+    """Return who made the current request. The client reports this itself, so use it only as a label."""
+    request = _context_value("request", "the source of calls")
     if request is None:
         return "python"
     headers = getattr(request, "headers", None) or {}
@@ -47,24 +48,29 @@ class Event:
     """A request in Gradio's queue, whose handler is running."""
 
     def __init__(
-        self, event: Any, jobs: list[Any], place: int, analytics: dict[str, Any], task: Any = None
+        self, event: Any, jobs: list[Any], index: int, analytics: dict[str, Any], task: Any = None
     ) -> None:
-        self._event, self._jobs, self._place, self._analytics = event, jobs, place, analytics
+        self._event, self._jobs, self._index, self._analytics = event, jobs, index, analytics
         self._task = task
 
     def was_stopped(self) -> bool:
-        """It has lost its place among the running jobs, and not by finishing, which notes a time first."""
+        """Return whether the visitor pressed Stop.
+
+        A stopped event leaves the running jobs with no `process_time`. An event that finishes gets that time
+        first.
+        """
         if self._task is not None:
             return bool(self._task.cancelled())
-        running = self._event is not None and self._event in (self._jobs[self._place] or ())
+        running = self._event is not None and self._event in (self._jobs[self._index] or ())
         return not running and self._analytics.get("process_time") is None
 
-    def has_lost_its_visitor(self) -> bool:
+    def is_disconnected(self) -> bool:
         return not getattr(self._event, "alive", True)
 
 
 def current_event() -> Event | None:
-    event_id, blocks = _local("event_id", "Stop"), _local("blocks", "Stop")
+    """Return the Gradio event that this code is handling, or `None` if there is none to watch."""
+    event_id, blocks = _context_value("event_id", "Stop"), _context_value("blocks", "Stop")
     if event_id is None or blocks is None:
         return None
     in_handler = threading.current_thread().name == _HANDLER_THREAD
@@ -73,27 +79,31 @@ def current_event() -> Event | None:
         if analytics is None:
             return None
         analytics["process_time"]
-        for place, job in enumerate(jobs):
+        for index, job in enumerate(jobs):
             for event in job or ():
                 if event._id == event_id:
                     task = None if in_handler else _task_of(blocks._queue, event_id)
-                    return Event(event, jobs, place, analytics, task)
+                    return Event(event, jobs, index, analytics, task)
     except (AttributeError, KeyError):
         warn_missing("Queue.active_jobs or event_analytics", "Stop for plain functions")
         return None
-    # It is over. The handler's own thread runs on after a Stop; any other is work meant to outlive it.
+    # The event has ended. If its handler is still running, the visitor pressed Stop. Any other thread is
+    # background work that is meant to outlive the event.
     return Event(None, jobs, 0, analytics) if in_handler else None
 
 
 def _task_of(queue: Any, event_id: str) -> Any:
-    """Work in the background can see its handler raise, and only the task tells that apart from a Stop."""
+    """Return the asyncio task that processes the event.
+
+    Background work needs it, because only the task tells a Stop apart from a handler that raised.
+    """
     return next((t for t in reversed(list(queue._asyncio_tasks)) if t.get_name().endswith(event_id)), None)
 
 
 def queue_size(blocks: Any = None) -> int | None:
-    """How many events may wait, in this app or in that of the request. `None` for any number."""
+    """Return the queue's `max_size` for `blocks`, or for the current request's app. `None` means no limit."""
     try:
-        size = (blocks or _local("blocks", "advice on the queue"))._queue.max_size
+        size = (blocks or _context_value("blocks", "advice on the queue"))._queue.max_size
     except AttributeError:
         warn_missing("Queue.max_size", "advice on the queue")
         return None
@@ -101,27 +111,29 @@ def queue_size(blocks: Any = None) -> int | None:
 
 
 def warn_visitor(title: str, text: str) -> None:
-    if _local("event_id", "toasts") is not None:
+    if _context_value("event_id", "toasts") is not None:
         sys.modules["gradio"].Warning(text, title=title)
 
 
-def capture() -> dict[str, Any]:
-    """What a worker needs of this request, for progress and toasts to find their visitor."""
+def capture_request() -> dict[str, Any]:
+    """Return the request state that a worker needs, so that progress and toasts reach the right visitor."""
     if "gradio.context" not in sys.modules:
         return {}
     return {
-        name: _local(name, "progress and toasts") for name in ("event_id", "in_event_listener", "progress")
+        name: _context_value(name, "progress and toasts")
+        for name in ("event_id", "in_event_listener", "progress")
     }
 
 
-def restore(captured: dict[str, Any]) -> None:
+def restore_request(captured: dict[str, Any]) -> None:
+    """Apply, in a worker, the request state that `capture_request` returned."""
     for name, value in captured.items():
-        if (variable := _variable(name, "progress and toasts")) is not None:
+        if (variable := _context_variable(name, "progress and toasts")) is not None:
             variable.set(value)
 
 
 class _Relay:
-    """In a worker, it stands for both the Blocks and its queue, whose threads the fork left behind."""
+    """Replaces both the Blocks and its queue in a worker, where the real queue's threads do not exist."""
 
     def __init__(self, send: Callable[..., None]) -> None:
         self._queue = self
@@ -131,13 +143,14 @@ class _Relay:
 
 
 def relay_to(send: Callable[..., None]) -> None:
-    """Have this context's progress and toasts go to `send`, whose arguments are for `replay`."""
-    if (variable := _variable("blocks", "progress and toasts")) is not None:
+    """In a worker, pass progress and toasts to `send`. The parent gives the same arguments to `replay`."""
+    if (variable := _context_variable("blocks", "progress and toasts")) is not None:
         variable.set(_Relay(send))
 
 
 def replay(method: str, args: Any, kwargs: Any) -> None:
-    if (blocks := _local("blocks", "progress and toasts")) is not None:
+    """In the parent, deliver a progress update or a toast that a worker has sent."""
+    if (blocks := _context_value("blocks", "progress and toasts")) is not None:
         try:
             getattr(blocks._queue, method)(*args, **kwargs)
         except AttributeError:
@@ -146,12 +159,12 @@ def replay(method: str, args: Any, kwargs: Any) -> None:
 
 def make_progress_picklable() -> None:
     if "gradio.helpers" in sys.modules:
-        _leave_iterators_behind()
+        _register_progress_pickler()
 
 
 @functools.cache
-def _leave_iterators_behind() -> None:
-    """A `gr.Progress` holds the iterators that it tracks, which cannot be pickled."""
+def _register_progress_pickler() -> None:
+    """Pickle a `gr.Progress` without the iterators that it tracks, which cannot be pickled."""
     tracked = private_name("gradio.helpers", "TrackedIterable", "progress from a worker")
     if tracked is not None:
         copyreg.pickle(
@@ -160,19 +173,19 @@ def _leave_iterators_behind() -> None:
 
 
 def open_blocks() -> Any:
-    """The `gr.Blocks` whose `with` block we are in, or `None`."""
+    """Return the `gr.Blocks` whose `with` block is running, or `None`."""
     return private_name("gradio.context", "Context.root_block", "the Stats tab")
 
 
 def unlisted(listener: Callable[..., Any]) -> dict[str, Any]:
-    """The options that keep an event out of the API page and the MCP tools. They do not block a call."""
+    """Return the options that hide an event from the API page and MCP. The event can still be called."""
     if "api_visibility" in inspect.signature(listener).parameters:
         return {"api_visibility": "private"}
     return {"show_api": False}
 
 
 def on_launch(blocks: Any, callback: Callable[[Any], None]) -> None:
-    """Call back with the Blocks that is served, once it is; or at once, if that cannot be known."""
+    """Call `callback` with the served Blocks at launch, or now if this Gradio has no launch hook."""
     events = getattr(blocks, "extra_startup_events", None)
     if events is None:
         warn_missing("Blocks.extra_startup_events", "the app's address in the Stats link")
@@ -180,18 +193,23 @@ def on_launch(blocks: Any, callback: Callable[[Any], None]) -> None:
         return
 
     async def launched() -> None:
-        # Blocks that are rendered into others pass their events up, and only the outermost is launched.
-        every = private_name("gradio", "Blocks.get_instances", "the app's address in the Stats link")
-        apps = [app for app in (every() if every else [blocks]) if launched in app.extra_startup_events]
+        # A Blocks that is rendered inside another passes its events up, and only the outermost is launched.
+        get_instances = private_name("gradio", "Blocks.get_instances", "the app's address in the Stats link")
+        apps = [
+            app
+            for app in (get_instances() if get_instances else [blocks])
+            if launched in app.extra_startup_events
+        ]
         callback(next((app for app in apps if app.local_url), blocks))
 
     events.append(launched)
 
 
 def enable_sign_in() -> None:
-    """Have Gradio serve its sign-in routes, which it does for an app that holds a LoginButton.
+    """Make Gradio serve its sign-in routes, by adding a LoginButton to the app.
 
-    This one is hidden and has no events: a working one takes a place in the queue at every page load.
+    The button is hidden and has no events, because a working button takes a place in the queue at every page
+    load.
     """
     kind = sys.modules["gradio"].LoginButton
     button = kind.__new__(kind)
@@ -200,7 +218,7 @@ def enable_sign_in() -> None:
 
 
 def follows_other_content(blocks: Any) -> bool:
-    """Whether a tab that is added now would stand alone below the app, and so be open for every visitor."""
+    """Return whether a tab added now would stand alone below the app, and so be open for every visitor."""
     gradio = sys.modules["gradio"]
     parent = private_name("gradio.context", "Context.block", "folding a lone Stats tab") or blocks
     siblings = getattr(parent, "children", [])

@@ -1,4 +1,4 @@
-"""Reaching for a private name of another library, which its next release may move."""
+"""Safe access to the private names of other libraries, which any new release may move or change."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _lost: set[str] = set()
 
 
 def private_name(module: str, path: str, feature: str) -> Any:
-    """The object at a dotted `path` in `module`; or `None`, with one warning that `feature` is lost."""
+    """Return the object at a dotted `path` in `module`. If it is missing, warn once and return `None`."""
     try:
         return functools.reduce(getattr, path.split("."), importlib.import_module(module))
     except Exception:  # Importing a module runs its code, which can raise anything.
@@ -30,9 +30,9 @@ def warn_missing(name: str, feature: str) -> None:
 
 @contextlib.contextmanager
 def optional(feature: str) -> Iterator[None]:
-    """Leave the block if it raises, and warn once that `feature` is lost.
+    """Suppress an exception in the block, and warn once that `feature` is not available.
 
-    A private name that is still there may take other arguments, or give another type of value.
+    This is for a private name that still exists, but may take other arguments or return another type.
     """
     try:
         yield

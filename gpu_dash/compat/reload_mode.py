@@ -23,7 +23,10 @@ def keep_first_import(package_name: str) -> None:
 
 
 def _restore(module: ModuleType) -> None:
-    """Python makes each imported module an attribute of its package, so they can all be found from there."""
+    """Put a module and its submodules back in `sys.modules`.
+
+    Each submodule is an attribute of its package.
+    """
     sys.modules[module.__name__] = module
     for name, value in list(vars(module).items()):
         if isinstance(value, ModuleType) and value.__name__ == f"{module.__name__}.{name}":

@@ -1,4 +1,4 @@
-"""Everything that the library knows about the insides of `spaces`.
+"""Every use of the private names of `spaces`, the ZeroGPU client, and every patch of it.
 
 A test fails when one of these names moves. At run time, a name that is missing, has changed or raises turns
 off only the feature that needs it, with a warning.
@@ -32,6 +32,7 @@ def load() -> None:
 
 
 def gpu(function: Callable[..., Any], duration: Callable[..., int | None], size: str | None) -> Any:
+    """Return `function` decorated with `spaces.GPU`."""
     import spaces
 
     # Older releases take no size.
@@ -39,7 +40,8 @@ def gpu(function: Callable[..., Any], duration: Callable[..., int | None], size:
     cache = private_name("spaces.zero.decorator", "decorated_cache", "freeing per-request functions")
     if cache is not None:
         with optional("freeing per-request functions"):
-            # It would keep every function for ever. At launch, the client checks only that it is not empty.
+            # The cache would keep every function alive. At launch, the client checks only that it is not
+            # empty, so one dummy entry is enough.
             cache[load] = load
             cache.pop(function, None)
             cache.pop(decorated, None)
@@ -47,20 +49,25 @@ def gpu(function: Callable[..., Any], duration: Callable[..., int | None], size:
 
 
 def in_worker() -> bool:
-    """Whether this is a worker of the client's, as under a bare `spaces.GPU`: a GPU is already held."""
+    """Return whether this process is a `spaces.GPU` worker, which already holds a GPU."""
     return private_name("spaces.zero.wrappers", "forked", "calls nested in spaces.GPU") is True
 
 
 def cuda_placeholders() -> Any:
-    """A mapping from each tensor on `cuda` to its real values, or to `None` once those are packed."""
+    """Return a mapping from each placeholder tensor on `cuda` to its real values.
+
+    The values become `None` at launch, when the client packs them to disk.
+    """
     if "torch" not in sys.modules:
         return {}
-    hollow = private_name("spaces.zero.torch.patching", "cuda_aliases", "its care of packed weights")
-    return hollow if isinstance(hollow, Mapping) else {}
+    placeholders = private_name(
+        "spaces.zero.torch.patching", "cuda_aliases", "special handling of weights on cuda"
+    )
+    return placeholders if isinstance(placeholders, Mapping) else {}
 
 
 def torch_modes() -> list[Any]:
-    """Return the client's torch modes. On a thread that is in them, `.to("cuda")` makes a hollow tensor."""
+    """Return the client's torch modes, in which `.to("cuda")` returns a placeholder tensor."""
     if "torch" not in sys.modules:
         return []
     feature = "results that move to cuda as they are unpickled"
@@ -72,7 +79,7 @@ def torch_modes() -> list[Any]:
 
 
 def in_torch_modes() -> bool:
-    """Return whether this thread is in the client's torch modes, as the thread that imported it is."""
+    """Return whether this thread is in the client's torch modes. The thread that imported `spaces` is."""
     with contextlib.suppress(Exception):
         stack = torch_internals.function_modes()
         return bool(stack) and any(mode in stack for mode in torch_modes())
@@ -80,7 +87,10 @@ def in_torch_modes() -> bool:
 
 
 class Request:
-    """One call's dealings with the scheduler, which the client keeps to itself."""
+    """Tracks one call's request to ZeroGPU's scheduler.
+
+    The client does not expose this, so hooks fill it in.
+    """
 
     def __init__(self, is_wanted: Callable[[], bool]) -> None:
         self.is_wanted = is_wanted
@@ -90,8 +100,11 @@ class Request:
         self.released = False
         self.api: Any = None
 
-    def met_a_dead_worker(self, error: Exception) -> bool:
-        """One that dies just as it is reused trips the client's checks, or its write."""
+    def is_dead_worker_error(self, error: Exception) -> bool:
+        """Return whether `error` means that the worker died just as the client reused it.
+
+        The client then fails an assertion, or writes to a closed pipe.
+        """
         closed = isinstance(error, OSError) and (
             error.errno in (errno.EPIPE, errno.EBADF) or "is closed" in str(error)
         )
@@ -109,7 +122,10 @@ _request: ContextVar[Request | None] = ContextVar("gpu_dash_request", default=No
 
 
 def follow_request(is_wanted: Callable[[], bool]) -> Request:
-    """Follow the request that this context is about to make. It leaves the queue once it is not wanted."""
+    """Track the next request that this context makes.
+
+    It leaves ZeroGPU's queue once `is_wanted()` is false.
+    """
     with _hooking:
         _hook_scheduling()
         _hook_api()
@@ -120,7 +136,7 @@ def follow_request(is_wanted: Callable[[], bool]) -> Request:
 
 
 class _Connection:
-    """What the client asks, while it queues, to learn whether its visitor is still there."""
+    """Wraps the Gradio event that the client polls while it queues, so that `alive` also follows our call."""
 
     def __init__(self, request: Request, event: Any) -> None:
         self._request, self._event = request, event
@@ -138,7 +154,7 @@ _idle_apis: list[Any] = []
 
 
 def _replace_in_client(**hooks: Callable[..., Any]) -> None:
-    """Install hooks. Each passes on any arguments, and does nothing more for a request that is not ours."""
+    """Replace functions of the client. Each hook must only pass its arguments on for an untracked request."""
     vars(sys.modules["spaces.zero.client"]).update(hooks)
 
 
@@ -179,7 +195,10 @@ def _hook_scheduling() -> None:
 
 @functools.cache
 def _hook_api() -> None:
-    """Reuse HTTP clients, as making one costs more than the whole decorator. Each request connects anew."""
+    """Make the client reuse its HTTP clients, which cost more to create than the rest of the decorator.
+
+    Each request still opens a new connection.
+    """
     make_api = private_name("spaces.zero.client", "api_client", "its quicker requests")
     if make_api is None:
         return
@@ -202,18 +221,19 @@ def _hook_api() -> None:
         return make_api(*args, **kwargs)
 
     with optional("its quicker requests"):
-        # A worker that made its own could wait for ever on an OpenSSL lock that was held as it was forked.
+        # Create the workers' client now. In a worker, that could hang on an OpenSSL lock that was held at the
+        # fork.
         workers_api = make_api()
         _replace_in_client(api_client=reuse_api)
 
 
 def exempt_from_auto_wrap(function: Callable[..., Any]) -> None:
-    """With SPACES_GRADIO_AUTO_WRAP, Gradio passes every handler to `spaces.GPU`, ours too."""
+    """Keep Gradio from wrapping `function` in `spaces.GPU` again when SPACES_GRADIO_AUTO_WRAP is set."""
     if environment.is_zerogpu() and private_name("spaces.gradio", "gradio_auto_wrap_enabled", "auto-wrap"):
         _warn_about_auto_wrap()
-        cache = private_name("spaces.zero.decorator", "decorated_cache", "keeping clear of auto-wrap")
+        cache = private_name("spaces.zero.decorator", "decorated_cache", "exemption from auto-wrap")
         if cache is not None:
-            with optional("keeping clear of auto-wrap"):
+            with optional("exemption from auto-wrap"):
                 cache[function] = function
 
 
@@ -235,7 +255,7 @@ def default_size() -> str | None:
 
 
 def requested_seconds(duration_s: int | None, size: str | None) -> int | None:
-    """Return what the scheduler is asked for: the client has a default, and scales it by the card."""
+    """Return the seconds that the client really requests, after its default and its factor for the GPU."""
     with contextlib.suppress(Exception):  # The function is new in 0.51.
         scale = sys.modules["spaces.zero.client"].get_duration_seconds
         return round(float(scale(None if duration_s is None else timedelta(seconds=duration_s), size)))
@@ -243,7 +263,7 @@ def requested_seconds(duration_s: int | None, size: str | None) -> int | None:
 
 
 def _requested_by_config(duration_s: int | None, size: str | None) -> int | None:
-    """Apply the rule that 0.50 has inside its `schedule`, to the client's own figures."""
+    """Compute the requested seconds from the client's config, as `schedule` does in spaces 0.50."""
     feature = "the length of reservations"
     config = private_name("spaces.zero.config", "get_config", feature)
     if duration_s is None:
@@ -256,14 +276,16 @@ def _requested_by_config(duration_s: int | None, size: str | None) -> int | None
 
 
 def duration_scale(size: str | None) -> float | None:
+    """Return the factor by which the client multiplies a `duration`, if it is known."""
     seconds = requested_seconds(10_000, size)
     return seconds / 10_000 if seconds else None
 
 
 def card() -> str:
-    config = private_name("spaces.zero.config", "get_config", "relearning durations on a new card")
+    """Return the model name of ZeroGPU's current GPU, or "" if it is unknown."""
+    config = private_name("spaces.zero.config", "get_config", "relearning durations on a new GPU model")
     if config is not None:
-        with optional("relearning durations on a new card"):
+        with optional("relearning durations on a new GPU model"):
             return str(config().get("model"))
     return ""
 
@@ -284,7 +306,7 @@ _TOAST_OPTIONS = ("duration", "visible", "title")
 
 
 def outcome_of(error: Exception, reached_worker: bool) -> Outcome:
-    """Return the outcome for an error of the client's, which tells its refusals apart only by their text.
+    """Return the outcome for an error that the client raised. Its refusals differ only in their text.
 
     Until the call has `reached_worker`, none of the app's code has run, so an unknown error is ZeroGPU's.
     """
@@ -301,10 +323,11 @@ def is_from_worker(error: Exception) -> bool:
     return getattr(error, "title", None) == WORKER_ERROR_TITLE
 
 
-def quiet_error(output: list[Any] | None = None) -> Exception:
-    """Return what a worker raises to be retired without a traceback in the log.
+def make_quiet_error(output: list[Any] | None = None) -> Exception:
+    """Return an error that makes the client drop the worker, with no traceback in the log.
 
-    With `output`, the call itself has ended well. The client delivers a `gr.Error` with its attributes.
+    Pass `output` if the call itself succeeded. It reaches the parent, as the client delivers a `gr.Error`
+    with its attributes.
     """
     import gradio
 
@@ -314,15 +337,15 @@ def quiet_error(output: list[Any] | None = None) -> Exception:
 
 
 def output_of(error: Exception) -> list[Any] | None:
-    """Return the output that `quiet_error` was given, if this is such an error."""
+    """Return the output that `make_quiet_error` was given, if this is such an error."""
     return vars(error).get("gpu_dash_output")
 
 
-def sendable(error: BaseException) -> Exception:
-    """Return the form in which a worker can raise `error` and have `spaces` deliver it.
+def make_sendable(error: BaseException) -> Exception:
+    """Return `error`, or a substitute for it that `spaces` can deliver from a worker.
 
-    The client would hang with the GPU held, or end a stream as a success, on an error that it cannot format,
-    change or unpickle, and on one that is no `Exception`.
+    The client hangs with the GPU held, or ends a stream as a success, if it cannot format, change or unpickle
+    an error, or if the error is not an `Exception`.
     """
     import gradio
 
@@ -335,34 +358,36 @@ def sendable(error: BaseException) -> Exception:
                 raise TypeError
         if isinstance(error, Exception):
             return error
-    stand_in: Exception = type(type(error).__name__, (Exception,), {})()  # Only the class name crosses.
+    # The client sends only the class name.
+    substitute: Exception = type(type(error).__name__, (Exception,), {})()
     if isinstance(error, gradio.Error):
         with contextlib.suppress(BaseException):
             shown = {name: getattr(error, name) for name in _TOAST_OPTIONS if hasattr(error, name)}
-            stand_in = pickle.loads(
+            substitute = pickle.loads(
                 pickle.dumps(gradio.Error(str(getattr(error, "message", error)), **shown))
             )
-    return stand_in.with_traceback(error.__traceback__)
+    return substitute.with_traceback(error.__traceback__)
 
 
 @functools.cache
 def _hook_worker() -> None:
-    """Fork workers one at a time, and tell each request which one is its own.
+    """Make the client fork one worker at a time, and tell each request the pid of its new worker.
 
-    From Python 3.12, `filelock` fails a fork that overlaps another, as those of two cold starts can.
+    From Python 3.12, `filelock` fails a fork that overlaps another fork, which can happen with two cold
+    starts.
     """
-    feature = "keeping forks apart, and the limit on starting"
+    feature = "forking one worker at a time, and the time limit on a worker's start"
     worker = private_name("spaces.zero.wrappers", "Worker", feature)
     if worker is None:
         return
     start, forking = worker.__init__, threading.RLock()
 
-    def start_alone(self: Any, *args: Any, **kwargs: Any) -> None:
+    def start_with_lock(self: Any, *args: Any, **kwargs: Any) -> None:
         with forking:
             start(self, *args, **kwargs)
         if (request := _request.get()) is not None:
-            with optional("the limit on starting"):
+            with optional("the time limit on a worker's start"):
                 request.on_fork(int(self.process.pid))
 
     with optional(feature):
-        worker.__init__ = start_alone
+        worker.__init__ = start_with_lock

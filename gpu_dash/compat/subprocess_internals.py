@@ -1,4 +1,4 @@
-"""The patch of `subprocess.Popen`, through which gpu_dash learns of each program that a call starts."""
+"""The patch of `subprocess.Popen`, through which gpu_dash learns of each subprocess that a call starts."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 @functools.cache
 def add_start_hook(hook: Callable[[Any, bool], None]) -> None:
-    """Call `hook(popen, started_by_asyncio)` after each program starts. A hook is added only once."""
+    """Call `hook(popen, started_by_asyncio)` after each subprocess starts. A hook is added only once."""
     original = subprocess.Popen.__init__
 
     @functools.wraps(original)

@@ -13,7 +13,7 @@ from typing import Any
 
 Run = Callable[[], None]
 StartHook = Callable[[threading.Thread], Callable[[], None] | None]
-"""Is called with a thread that is about to start. It may return a function to call if the start fails."""
+"""A function that is called with each thread before it starts. It may return an undo for a failed start."""
 
 _hooks: list[StartHook] = []
 _adding = threading.Lock()
@@ -46,7 +46,7 @@ def target_of(thread: threading.Thread) -> Any:
     return getattr(thread, "_target", None)
 
 
-def is_ours(thread: threading.Thread) -> bool:
+def is_gpu_dash_thread(thread: threading.Thread) -> bool:
     """Return whether this is one of gpu_dash's own background threads."""
     return thread.name.startswith("gpu-dash-")
 

@@ -1,1 +1,1 @@
-"""One call: its states, its context, its record and its failure."""
+"""The basic types that describe one call: its state, context, record and failure."""

@@ -23,6 +23,7 @@ _RELEASE_WAIT_S = {"time_limit": 0.01, "cancelled": 0.02, "memory_limit": 0.5}
 """How long a stopped call's caller waits for its release, so that the next call usually finds room."""
 _POLL_S = 0.001
 _LONGEST_GRACE_S = 1.0
+"""At least as long as any grace period that a stopped call gets. See `Call.stop_at_once`."""
 
 
 def restart_ids() -> None:
@@ -67,6 +68,8 @@ class Item(NamedTuple):
 
 
 class CallResult(NamedTuple):
+    """How a call ended: with a value, or with a failure."""
+
     failure: Failure | None = None
     value: Any = None
     error: BaseException | None = None
@@ -74,7 +77,7 @@ class CallResult(NamedTuple):
 
     @classmethod
     def from_error(cls, error: BaseException, outcome: Outcome = "error") -> CallResult:
-        return cls(failures.raised(error, outcome), error=error)
+        return cls(failures.from_exception(error, outcome), error=error)
 
 
 class Call:
@@ -110,7 +113,7 @@ class Call:
         self._result = CallResult()
         self._outcome: Outcome | None = None
         self._result_lock = threading.Lock()
-        """Is taken by the first result, and never released."""
+        """The first `set_result` acquires this lock, and nothing releases it."""
         self._record = record
 
     def move_to(self, state: State) -> bool:
@@ -122,7 +125,7 @@ class Call:
             raise RuntimeError(f"A call cannot go from {earlier.name} to {state.name}.")
         if state is not State.RELEASED:
             self.admitted = state is State.ADMITTED
-            if earlier is State.ADMITTED:  # The figures of the last attempt do not describe the next one.
+            if earlier is State.ADMITTED:  # The readings of the last attempt do not describe the next one.
                 self.size = None
                 self.use_status(Status(), in_worker=False)
         self.state = state
@@ -146,7 +149,7 @@ class Call:
         return "starting" if self.status.started_at is None else "running"
 
     def use_status(self, status: Status, in_worker: bool) -> None:
-        """Replace the call's status, as with one in memory that a worker shares."""
+        """Replace the call's status, for example with a status in memory that is shared with a worker."""
         self.status, self.in_worker = status, in_worker
         if self.has_result:  # The stop was written to the old status.
             status.cancelled_at = clock.now()
@@ -185,7 +188,7 @@ class Call:
     def stop_at_once(self, failure: Failure) -> bool:
         """Fail the call, and give it no time to clean up."""
         if stopped := self.fail(failure):
-            self.status.cancelled_at = clock.now() - _LONGEST_GRACE_S
+            self.status.cancelled_at = clock.now() - _LONGEST_GRACE_S  # The grace period is already over.
         return stopped
 
     def receive(self) -> Item | None:
@@ -196,14 +199,14 @@ class Call:
         return None
 
     async def await_item(self) -> Item | None:
-        """Do what `receive` does, in a coroutine. It also does the waiting that `take_result` would."""
+        """The async version of `receive`. It also waits for the release, in place of `take_result`."""
         import asyncio
 
-        await self._inbox.arrival()
+        await self._inbox.wait_for_item()
         while (item := self._inbox.get()) is not None:
             if not self._was_stopped():
                 return item
-            await self._inbox.arrival()
+            await self._inbox.wait_for_item()
         until = time.monotonic() + self._release_wait_s()
         while not self.released and time.monotonic() < until:
             await asyncio.sleep(_POLL_S)

@@ -1,4 +1,4 @@
-"""The live state of one call: written where the function runs, and read from anywhere."""
+"""The limits and the live status of one call. The running function writes the status, and others read it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ from .records import Priority
 
 
 class Tuning(NamedTuple):
-    """The settings that act where a call runs. They travel with it, since a worker's copy would go stale."""
+    """The settings that apply where the function runs.
+
+    They are sent with each call, because a worker's own copy of the settings would go out of date.
+    """
 
     budget_mb: float | None = None
     mixed_precision: bool | str = False
@@ -20,7 +23,7 @@ class Tuning(NamedTuple):
 
 
 class CallSpec(NamedTuple):
-    """What a call was granted."""
+    """The name, device and limits of a call."""
 
     name: str
     priority: Priority
@@ -31,37 +34,39 @@ class CallSpec(NamedTuple):
     memory_advice: str = "Raise it with memory_mb=… on the decorator."
     tuning: Tuning | None = None
     is_placed: bool = False
-    """Another GPU would do, if this one fails its first allocation."""
+    """Whether gpu_dash picks the GPU (`device="auto"`), and so can try another if the first one fails."""
 
 
 class Conditions(NamedTuple):
-    """How a call was asked for. Advice and `duration="auto"` need more than its record has."""
+    """Facts about a call that its record lacks. The advice and `duration="auto"` need them."""
 
     setup: str | None = None
-    """Stands for the function's code, the card and the size."""
+    """A fingerprint of the function's code, the GPU model and the ZeroGPU size."""
     duration_kind: str | None = None
     """`default`, `fixed`, `callable` or `auto`."""
     duration_scale: float | None = None
     """What ZeroGPU's client multiplies a duration by."""
     queue_size: int | None = None
-    """How many events Gradio's queue holds, if it has a bound."""
+    """The `max_size` of Gradio's queue, if it has one."""
     figures: str | None = None
+    """The features of the call's arguments as JSON, for `duration="auto"`."""
     predicted_s: float | None = None
 
 
 class ReservationPlan(NamedTuple):
-    """What is known of a function's reservations before any call."""
+    """What is known about a function's ZeroGPU reservations before it is called."""
 
     conditions: Conditions
     size: str | None
     requested_s: int | None
-    """By a call whose arguments make no difference. `None` off ZeroGPU, or if they always do."""
+    """The seconds that a call requests by default. `None` off ZeroGPU, or if `duration` is a callable."""
 
 
 class Status:
-    """Times are from `clock.now`, which a process shares with those that it forks.
+    """The timings and memory readings of a running call.
 
-    Each figure has one writer, so none needs a lock. The caller's side writes only the first two.
+    Times come from `clock.now`, which gives the same values in a forked worker. Each field has one writer, so
+    no lock is needed. The caller's side writes only `cancelled_at` and `reserved_until`.
     """
 
     cancelled_at: float | None = None
@@ -71,18 +76,19 @@ class Status:
     failed_at: float | None = None
     ended_at: float | None = None
     stuck_at: float | None = None
-    """When a stopped call that has not ended was given up on. Its slot can then go to another call."""
+    """When gpu_dash gave up waiting for a stopped call to end. Its slot can then go to another call."""
     pid: float | None = None
     forked_at: float | None = None
     """Set only on a worker's first call."""
     used_mb: float | None = None
     peak_mb: float | None = None
     shared: float | None = None
+    """Whether the call overlapped another call on its device. It is a float, to fit in shared memory."""
     loaded_mb: float | None = None
-    """What the device held before the call."""
+    """The memory in use on the device before the call began."""
     total_mb: float | None = None
     kept_mb: float | None = None
-    """The least of what the call still held at its end, and of the growth since the function's last call."""
+    """The memory that the call left allocated. See `devices/retained_memory.py`."""
 
     _failure: Failure | None = None
 
@@ -100,4 +106,5 @@ class Status:
 
     @property
     def stopping(self) -> bool:
+        """Whether the call has been cancelled or has failed."""
         return self.cancelled_at is not None or self.failed_at is not None

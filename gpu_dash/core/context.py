@@ -16,7 +16,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 CURRENT: ContextVar[GPUContext | None] = ContextVar("gpu_dash_context", default=None)
 
-_of_worker: GPUContext | None = None
+_worker_context: GPUContext | None = None
 
 
 class GPUContext:
@@ -69,28 +69,30 @@ class GPUContext:
 
     @property
     def remaining_time(self) -> float:
-        """Seconds until the time limit or, if sooner, the end of ZeroGPU's reservation; else `math.inf`."""
+        """Seconds left until the time limit or the end of ZeroGPU's reservation. `math.inf` if neither."""
         return max(0.0, self._status.allowed_s(self._spec.time_limit) - self.elapsed_time)
 
     @property
     def cancelled(self) -> bool:
-        """True once the call has been stopped or has raised. Helper threads poll it, and return."""
+        """True once the call has been stopped or has raised. Helper threads should check it, and return."""
         return self._status.stopping
 
     def mark_failed(self, message: str) -> None:
-        """Record the call as an `error`, though the function catches its errors and returns."""
+        """Record the call as an `error`. Use this in a function that catches its errors and returns."""
         self._marked_failed = str(message)
 
     def batch_size(self, base: float) -> int:
-        """`base` times the setting `batch_size_factor`, rounded, and at least 1."""
+        """Return `base` times the setting `batch_size_factor`, rounded, and at least 1."""
         tuning = self._spec.tuning
         return max(1, math.floor(base * (tuning.batch_size_factor if tuning else 1) + 0.5))
 
     def graphed(self, function: F) -> F:
-        """`function` replayed from a CUDA graph, with `cuda_graphs` on a dedicated GPU; else itself.
+        """Return a version of `function` that replays a CUDA graph.
 
-        with torch.inference_mode():
-            logits = gpu_context.graphed(model)(batch)
+        Unless the setting `cuda_graphs` is on and the GPU is dedicated, this returns `function` itself.
+
+            with torch.inference_mode():
+                logits = gpu_context.graphed(model)(batch)
         """
         if not (self._spec.tuning and self._spec.tuning.cuda_graphs and self.is_gpu):
             return function
@@ -103,22 +105,27 @@ class GPUContext:
 
 
 def current_context() -> GPUContext | None:
-    """The context of the call that this code runs in, or `None` outside one."""
-    return _of_worker or CURRENT.get()
+    """Return the context of the call that this code runs in, or `None` outside a call."""
+    return _worker_context or CURRENT.get()
 
 
 def enclosing_context() -> GPUContext | None:
-    """The context that a nested call runs inline in. A copied context variable can outlive its call."""
-    if _of_worker is not None:
-        return _of_worker
+    """Return the context of the running call that encloses this code, if any. Nested calls run in it.
+
+    Unlike `current_context`, this ignores a call that has ended: a copied context variable can outlive its
+    call.
+    """
+    if _worker_context is not None:
+        return _worker_context
     context = CURRENT.get()
     return context if context is not None and context._status.ended_at is None else None
 
 
-class entered:
-    """Makes a context the current one, for a `with` block.
+class use_context:
+    """Makes a context the current one during a `with` block.
 
-    It is a class because `contextmanager` writes to an exception that passes through, and some are frozen.
+    This is a class because `contextmanager` sets attributes on an exception that passes through it, and some
+    exceptions are frozen.
     """
 
     def __init__(self, context: GPUContext) -> None:
@@ -133,6 +140,6 @@ class entered:
 
 
 def set_worker_context(context: GPUContext) -> None:
-    """A worker runs one call at a time, so every thread in it belongs to that call."""
-    global _of_worker
-    _of_worker = context
+    """Make `context` the current one on every thread of this worker, which runs one call at a time."""
+    global _worker_context
+    _worker_context = context

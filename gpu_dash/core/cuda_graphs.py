@@ -1,4 +1,4 @@
-"""`gpu_context.graphed`: torch's own capture, done once for each shape of a function's arguments."""
+"""Implements `gpu_context.graphed`: captures one CUDA graph for each shape of a function's arguments."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ import torch
 
 from . import failures
 
-_MOST_SHAPES = 8
-"""Of one function. Each graph keeps its working memory for good."""
+_MAX_GRAPHS = 8
+"""The most graphs that are kept for one function. Each graph holds on to its working memory."""
 _WARM_UPS = 3
-_PLAIN = (bool, int, float, str, type(None))
+_SCALAR_TYPES = (bool, int, float, str, type(None))
 
 log = logging.getLogger("gpu_dash")
 
@@ -30,6 +30,8 @@ _thread = threading.local()
 
 
 class _Graph:
+    """One captured CUDA graph, with the fixed input and output tensors that it uses."""
+
     def __init__(self, function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> None:
         self._inputs = [
             value.clone() if torch.is_tensor(value) else value for value in (*args, *kwargs.values())
@@ -49,11 +51,11 @@ class _Graph:
 
     def replay(self, values: list[Any]) -> Any:
         with self._in_use:
-            for own, value in zip(self._inputs, values, strict=True):
-                if torch.is_tensor(own):
-                    own.copy_(value)
+            for graph_input, value in zip(self._inputs, values, strict=True):
+                if torch.is_tensor(graph_input):
+                    graph_input.copy_(value)
             self._graph.replay()
-            return copy.deepcopy(self._output)  # The next replay writes over it.
+            return copy.deepcopy(self._output)  # The next replay overwrites the output.
 
 
 def replaying(
@@ -79,19 +81,22 @@ def replaying(
 
 
 def _shape_of(value: Any, device: str) -> object:
-    """`None` for an argument whose value a graph could not follow."""
+    """Return the part of a graph's cache key for one argument, or `None` if a graph cannot take it."""
     if torch.is_tensor(value):
         return (value.shape, value.dtype) if value.device == torch.device(device) else None
-    return (type(value), value) if isinstance(value, _PLAIN) else None
+    return (type(value), value) if isinstance(value, _SCALAR_TYPES) else None
 
 
 def _owner(function: Callable[..., Any]) -> Any:
-    """A method is a new object each time that it is looked up."""
+    """Return the object under which a function's graphs are cached.
+
+    For a method that is its instance, because a bound method is a new object at each lookup.
+    """
     return getattr(function, "__self__", function) if hasattr(function, "__func__") else function
 
 
-def _addresses(owner: Any) -> list[int]:
-    """A graph reads weights where they were when it was captured."""
+def _weight_addresses(owner: Any) -> list[int]:
+    """Return the addresses of a module's weights. A graph is valid only until those addresses change."""
     if not isinstance(owner, torch.nn.Module):
         return []
     return [tensor.data_ptr() for tensor in itertools.chain(owner.parameters(), owner.buffers())]
@@ -100,17 +105,18 @@ def _addresses(owner: Any) -> list[int]:
 def _graph_for(
     function: Callable[..., Any], key: object, args: list[Any], kwargs: dict[str, Any], may_capture: bool
 ) -> _Graph | None:
+    """Return the cached graph for `key`, or capture one. `None` means that the function runs as usual."""
     owner = _owner(function)
     try:
         addresses, known = _graphs.get(owner, (None, {}))
-    except TypeError:  # Nothing can be kept for it.
+    except TypeError:  # The owner cannot be a key of a weak dictionary.
         return None
-    if addresses != (now := _addresses(owner)):
-        _graphs[owner] = now, (known := {})
-    # While a capture lasts, some releases of torch refuse random numbers to every other thread.
-    if key in known or len(known) >= _MOST_SHAPES or not may_capture:
+    if addresses != (current_addresses := _weight_addresses(owner)):
+        _graphs[owner] = current_addresses, (known := {})
+    # During a capture, some releases of torch raise if another thread draws random numbers.
+    if key in known or len(known) >= _MAX_GRAPHS or not may_capture:
         return known.get(key)
-    # Autocast's cache would be freed under the graph.
+    # Turn off autocast's cache, whose tensors would be freed while the graph still uses them.
     dtype, is_on = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
     with _capturing, torch.autocast("cuda", dtype, is_on, cache_enabled=False):
         try:

@@ -1,4 +1,4 @@
-"""Where this process runs. Only environment variables are read, so CUDA is never initialised."""
+"""Detects the platform from environment variables alone, so that CUDA is never initialised."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ Platform = Literal["zerogpu", "space", "local"]
 
 
 def is_zerogpu() -> bool:
-    """Whether `spaces.GPU` will fork workers here. The spellings are the ones that `spaces` accepts."""
+    """Return whether this is ZeroGPU. The accepted values are the same as in `spaces`."""
     return os.environ.get("SPACES_ZERO_GPU", "").lower() in ("1", "t", "true")
 
 
@@ -21,7 +21,7 @@ def is_emulated() -> bool:
 
 
 def has_fake_gpu() -> bool:
-    """Whether the emulator's CPU stands in for the GPU. With `--device cuda`, the card is real."""
+    """Return whether the emulator uses the CPU as its GPU. With `--device cuda`, the GPU is real."""
     return is_emulated() and REAL_CARD_VARIABLE not in os.environ
 
 
@@ -36,6 +36,7 @@ def platform() -> Platform:
 
 
 def label() -> str:
+    """Return the platform's name, as it is shown to users."""
     if is_zerogpu():
         return "ZeroGPU (emulated)" if is_emulated() else "ZeroGPU"
     return "Space" if is_space() else "Local"

@@ -1,4 +1,4 @@
-"""Why a call failed, as plain data that can cross from a worker, and the error its caller gets."""
+"""Describes why a call failed, as plain data that a worker can send, and builds the caller's error."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _MAX_MESSAGE = 2000
 _MAX_FRAMES = 30
 _MAX_CAUSES = 3
 
-_OURS: dict[Outcome, tuple[type[errors.GPUDashError], str]] = {
+_ERROR_CLASSES: dict[Outcome, tuple[type[errors.GPUDashError], str]] = {
     "time_limit": (errors.TimeLimitExceeded, "Time limit"),
     "memory_limit": (errors.MemoryLimitExceeded, "Memory limit"),
     "busy": (errors.ResourcesUnavailable, "Busy"),
@@ -23,9 +23,10 @@ _OURS: dict[Outcome, tuple[type[errors.GPUDashError], str]] = {
     "worker_died": (errors.WorkerDied, "Worker stopped"),
     "unpicklable": (errors.Unpicklable, "App error"),
 }
+"""The exception class and the toast title for each outcome that gpu_dash itself raises."""
 
 Subtype = Literal["budget", "container", "card"]
-"""Which of several causes with one outcome it was: `max_memory_gb`, the container's RAM, or a faulty GPU."""
+"""The cause, where an outcome has several: `max_memory_gb`, the container's RAM, or a faulty GPU."""
 
 _RECORDED_TYPES: dict[Subtype | None, str] = {
     "budget": "MemoryLimitExceeded (budget)",
@@ -36,12 +37,14 @@ _RECORDED_TYPES: dict[Subtype | None, str] = {
 
 
 class Failure(NamedTuple):
+    """Why a call failed. `message` is for the app's maintainer."""
+
     outcome: Outcome
     error_type: str | None
     message: str
     traceback: str | None = None
     toast: str | None = None
-    """What the visitor is told. Set only where the error is one of ours."""
+    """The message for the visitor. If it is set, the caller gets a gpu_dash error, and not the original."""
 
     subtype: Subtype | None = None
 
@@ -51,8 +54,8 @@ class Failure(NamedTuple):
         return _RECORDED_TYPES.get(self.subtype, self.error_type)
 
     def as_error(self) -> errors.GPUDashError:
-        kind, title = _OURS[self.outcome]
-        return errors.visible(kind, self.message, title, self.toast or self.message)
+        kind, title = _ERROR_CLASSES[self.outcome]
+        return errors.make_user_error(kind, self.message, title, self.toast or self.message)
 
 
 def subtype_of(recorded_type: str | None) -> Subtype | None:
@@ -60,70 +63,75 @@ def subtype_of(recorded_type: str | None) -> Subtype | None:
     return next((subtype for subtype, text in _RECORDED_TYPES.items() if text == recorded_type), None)
 
 
-def ours(outcome: Outcome, message: str, toast: str, frames: str | None = None) -> Failure:
-    return Failure(outcome, _OURS[outcome][0].__name__, message, frames, toast)
+def _make_failure(outcome: Outcome, message: str, toast: str, frames: str | None = None) -> Failure:
+    """Return a failure for which the caller gets one of gpu_dash's own errors."""
+    return Failure(outcome, _ERROR_CLASSES[outcome][0].__name__, message, frames, toast)
 
 
 def time_limit(name: str, seconds: float, advice: str, frames: str | None = None) -> Failure:
     fact = f"ran past its {seconds:g} s time limit and was stopped."
-    return ours("time_limit", f"{name} {fact} {advice}", f"This request {fact}", frames)
+    return _make_failure("time_limit", f"{name} {fact} {advice}", f"This request {fact}", frames)
 
 
 def memory_limit(name: str, limit_mb: float, advice: str, frames: str | None = None) -> Failure:
     fact = f"went over its {limit_mb:g} MB memory limit and was stopped."
-    return ours("memory_limit", f"{name} {fact} {advice}", f"This request {fact}", frames)
+    return _make_failure("memory_limit", f"{name} {fact} {advice}", f"This request {fact}", frames)
 
 
 def over_budget(name: str, budget_mb: float, frames: str | None) -> Failure:
-    return ours(
+    return _make_failure(
         "memory_limit",
-        f"{name} was stopped, as the process would have passed its budget of {budget_mb / 1024:g} GB, "
+        f"{name} was stopped, as the process would have exceeded its budget of {budget_mb / 1024:g} GB, "
         "weights and other calls included. Raise it with the setting max_memory_gb.",
         "This request was stopped, as the app was running out of memory.",
         frames,
     )._replace(subtype="budget")
 
 
-def card_failed(name: str, device: str, problem: str) -> Failure:
+def gpu_failed(name: str, device: str, problem: str) -> Failure:
     return busy(f"{device} is passed over for {name}: {problem}")._replace(subtype="card")
 
 
 def container_full(name: str, limit_mb: float, free_mb: float) -> Failure:
-    return ours(
+    return _make_failure(
         "memory_limit",
-        f"{name} was stopped to save the app: the container had {free_mb:.0f} MB of its {limit_mb:.0f} MB of "
-        "RAM left. It was the newest call of the lowest priority, and may not be the one that used the RAM. "
-        "Lower GPU_DASH_MAX_CONCURRENT, or keep less in RAM.",
+        f"{name} was stopped to keep the app alive: the container had {free_mb:.0f} MB of its "
+        f"{limit_mb:.0f} MB of RAM left. It was the newest call of the lowest priority, and may not be the "
+        "one that used the RAM. Lower GPU_DASH_MAX_CONCURRENT, or keep less in RAM.",
         "This request was stopped, as the app was running out of memory.",
     )._replace(subtype="container")
 
 
 def worker_died(name: str, how: str) -> Failure:
-    return ours("worker_died", f"The worker of {name} {how}.", "This request's worker stopped unexpectedly.")
+    return _make_failure(
+        "worker_died", f"The worker of {name} {how}.", "This request's worker stopped unexpectedly."
+    )
 
 
 def busy(message: str) -> Failure:
-    return ours("busy", message, "The app has no room for this request right now. Try again in a moment.")
+    return _make_failure(
+        "busy", message, "The app has no room for this request right now. Try again in a moment."
+    )
 
 
 def cancelled(name: str, why: str) -> Failure:
-    return ours("cancelled", f"{name} was cancelled: {why}.", "This request was cancelled.")
+    return _make_failure("cancelled", f"{name} was cancelled: {why}.", "This request was cancelled.")
 
 
 def unpicklable(name: str, what: str, error: BaseException) -> Failure:
-    fact = f"{what} of {name} cannot be pickled, so it cannot cross to or from the worker process"
-    return ours("unpicklable", f"{fact}. {type(error).__name__}: {message_of(error)}", f"{fact}.")
+    fact = f"{what} of {name} cannot be pickled, so it cannot be sent to or from the worker process"
+    return _make_failure("unpicklable", f"{fact}. {type(error).__name__}: {message_of(error)}", f"{fact}.")
 
 
-def raised(error: BaseException, outcome: Outcome = "error") -> Failure:
-    return Failure(outcome, type(error).__name__, message_of(error), frames_of(error))
+def from_exception(error: BaseException, outcome: Outcome = "error") -> Failure:
+    return Failure(outcome, type(error).__name__, message_of(error), format_traceback(error))
 
 
 _OUT_OF_MEMORY = (
     "CUDA out of memory",
     "CUDA error: out of memory",
     "CUBLAS_STATUS_ALLOC_FAILED",
-    "NVML_SUCCESS == r",  # On MIG, torch trips this assertion while it words the error.
+    "NVML_SUCCESS == r",  # On MIG, torch fails this assertion while it builds the out-of-memory message.
     "DefaultCPUAllocator: can't allocate memory",
 )
 
@@ -143,12 +151,12 @@ def message_of(error: BaseException) -> str:
 
 
 def clip(text: str) -> str:
-    """Make text short enough to keep, and free of the lone surrogates that UTF-8 cannot hold."""
+    """Truncate a long text, and escape lone surrogates, which UTF-8 cannot encode."""
     text = text if len(text) <= _MAX_MESSAGE else text[:_MAX_MESSAGE] + "…"
     return text.encode(errors="backslashreplace").decode()
 
 
-def frames_of(error: BaseException) -> str | None:
+def format_traceback(error: BaseException) -> str | None:
     """Format the frames of an error and its causes, oldest first, without their messages."""
     parts: list[str] = []
     link: BaseException | None = error
@@ -158,17 +166,19 @@ def frames_of(error: BaseException) -> str | None:
     return "\n\nwhich led to:\n\n".join(reversed(parts))
 
 
-def frames_at(frames: list[FrameType]) -> str | None:
-    """Format where a running function is."""
+def format_stack(frames: list[FrameType]) -> str | None:
+    """Format the stack of a running function, without gpu_dash's own frames."""
     return (
         _format(traceback.StackSummary.extract((frame, frame.f_lineno) for frame in frames)).rstrip() or None
     )
 
 
-def is_ours(filename: str) -> bool:
+def is_gpu_dash_file(filename: str) -> bool:
     return filename.startswith(_PACKAGE)
 
 
 def _format(frames: list[traceback.FrameSummary]) -> str:
-    theirs = [frame for frame in frames if not is_ours(frame.filename)]
-    return "".join(traceback.format_list(theirs[-_MAX_FRAMES:])).encode(errors="backslashreplace").decode()
+    user_frames = [frame for frame in frames if not is_gpu_dash_file(frame.filename)]
+    return (
+        "".join(traceback.format_list(user_frames[-_MAX_FRAMES:])).encode(errors="backslashreplace").decode()
+    )

@@ -11,8 +11,11 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_NOTICE_SIGNALS_S = 0.5
-"""A signal that comes just before a wait begins does not end it, and its handler runs only afterwards."""
+_SIGNAL_POLL_S = 0.5
+"""How often a blocked `get` wakes, so that signal handlers can run.
+
+A signal that arrives just before a wait begins does not end that wait, and its handler runs only afterwards.
+"""
 
 
 class Mailbox(Generic[T]):
@@ -21,21 +24,21 @@ class Mailbox(Generic[T]):
         self._waiter: asyncio.Future[None] | None = None
 
     def put(self, item: T) -> None:
-        """Takes no lock, so it is safe on any thread and inside the garbage collector."""
+        """Add an item. This takes no lock, so it is safe on any thread and inside the garbage collector."""
         self._queue.put(item)
         if (waiter := self._waiter) is not None:
-            with contextlib.suppress(RuntimeError):  # Its loop has been closed.
+            with contextlib.suppress(RuntimeError):  # The reader's event loop has been closed.
                 waiter.get_loop().call_soon_threadsafe(_wake, waiter)
 
     def get(self, timeout: float | None = None) -> T:
         while timeout is None:
             try:
-                return self._queue.get(timeout=_NOTICE_SIGNALS_S)
+                return self._queue.get(timeout=_SIGNAL_POLL_S)
             except Empty:
                 pass
         return self._queue.get(timeout=timeout)
 
-    async def arrival(self) -> None:
+    async def wait_for_item(self) -> None:
         """Return once `get` will not block."""
         import asyncio
 

@@ -1,4 +1,4 @@
-"""A user's function as we call it: with its `gpu_context` filled in, which callers never see."""
+"""Inspects the user's function, and fills in its `gpu_context` parameter, which callers never see."""
 
 from __future__ import annotations
 
@@ -20,9 +20,11 @@ Kwargs = dict[str, Any]
 
 
 class UserFunction:
+    """A callable of the user's, with its signature and its kind: plain or async, streaming or not."""
+
     def __init__(self, target: Callable[..., Any]) -> None:
         self.target = target
-        inner = _behind_partials(target)
+        inner = _unwrap_partials(target)
         code = inner if inspect.isroutine(inner) else type(inner).__call__
         self.is_async = inspect.iscoroutinefunction(code) or inspect.isasyncgenfunction(code)
         self.streams = inspect.isgeneratorfunction(code) or inspect.isasyncgenfunction(code)
@@ -38,10 +40,11 @@ class UserFunction:
 
     @property
     def name(self) -> str:
-        target = _behind_partials(self.target)
+        target = _unwrap_partials(self.target)
         return str(getattr(target, "__qualname__", type(target).__qualname__))
 
     def bind(self, args: Args, kwargs: Kwargs, context: GPUContext | None) -> Callable[[], Any]:
+        """Return the function with these arguments bound, and with `context` if it takes `gpu_context`."""
         parameter, at = self._context, self._position
         if parameter is not None:
             kwargs = {key: value for key, value in kwargs.items() if key != PARAMETER}
@@ -54,33 +57,40 @@ class UserFunction:
         return functools.partial(self.target, *args, **kwargs)
 
     def name_arguments(self, args: Args, kwargs: Kwargs) -> Kwargs:
-        """Each argument under the name that its author knows it by."""
+        """Return the arguments by parameter name. Extra positional arguments are named like "number 3"."""
         names = [p.name for p in self._visible if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         names += [f"number {position + 1}" for position in range(len(names), len(args))]
         return dict(zip(names, args, strict=False)) | kwargs
 
-    def could_share_arguments(self, other: UserFunction) -> bool:
-        """False only if their numbers of parameters rule it out."""
-        (least, most), (others_least, others_most) = self._counts(), other._counts()
+    def accepts_same_argument_count(self, other: UserFunction) -> bool:
+        """Return whether there is a number of arguments that both functions accept."""
+        (least, most), (others_least, others_most) = (
+            self._argument_count_range(),
+            other._argument_count_range(),
+        )
         return least <= others_most and others_least <= most
 
-    def _counts(self) -> tuple[int, float]:
+    def _argument_count_range(self) -> tuple[int, float]:
+        """Return the smallest and the largest number of arguments that the function accepts."""
         named = [p for p in self._visible if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        is_open = self._signature is None or len(named) < len(self._visible)
-        return sum(p.default is p.empty for p in named), math.inf if is_open else len(named)
+        is_variadic = self._signature is None or len(named) < len(self._visible)
+        return sum(p.default is p.empty for p in named), math.inf if is_variadic else len(named)
 
-    def by_parameter(self, args: Args, kwargs: Kwargs) -> Kwargs:
-        """With the defaults. Keywords that it does not declare could be a visitor's, so they name nothing."""
+    def arguments_with_defaults(self, args: Args, kwargs: Kwargs) -> Kwargs:
+        """Return the value of every parameter by name, including defaults.
+
+        Undeclared keywords are grouped under "kwargs", because a visitor may have chosen their names.
+        """
         known = {key: value for key, value in kwargs.items() if key in self._defaults}
         others = {key: kwargs[key] for key in sorted(kwargs) if key not in known and key != PARAMETER}
         return self._defaults | self.name_arguments(args, known) | ({"kwargs": others} if others else {})
 
-    def disguise(self, wrapper: Callable[..., Any]) -> None:
+    def copy_metadata_to(self, wrapper: Callable[..., Any]) -> None:
         """Give `wrapper` the name, signature and hints from which Gradio builds its API."""
         target = self.target
         functools.update_wrapper(wrapper, target, updated=("__dict__",) if inspect.isroutine(target) else ())
         if not hasattr(target, "__name__"):
-            # The API name that it has under spaces.GPU, which differs by platform.
+            # Use the API name that it would get with spaces.GPU, which depends on the platform.
             name = "gradio_handler" if environment.is_zerogpu() else type(target).__name__
             wrapper.__name__ = wrapper.__qualname__ = name
         wrapper.__annotations__ = self._hints()
@@ -93,13 +103,13 @@ class UserFunction:
         hints = {k: hint for k, hint in getattr(source, "__annotations__", {}).items() if k != PARAMETER}
         if source is target:
             return hints
-        try:  # A callable object has no globals of its own, in which Gradio could resolve them.
+        try:  # Resolve the hints here: a callable object has no globals in which Gradio could do so.
             return typing.get_type_hints(types.SimpleNamespace(__annotations__=hints, __wrapped__=source))
         except Exception:
             return {}
 
 
-def _behind_partials(target: Callable[..., Any]) -> Callable[..., Any]:
+def _unwrap_partials(target: Callable[..., Any]) -> Callable[..., Any]:
     while isinstance(target, functools.partial):
         target = target.func
     return target

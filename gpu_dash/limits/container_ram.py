@@ -1,6 +1,7 @@
-"""Stopping one call before the kernel kills the whole container for the RAM that it uses.
+"""Stops one call when the container is almost out of RAM, before the kernel kills the whole app.
 
-This is the one place where a call is stopped on a guess: pages cannot be traced to a call.
+RAM cannot be traced to a call, so the choice is a guess: the newest call of the lowest priority. No other
+limit stops a call on a guess.
 """
 
 from __future__ import annotations
@@ -18,7 +19,8 @@ from ..devices.ram_meter import FASTEST_MB_PER_S
 from . import watchdog
 
 _MARGIN = 0.1
-_MOST_MARGIN = 1024 * MB
+"""A call is stopped when less than this share of the limit is free, up to `_MAX_MARGIN_BYTES`."""
+_MAX_MARGIN_BYTES = 1024 * MB
 
 
 class _HasCalls(Protocol):
@@ -26,7 +28,7 @@ class _HasCalls(Protocol):
 
 
 class _ContainerGuard:
-    """Used by the thread that reads memory, and no other."""
+    """Watches the container's free RAM while calls run. Only the memory watchdog's thread calls `check`."""
 
     def __init__(self) -> None:
         self.groups: list[cgroups.Group] | None = None
@@ -34,7 +36,9 @@ class _ContainerGuard:
         self._stopped: tuple[Call, int] | None = None
 
     def check(self, now: float) -> float:
-        watchdog.meters.unwatch(self.check)  # First, so that a call which arrives meanwhile is not missed.
+        """Stop a call if RAM is low. Return the seconds until the next check is needed."""
+        # Unwatch first, so that a call which arrives during this check is not missed.
+        watchdog.meters.unwatch(self.check)
         calls = [call for ref in list(_sources) if (source := ref()) for call in source.calls()]
         if self.groups is None:
             self.groups = cgroups.limited()
@@ -43,12 +47,14 @@ class _ContainerGuard:
             return math.inf
         watchdog.meters.watch(self.check)
         if self._stopped is not None and self._stopped[0].released:
-            self._stopped = None  # Before the reading, which could otherwise still count that call's RAM.
+            # Do this before the reading, which could otherwise still count that call's RAM.
+            self._stopped = None
         spare = math.inf
         for group in self.groups:
-            margin = int(min(group.limit * _MARGIN, _MOST_MARGIN))
+            margin = int(min(group.limit * _MARGIN, _MAX_MARGIN_BYTES))
             free = group.free(exact_below=2 * margin)
-            # An app that idles close to its limit must still get to run its calls.
+            # An app that is near its limit even when idle must still run calls, so also compare with the best
+            # reading.
             best = self._best_free[group] = max(free, self._best_free.get(group, 0))
             if free < min(margin, best / 2):
                 self._stop_one(calls, group.limit, free)
@@ -59,7 +65,7 @@ class _ContainerGuard:
         if self._stopped is not None:
             _, free_then = self._stopped
             if free >= free_then / 2:
-                return  # Its memory is on the way back.
+                return  # The call that was stopped earlier is still freeing its memory.
         running = [call for call in calls if call.display_state == "running" and call.status.ended_at is None]
         if running:
             call = max(running, key=lambda call: (PRIORITIES.index(call.spec.priority), call.made_at))
@@ -72,12 +78,12 @@ _sources: set[weakref.ref[_HasCalls]] = set()
 
 
 def include(source: _HasCalls) -> None:
-    """Count these calls in. Every manager's compete for the same RAM."""
+    """Watch this dispatcher's calls too. The calls of all managers compete for the same RAM."""
     _sources.add(weakref.ref(source, _sources.discard))
 
 
 def wake() -> None:
-    """A call has been admitted."""
+    """Start watching the container's RAM, if it has a limit. Call this whenever a call is admitted."""
     if _guard.groups != []:
         watchdog.meters.watch(_guard.check)
 

@@ -1,4 +1,4 @@
-"""CallResult the programs that a worker has started, such as ffmpeg, and the programs that those started."""
+"""Finds and kills the descendants of a process, such as an ffmpeg that a worker has started."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import psutil
 
-_MOST_ROUNDS = 10
+_MAX_ROUNDS = 10
 
 
 def child(pid: float | None) -> psutil.Process | None:
@@ -26,38 +26,40 @@ def find(process: psutil.Process) -> list[psutil.Process]:
     return []
 
 
-def kill_below(process: psutil.Process) -> None:
-    """Kill every descendant of a process that is stopped, or that is this one.
+def kill_descendants(process: psutil.Process) -> None:
+    """Kill every descendant of `process`, which must be suspended or be the current process.
 
-    Each is stopped first. A child that it started between the search and its death could not be found.
+    Each descendant is suspended first. Otherwise it could start a child after the search, and that child
+    would be missed.
     """
     stopped: set[psutil.Process] = set()
     try:
-        for _ in range(_MOST_ROUNDS):
+        for _ in range(_MAX_ROUNDS):
             if not (new := set(find(process)) - stopped):
                 break
             stopped |= new
-            for program in new:
+            for descendant in new:
                 with contextlib.suppress(psutil.Error):
-                    program.suspend()
+                    descendant.suspend()
     finally:
-        for program in stopped:
+        for descendant in stopped:
             with contextlib.suppress(psutil.Error):
-                program.kill()
+                descendant.kill()
 
 
 @contextlib.contextmanager
 def killing(processes: Iterable[psutil.Process]) -> Iterator[None]:
-    """Stop these processes and kill their descendants. The processes themselves die when the block ends.
+    """Suspend these processes and kill their descendants, then kill the processes when the block ends.
 
-    Whatever waits for one of them is still waiting during the block, and no descendant can be orphaned in it.
+    So code that waits for one of the processes keeps waiting during the block, and no descendant becomes an
+    orphan.
     """
     processes = list(processes)
     try:
         for process in processes:
             with contextlib.suppress(psutil.Error):
                 process.suspend()
-                kill_below(process)
+                kill_descendants(process)
         yield
     finally:
         for process in processes:
@@ -65,7 +67,7 @@ def killing(processes: Iterable[psutil.Process]) -> Iterator[None]:
                 process.kill()
 
 
-def kill_with_theirs(processes: Iterable[psutil.Process]) -> None:
-    """Kill these processes and their descendants. psutil sends no signal to an id that has been reused."""
+def kill_with_descendants(processes: Iterable[psutil.Process]) -> None:
+    """Kill these processes and their descendants. psutil never signals a pid that has been reused."""
     with killing(processes):
         pass

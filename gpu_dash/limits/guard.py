@@ -1,4 +1,4 @@
-"""The limits around one running function. The same guard runs on a thread and inside a worker."""
+"""Enforces the time and memory limits of one running function, on a thread or inside a worker."""
 
 from __future__ import annotations
 
@@ -24,26 +24,27 @@ from .helper_threads import HelperThreads
 from .interrupt import Interrupt, Interrupter
 from .memory_limits import MemoryLimit, RamLimit, VramLimit
 from .stuck_calls import StuckTimer
-from .subprocesses import Programs
+from .subprocesses import Subprocesses
 
 CLOSE_GRACE_S = 0.25
 """How long a cancelled stream gets to reach a `yield`, where it can be closed without an interrupt."""
 
-_PROGRAMS_EVERY_S = 0.2
-"""A stopped call may go on to wait for another program."""
+_SUBPROCESS_POLL_S = 0.2
+"""How often to look for subprocesses to kill, since a stopped call may go on to wait for another one."""
 _HURRY_S = 1.0
 """A call that has not ended this long after its stop is checked less often."""
 _POLL_S = 0.001
-_UNTUNED = Tuning()
+_DEFAULT_TUNING = Tuning()
 
 log = logging.getLogger("gpu_dash")
 
 
 class Guard:
-    """Made on the thread that runs the function. Its verdict is `status.failure()`.
+    """Runs one function under its limits, and writes any failure to `status`.
 
-    `on_breach` is told of a broken limit at once, from a watchdog, while the function may still run.
-    An `isolated` call has its process to itself, so the kernel can be told to refuse RAM far over the cap.
+    Create the guard on the thread that runs the function. A watchdog calls `on_breach` as soon as a limit is
+    exceeded, while the function may still be running. An `isolated` call has its own process, so the kernel
+    can be told to refuse RAM far over the limit.
     """
 
     def __init__(
@@ -58,18 +59,18 @@ class Guard:
         self.interrupter = interrupter or Interrupter()
         self.helpers = HelperThreads(self.interrupter)
         self.value: Any = None
-        self._programs = Programs()
+        self._subprocesses = Subprocesses()
         self._error: BaseException | None = None
         self._spec = spec
         self._status = status
         self._on_breach = on_breach
         self._isolated = isolated
-        self._verdict_lock = threading.Lock()
+        self._failure_lock = threading.Lock()
         self._interrupt_lock = threading.RLock()
         self._memory_lock = threading.Lock()
-        """Is held while the meter is read. The deadline's check never takes it."""
+        """Held while the memory meter is read. The deadline check never takes it."""
         self._memory: MemoryLimit | None = None
-        self._deadline = self._grace_s = self._programs_at = 0.0
+        self._deadline = self._grace_s = self._next_subprocess_poll = 0.0
         self._stuck_timer: StuckTimer | None = None
         self._ended = False
 
@@ -105,24 +106,25 @@ class Guard:
         """Start the limits. For a `with` block, `block` is the frame that it runs in."""
         self._grace_s = CLOSE_GRACE_S if streams else 0.0
         spec = self._spec
-        torch_state.set_tensor_cores((spec.tuning or _UNTUNED).tensor_cores)
+        torch_state.set_tensor_cores((spec.tuning or _DEFAULT_TUNING).tensor_cores)
         try:
             self._memory = self._limit_memory(block)
         except Exception:
             log.exception("%s runs without a memory limit, as its memory cannot be measured.", spec.name)
         self.helpers.begin()
-        self._programs.begin()
+        self._subprocesses.begin()
         self._status.started_at = now = clock.now()
         self._deadline = now + spec.time_limit
         watchdog.watch(self._check_time)
         watchdog.meters.watch(self._check_memory)
 
     def note(self, error: BaseException) -> None:
-        """Take in what the function raised."""
+        """Record an exception that the function raised as the call's failure, unless the call is stopping."""
         if isinstance(error, Exception) and self.helpers.error is not None:
-            error = self.helpers.error  # It came first, and cut the function's stream short.
-        failure = None if isinstance(error, Interrupt) or self._status.stopping else self._explain(error)
-        with self._verdict_lock:
+            # The helper thread failed first, and that cut the function's stream short.
+            error = self.helpers.error
+        failure = None if isinstance(error, Interrupt) or self._status.stopping else self._failure_for(error)
+        with self._failure_lock:
             if failure is None or self._status.stopping:
                 failure = None
             else:
@@ -133,7 +135,7 @@ class Guard:
             traceback.clear_frames(error.__traceback__)  # Their locals hold the call's memory.
 
     def end(self) -> None:
-        """Give the verdict, and lift the limits."""
+        """Check the limits one last time, record any failure, and remove the limits."""
         if self._ended:
             return
         status, now = self._status, clock.now()
@@ -141,7 +143,7 @@ class Guard:
         try:
             if self.helpers.error is not None:
                 self.note(self.helpers.error)
-            self._give_verdict(now)
+            self._check_at_end(now)
             if status.stopping:
                 self.helpers.stop()
         finally:
@@ -149,27 +151,34 @@ class Guard:
             watchdog.unwatch(self._check_time)
             status.ended_at = now
             self._lift_memory_limit()
-            with self._interrupt_lock:  # A watchdog's reference to a `Popen` would count as the app's.
-                self._programs.end()
+            # A watchdog may hold a `Popen`, which would look as if the app still held it.
+            with self._interrupt_lock:
+                self._subprocesses.end()
 
     def wait_for_helpers(self) -> None:
-        """After `end`, wait until the threads that were stopped with the call have let go of the GPU."""
+        """After `end`, wait for the stopped helper threads to exit, since they still use the GPU."""
         while self.helpers.are_generating():
-            self._note_if_stuck(clock.now())
+            self._mark_if_stuck(clock.now())
             time.sleep(_POLL_S if self._status.stuck_at is None else watchdog.DOZE_S)
 
     def before_closing(self) -> None:
-        """Look at the programs of a stopped stream, while its variables still hold them."""
+        """Kill the subprocesses that a stopped stream waits for.
+
+        Call this before the stream is closed, while its variables still refer to its subprocesses.
+        """
         if self._status.stopping:
-            descendants.kill_with_theirs(self._programs.waited_for(self.interrupter))
+            descendants.kill_with_descendants(self._subprocesses.waited_for(self.interrupter))
 
     def take_value(self) -> Any:
-        """Hand over the result. The watchdog keeps this guard a little longer, and must not keep that too."""
+        """Return the function's value and forget it, since the watchdog keeps the guard a little longer."""
         value, self.value = self.value, None
         return value
 
     def take_error(self) -> BaseException | None:
-        """The function's own exception. Its traceback leads back here, so keeping it would make a cycle."""
+        """Return the function's exception and forget it.
+
+        Its traceback refers to the guard, making a cycle.
+        """
         error, self._error = self._error, None
         return error
 
@@ -184,44 +193,50 @@ class Guard:
     def _working_threads(self) -> list[Interrupter]:
         return self.helpers.generating() or [self.interrupter]
 
-    def _give_verdict(self, now: float) -> None:
+    def _check_at_end(self, now: float) -> None:
+        """Fail a finished call if it is over a limit, or if it called `mark_failed`."""
         if now < self._deadline:
-            self._deadline = math.inf  # It was in time, however long its last reading takes.
+            # The call finished in time, however long the last memory reading takes.
+            self._deadline = math.inf
         self._sample_now()
         memory, marked = self._memory, self.context._marked_failed
         if memory is not None and memory.is_over():
             failure = memory.exceeded()
         elif now >= self._deadline:
-            failure = self._overdue()
+            failure = self._time_limit_failure()
         elif marked is not None:
             failure = Failure("error", "mark_failed", failures.clip(marked))
-            failure = self._after_refusal(failure, None, keeps_error=True) or failure
+            failure = self._blame_memory_limit(failure, None, keeps_error=True) or failure
         else:
             return
-        with self._verdict_lock:
+        with self._failure_lock:
             if not self._status.stopping:
                 self._status.fail(failure, now)
 
     def _check_time(self, now: float) -> float:
+        """Stop the call at its deadline, and keep interrupting it.
+
+        Return the seconds until the next check.
+        """
         status = self._status
         if self._ended:
             return math.inf
         if not status.stopping:
             if now < self._deadline:
                 return self._deadline - now
-            self._stop(self._overdue(), now)
+            self._stop(self._time_limit_failure(), now)
         elif now >= (status.cancelled_at or 0) + self._grace_s:
             self._interrupt(now)
         if now < (status.failed_at or status.cancelled_at or now) + _HURRY_S:
             return 0
-        self._note_if_stuck(now)
+        self._mark_if_stuck(now)
         return math.inf
 
-    def _note_if_stuck(self, now: float) -> None:
+    def _mark_if_stuck(self, now: float) -> None:
         status = self._status
         self._stuck_timer = self._stuck_timer or StuckTimer(status.failed_at or status.cancelled_at or now)
         threads = self.helpers.generating() + ([] if self._ended else [self.interrupter])
-        if status.stuck_at is None and self._stuck_timer.has_run_out(threads, now):
+        if status.stuck_at is None and self._stuck_timer.is_stuck(threads, now):
             status.stuck_at = now
 
     def _check_memory(self, now: float) -> float:
@@ -238,8 +253,8 @@ class Guard:
         return can_wait_s
 
     def _stop(self, failure: Failure, now: float) -> None:
-        failure = failure._replace(traceback=failures.frames_at(self.interrupter.frames()))
-        with self._verdict_lock:
+        failure = failure._replace(traceback=failures.format_stack(self.interrupter.frames()))
+        with self._failure_lock:
             if self._status.stopping or self._ended:
                 return
             self._status.fail(failure, now)
@@ -250,26 +265,27 @@ class Guard:
                 self._on_breach(failure)
 
     def _interrupt(self, now: float) -> None:
-        """Interrupt the call, once the children of the programs that it waits for are dead.
+        """Interrupt the call, and kill the subprocesses that it waits for.
 
-        The interrupt can end a program, and then the worker. Nothing could find those children after that.
+        Their descendants are killed first. The interrupt can end a subprocess, and then the worker, after
+        which those descendants could not be found.
         """
         if not self._interrupt_lock.acquire(blocking=False):
-            return  # The other watchdog is doing it, and must not be overtaken.
+            return  # The other watchdog is already doing this, and its steps must stay in order.
         try:
-            with descendants.killing(self._programs_to_kill(now)):
+            with descendants.killing(self._subprocesses_to_kill(now)):
                 self.interrupter.send()
             self.helpers.stop()
         finally:
             self._interrupt_lock.release()
 
-    def _programs_to_kill(self, now: float) -> list[psutil.Process]:
-        if now < self._programs_at:
+    def _subprocesses_to_kill(self, now: float) -> list[psutil.Process]:
+        if now < self._next_subprocess_poll:
             return []
-        self._programs_at = now + _PROGRAMS_EVERY_S
-        return self._programs.waited_for(self.interrupter)
+        self._next_subprocess_poll = now + _SUBPROCESS_POLL_S
+        return self._subprocesses.waited_for(self.interrupter)
 
-    def _overdue(self) -> Failure:
+    def _time_limit_failure(self) -> Failure:
         return failures.time_limit(self._spec.name, self._spec.time_limit, self._spec.time_advice)
 
     def _sample_now(self) -> None:
@@ -288,17 +304,17 @@ class Guard:
             except Exception:
                 log.exception("The memory cap of %s could not be lifted.", self._spec.name)
 
-    def _explain(self, error: BaseException) -> Failure:
+    def _failure_for(self, error: BaseException) -> Failure:
         out_of_memory = error if failures.is_out_of_memory(error) else None
-        failure = failures.raised(error, "error" if out_of_memory is None else "out_of_memory")
-        # A `gr.Error` is the app's own word to the visitor.
+        failure = failures.from_exception(error, "error" if out_of_memory is None else "out_of_memory")
+        # A `gr.Error` is the app's own message to the visitor, so the caller must get it unchanged.
         keeps_error = isinstance(error, getattr(sys.modules.get("gradio"), "Error", ()))
-        return self._after_refusal(failure, out_of_memory, keeps_error) or failure
+        return self._blame_memory_limit(failure, out_of_memory, keeps_error) or failure
 
-    def _after_refusal(
+    def _blame_memory_limit(
         self, failure: Failure, out_of_memory: BaseException | None, keeps_error: bool
     ) -> Failure | None:
-        """Blame a failure on our memory limit, if that has refused the call an allocation."""
+        """Return a memory-limit failure in place of `failure`, if a limit refused the call an allocation."""
         try:
             refusal = None if self._memory is None else self._memory.refusal(out_of_memory)
         except Exception:  # The CUDA context has failed.

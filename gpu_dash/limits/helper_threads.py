@@ -1,6 +1,7 @@
-"""The threads that a call starts. One that is given `generate` or a streamer stops with the call.
+"""Tracks the threads that a call starts, and stops the generating ones when the call is stopped.
 
-Any other thread may be meant to outlive the call, such as a server or an upload, so it is left to run.
+A thread counts as generating if its target is `generate`, or if it is given a streamer. Any other thread may
+be meant to outlive the call, such as a server or an upload, so it is left to run.
 """
 
 from __future__ import annotations
@@ -22,10 +23,12 @@ _POOL_MODULES = ("concurrent.futures", "multiprocessing", "anyio")
 
 log = logging.getLogger("gpu_dash")
 
-_OF_CALL: ContextVar[HelperThreads | None] = ContextVar("gpu_dash_helper_threads", default=None)
+_CURRENT: ContextVar[HelperThreads | None] = ContextVar("gpu_dash_helper_threads", default=None)
 
 
 class _Helper:
+    """What is known about one thread that a call has started."""
+
     def __init__(self, thread: threading.Thread) -> None:
         self.interrupter: Interrupter | None = None
         target = threading_internals.target_of(thread)
@@ -40,12 +43,12 @@ class _Helper:
 
 
 class HelperThreads:
-    """The threads that one call starts, and those that they start."""
+    """The threads that one call starts, directly or through other threads."""
 
-    def __init__(self, of_call: Interrupter) -> None:
+    def __init__(self, call_interrupter: Interrupter) -> None:
         self.error: BaseException | None = None
         """What a thread raised while it fed a streamer. It becomes the call's error."""
-        self._of_call = of_call
+        self._call_interrupter = call_interrupter
         self._generating: set[_Helper] = set()
         self._call_has_ended = False
         self._outer: HelperThreads | None = None
@@ -53,16 +56,16 @@ class HelperThreads:
     def begin(self) -> None:
         """Adopt the threads that this thread starts from now on."""
         threading_internals.add_start_hook(_adopt_into_current_call)
-        self._outer = _OF_CALL.get()
-        _OF_CALL.set(self)
+        self._outer = _CURRENT.get()
+        _CURRENT.set(self)
 
     def end(self) -> None:
         self._call_has_ended = True
-        if _OF_CALL.get() is self:
-            _OF_CALL.set(self._outer)
+        if _CURRENT.get() is self:
+            _CURRENT.set(self._outer)
 
     def generating(self) -> list[Interrupter]:
-        """The interrupters of the threads that stop with the call."""
+        """Return the interrupters of the generating threads, which stop with the call."""
         return [h.interrupter for h in self._generating.copy() if h.interrupter is not None]
 
     def are_generating(self) -> bool:
@@ -75,7 +78,7 @@ class HelperThreads:
             self._check(0)
 
     def adopt(self, thread: threading.Thread) -> Callable[[], None]:
-        """Make a thread that is about to start one of the call's. Returns the step that undoes that."""
+        """Attach a thread that is about to start to this call. Return a function that undoes this."""
         helper = _Helper(thread)
         threading_internals.wrap_run(thread, functools.partial(self._run, helper))
         if helper.generates:
@@ -87,18 +90,18 @@ class HelperThreads:
 
     def _run(self, helper: _Helper, run: Callable[[], None]) -> None:
         interrupter = Interrupter()
-        interrupter.call, helper.interrupter = self._of_call.call, interrupter
-        _OF_CALL.set(self)
+        interrupter.call, helper.interrupter = self._call_interrupter.call, interrupter
+        _CURRENT.set(self)
         try:
             interrupter.run(run)
         except Interrupt:
             helper.end_streamers()
         except Exception as error:
-            is_the_calls = bool(helper.streamers) and not self._call_has_ended
-            if is_the_calls:
+            fails_call = bool(helper.streamers) and not self._call_has_ended
+            if fails_call:
                 self.error = self.error or error
             helper.end_streamers()  # The call is waiting for the next token.
-            if not is_the_calls:
+            if not fails_call:
                 raise
         finally:
             self._generating.discard(helper)
@@ -111,7 +114,7 @@ class HelperThreads:
 
 
 def _bound_values(target: Any) -> Iterator[object]:
-    """The values that a `partial`, a closure or a lambda carries into the thread."""
+    """Yield the values that a `partial`, a closure or a lambda carries into the thread."""
     if isinstance(target, functools.partial):
         yield from (target.args, target.keywords, *_bound_values(target.func))
     elif isinstance(target, FunctionType):
@@ -123,7 +126,7 @@ def _bound_values(target: Any) -> Iterator[object]:
 
 
 def _names_of(target: Any) -> tuple[str, ...]:
-    """The name of a thread's target or, for a lambda, the names that it uses."""
+    """Return the name of a thread's target or, for a lambda, the names that it uses."""
     if isinstance(target, functools.partial):
         return _names_of(target.func)
     name = getattr(target, "__name__", "")
@@ -131,16 +134,17 @@ def _names_of(target: Any) -> tuple[str, ...]:
 
 
 def _streamers_in(values: Iterable[object]) -> list[Any]:
-    """transformers' streamers, and whatever else has their two methods, among these values."""
+    """Return the streamers among these values: objects with `put` and `end`, as in transformers."""
     found = {
         id(value): value
-        for value in _with_members(values)
+        for value in _with_items(values)
         if callable(getattr(type(value), "put", None)) and callable(getattr(type(value), "end", None))
     }
     return list(found.values())
 
 
-def _with_members(values: Iterable[object]) -> Iterator[object]:
+def _with_items(values: Iterable[object]) -> Iterator[object]:
+    """Yield each value, and the items of each small dict or tuple among them."""
     for value in values:
         yield value
         if type(value) is dict and len(value) < 100:
@@ -151,11 +155,11 @@ def _with_members(values: Iterable[object]) -> Iterator[object]:
 
 def _serves_other_calls(thread: threading.Thread) -> bool:
     module = getattr(threading_internals.target_of(thread) or type(thread), "__module__", "")
-    return str(module).startswith(_POOL_MODULES) or threading_internals.is_ours(thread)
+    return str(module).startswith(_POOL_MODULES) or threading_internals.is_gpu_dash_thread(thread)
 
 
 def _adopt_into_current_call(thread: threading.Thread) -> Callable[[], None] | None:
-    helpers = _OF_CALL.get()
+    helpers = _CURRENT.get()
     if helpers is None or helpers._call_has_ended or _serves_other_calls(thread):
         return None
     return helpers.adopt(thread)

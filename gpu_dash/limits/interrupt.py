@@ -1,7 +1,8 @@
-"""Raises an exception in another thread, in the user's code only, and at a point where it does no harm.
+"""Raises an exception in another thread, only in the user's code and only at a safe point.
 
-The sender only hooks the thread's lines. The thread itself then looks at its stack before each line, and
-raises when that is safe. So no exception is ever on its way to a thread that has left the user's code.
+The sender only installs a hook that runs before each line of the target thread. In that hook, the thread
+looks at its own stack, and raises if that is safe. So an exception can never arrive after the thread has left
+the user's code.
 """
 
 from __future__ import annotations
@@ -25,18 +26,24 @@ from .line_hooks import LineHook
 RESEND_S = 0.25
 """How long a thread that has caught an interrupt gets before the next one."""
 _EMPTY_LOOP_STEPS = 10
-"""A loop such as `while True: pass` never starts work. It takes the exception after this many steps."""
+"""A loop such as `while True: pass` has no safe instruction, so raise anyway after this many steps."""
 _HOOK_BUDGET_S = 0.003
 """A hooked thread runs many times slower. After this long in the hook, it runs freely until the next tick."""
 _REENTRANT_LOCK = type(threading.RLock())
 
 
 class Interrupt(BaseException):
-    """Not an Exception, so that `except Exception` in the user's code lets it through."""
+    """Stops a call.
+
+    It is not an `Exception`, so that `except Exception` in the user's code lets it through.
+    """
 
 
 class Interrupter:
-    """Interrupts the thread that makes it, while that thread is armed."""
+    """Lets other threads interrupt the thread that created this object.
+
+    The thread is "armed" while it runs the user's code, and can be interrupted only then.
+    """
 
     def __init__(self) -> None:
         self.thread_id = threading.get_ident()
@@ -45,9 +52,9 @@ class Interrupter:
         self.sent = False
         """Whether an `Interrupt` was sent while the thread was armed."""
         self.raised_at = -math.inf
-        """When the thread last took an exception of ours."""
+        """When the thread last raised an exception from `send` or `throw`."""
         self.call = call
-        """Calls the user's code. The VRAM meter replaces it with a copy that has a name of its own."""
+        """The function that calls the user's code. The VRAM meter swaps in a copy with a unique name."""
         self._pending: Callable[[], BaseException] | None = None
         self._resend_at = 0.0
         self._outermost: FrameType | None = None
@@ -60,17 +67,20 @@ class Interrupter:
         self._cpu_clock = time.pthread_getcpuclockid(self.thread_id) if has_clock else None
 
     @property
-    def has_struck(self) -> bool:
-        """Whether the thread was interrupted, or took any other exception of ours."""
+    def was_interrupted(self) -> bool:
+        """Whether an `Interrupt` was sent to the thread, or the thread raised an exception from `throw`."""
         return self.sent or self.raised_at > -math.inf
 
     def send(self) -> None:
-        """Have the thread raise `Interrupt`. Call this at every tick for as long as it should stop."""
+        """Make the thread raise `Interrupt`.
+
+        Call this at every watchdog tick until the thread has stopped.
+        """
         if clock.now() >= self._resend_at:
             self.throw(Interrupt)
 
     def throw(self, make_error: Callable[[], BaseException]) -> None:
-        """Have the thread raise `make_error()` at its next safe point, if it is armed."""
+        """Make the thread raise `make_error()` at its next safe point, if it is running the user's code."""
         if self._lock.acquire(blocking=False):  # If it is held, the next tick tries again.
             try:
                 if self.armed and (make_error is Interrupt or not self.sent):
@@ -81,23 +91,23 @@ class Interrupter:
                 self._lock.release()
 
     def withdraw(self, make_error: Callable[[], BaseException]) -> None:
-        """Take that exception back, if the thread has not raised it yet."""
+        """Cancel an earlier `throw(make_error)`, if the thread has not raised the exception yet."""
         with self._lock:
             if self._pending == make_error:
                 self._pending = None
 
     def frames(self) -> list[FrameType]:
-        """Where the thread is now, outermost frame first."""
+        """Return the thread's current stack inside the call, outermost frame first."""
         return self._frames_from(sys._current_frames().get(self.thread_id))[::-1]
 
     def cpu_s(self) -> float | None:
-        """The CPU time that the thread has used, where the system tells."""
+        """Return the CPU time that the thread has used, or `None` if the system does not report it."""
         with contextlib.suppress(OSError):  # The thread has ended.
             return None if self._cpu_clock is None else time.clock_gettime(self._cpu_clock)
         return None
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Call `function` while armed."""
+        """Call `function`, and allow interrupts while it runs."""
         self.armed = True
         try:
             return self.call(function, *args)
@@ -105,7 +115,7 @@ class Interrupter:
             self.disarm()
 
     def arm(self, outermost: FrameType) -> None:
-        """Arm the thread for a `with` block that runs in this frame."""
+        """Allow interrupts until `disarm`, for a `with` block that runs in the frame `outermost`."""
         self._outermost, self.armed = outermost, True
 
     def disarm(self) -> None:
@@ -124,7 +134,8 @@ class Interrupter:
         return frames
 
     def _before_line(self, frame: FrameType) -> None:
-        if not self.armed or failures.is_ours(frame.f_code.co_filename):
+        """Raise the pending exception if this is a safe point. This runs on the target thread."""
+        if not self.armed or failures.is_gpu_dash_file(frame.f_code.co_filename):
             return
         now = clock.now()
         if self._pending is not None:
@@ -147,12 +158,15 @@ class Interrupter:
 
 
 def _release_stranded_locks() -> None:
-    """Release the import lock, logging's and tqdm's, which a hold that ran out can leave with this thread."""
+    """Release the locks of the import system, logging and tqdm, if this thread still holds them.
+
+    That can happen when clean-up code takes so long that it is interrupted after all.
+    """
     handlers = [reference() for reference in list(getattr(logging, "_handlerList", ()))]
     locks = [getattr(logging, "_lock", None), *(getattr(handler, "lock", None) for handler in handlers)]
     releases = [lock.release for lock in locks if isinstance(lock, _REENTRANT_LOCK)]
-    of_tqdm = getattr(sys.modules.get("tqdm.std"), "TqdmDefaultWriteLock", None)
-    releases += [lock.release for name in ("th_lock", "mp_lock") if (lock := getattr(of_tqdm, name, None))]
+    tqdm_lock = getattr(sys.modules.get("tqdm.std"), "TqdmDefaultWriteLock", None)
+    releases += [lock.release for name in ("th_lock", "mp_lock") if (lock := getattr(tqdm_lock, name, None))]
     for release in (_imp.release_lock, *releases):
         with contextlib.suppress(RuntimeError, AssertionError):  # This thread is not the owner any more.
             while True:

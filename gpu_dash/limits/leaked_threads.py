@@ -1,4 +1,4 @@
-"""Telling the maintainer, once, that a stopped stream has left a helper thread running in the app."""
+"""Warns, once for each function, when a stopped stream leaves a helper thread running."""
 
 from __future__ import annotations
 
@@ -9,19 +9,22 @@ from ..core import clock
 from . import watchdog
 
 GRACE_S = 3.0
-_MOST_WARNED = 200
+_MAX_WARNED = 200
 
 log = logging.getLogger("gpu_dash")
 
 _warned: set[str] = set()
 
 
-def look_for(function: str, earlier: list[threading.Thread]) -> None:
-    """Only for a call that ran alone, or the threads could be another's."""
+def warn_if_leaked(function: str, earlier: list[threading.Thread]) -> None:
+    """Warn if a thread that is not in `earlier` is still alive after `GRACE_S`.
+
+    Use this only for a call that ran alone. Otherwise the new threads could belong to another call.
+    """
     new = (thread for thread in threading.enumerate() if thread not in earlier)
-    # Only a plain Thread is sure to be at work. A pool's, or a library's own kind, may be meant to stay.
+    # Count only plain, unnamed threads. A pool's thread or a library's subclass may be meant to keep running.
     helpers = [t for t in new if type(t) is threading.Thread and t.name.startswith("Thread-")]
-    if not helpers or function in _warned or len(_warned) >= _MOST_WARNED:
+    if not helpers or function in _warned or len(_warned) >= _MAX_WARNED:
         return
     look_at = clock.now() + GRACE_S
 

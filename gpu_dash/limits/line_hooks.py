@@ -1,8 +1,8 @@
-"""Runs a function of ours inside another thread, before each line that the thread executes.
+"""Runs a callback inside another thread, before each line that the thread executes.
 
-An exception that the function raises appears in the thread at that line. So the function sees exactly where
-the exception will land, which `PyThreadState_SetAsyncExc` cannot promise: its exception waits for the
-interpreter's next check, and that is often the first step of an `__exit__`.
+An exception from the callback is raised in the thread at that line, so the callback knows exactly where it
+will be raised. `PyThreadState_SetAsyncExc` cannot promise that: its exception waits for the interpreter's
+next check, which is often the first step of an `__exit__`.
 """
 
 from __future__ import annotations
@@ -19,14 +19,14 @@ Callback = Callable[[FrameType], None]
 if sys.version_info >= (3, 12):
     _EVENTS = (sys.monitoring.events.LINE, sys.monitoring.events.CALL, sys.monitoring.events.JUMP)
     _TOOL_IDS = (4, 3, 5, 2, 1, 0)
-    """The first two are not assigned to any kind of tool."""
+    """The `sys.monitoring` ids to try. The first two are not reserved for any kind of tool."""
 
     _lock = threading.RLock()
     _hooks: dict[int, LineHook] = {}
     _tool: int | None = None
 
     class LineHook:
-        """The hook of the thread that makes it, built on `sys.monitoring`."""
+        """A line hook for the thread that creates it, built on `sys.monitoring`."""
 
         def __init__(self) -> None:
             self.callback: Callback | None = None
@@ -72,7 +72,7 @@ if sys.version_info >= (3, 12):
             hook.remove()
 
 else:
-    # Prototypes of our own: those on `ctypes.pythonapi` are shared with other libraries.
+    # Declare separate prototypes, because those on `ctypes.pythonapi` are shared with other libraries.
     _thread_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
     _set_trace = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.py_object)(
         ("_PyEval_SetTrace", ctypes.pythonapi)
@@ -83,10 +83,11 @@ else:
         """Do nothing: a trace function belongs to its thread, and the fork did not copy that thread."""
 
     class LineHook:
-        """The hook of the thread that makes it, built on the thread's trace function.
+        """A line hook for the thread that creates it, built on the thread's trace function.
 
         Only a C function can be set as another thread's trace function, and a ctypes callback cannot raise.
-        `PyObject_IsTrue` can. It calls `__bool__` on its first argument, which is this hook.
+        So the trace function is `PyObject_IsTrue`, which calls this hook's `__bool__` and passes its
+        exception on.
         """
 
         def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""One running call's memory limit: when to read its meter, and what a reading or an error means."""
+"""The memory limit of one running call: when to read its meter, and when to stop the call."""
 
 from __future__ import annotations
 
@@ -20,18 +20,19 @@ _STEADY_AFTER_S = 0.5
 _STEADY_WITHIN_MB = 16
 
 _READINGS_TO_REFUSE = 2
-"""A workspace that a library takes for one operation is gone by the second reading."""
+"""Raise out-of-memory after this many readings over the limit. A brief workspace is gone by the second."""
 _READINGS_TO_RECOVER = 3
-"""How long a function that has been refused gets to free the memory."""
+"""How many more readings a function gets to free memory after its out-of-memory error."""
 _REFUSE_WITHIN_S = 0.025
-"""A function that is waiting cannot be refused, and is stopped after this long."""
+"""Stop a call that has not raised its out-of-memory error after this long, for example as it is blocked."""
 _REFUSE_ALONE_WITHIN_S = 1.0
-"""A call that runs alone is in no other's way, so it can be waited for."""
-_SMALLER_TRY = 0.9
+"""The same wait for a call that runs alone. It can be longer, since no other call needs the memory."""
+_SMALLER_RETRY_SHARE = 0.9
+"""A call whose usage falls below this share of the refused amount is taken to be retrying with less."""
 
 
 class MemoryLimit:
-    """Its methods are called by one thread at a time."""
+    """The base class of the RAM and VRAM limits. Only one thread at a time may call its methods."""
 
     def __init__(self, spec: CallSpec, status: Status, meter: Meter) -> None:
         self.meter = meter
@@ -39,7 +40,7 @@ class MemoryLimit:
         self._status = status
 
     def sample(self, at_once: bool = False) -> None:
-        """Read the meter and publish its figures."""
+        """Read the meter, and copy the reading to the call's status."""
         meter, status = self.meter, self._status
         try:
             status.used_mb, status.peak_mb = self._read(at_once)
@@ -55,24 +56,24 @@ class MemoryLimit:
         raise NotImplementedError
 
     def must_stop(self, now: float) -> bool:
-        """Act on the last reading of a running call, and say whether the call must be stopped."""
+        """Act on the last reading of a running call, and return whether the call must be stopped."""
         return self.is_over()
 
     def is_over(self) -> bool:
-        """Whether the last reading is over the limit."""
+        """Return whether the last reading is over the limit."""
         raise NotImplementedError
 
     def can_wait_s(self, now: float) -> float:
-        """How long the call can go without a reading."""
+        """Return the seconds until the next reading is needed."""
         raise NotImplementedError
 
     def refusal(self, out_of_memory: BaseException | None) -> Failure | None:
-        """The failure of a call that was refused memory by a limit of ours, if it was."""
+        """Return a failure if one of gpu_dash's limits refused the call an allocation, or else `None`."""
         raise NotImplementedError
 
 
 class RamLimit(MemoryLimit):
-    """In an `isolated` worker, the programs that the call starts count too."""
+    """Limits the RAM of a call on the CPU. In an `isolated` worker, the call's subprocesses count too."""
 
     meter: RamMeter
 
@@ -95,7 +96,7 @@ class RamLimit(MemoryLimit):
         return (self._status.peak_mb or 0) > (self._spec.memory_mb or math.inf)
 
     def can_wait_s(self, now: float) -> float:
-        """RAM is only sampled, so it is watched closely while it moves or is near its cap."""
+        """Return 0 while usage is changing, and less time near the limit. RAM is only sampled."""
         used_mb = self._status.used_mb or 0
         if self._level_since is None or abs(used_mb - self._level_mb) > _STEADY_WITHIN_MB:
             self._level_mb, self._level_since = used_mb, now
@@ -108,7 +109,11 @@ class RamLimit(MemoryLimit):
 
 
 class VramLimit(MemoryLimit):
-    """Where the allocator has no cap for the call, this raises the allocator's error in the call's place."""
+    """Limits the VRAM of a call on a GPU.
+
+    When torch's allocator has no cap for the call, this class "refuses" the memory itself: it raises
+    `OutOfMemoryError` in the call's thread, and stops the call if that does not free the memory.
+    """
 
     meter: CudaMeter
 
@@ -136,12 +141,12 @@ class VramLimit(MemoryLimit):
         return self.meter.used_mb, self.meter.peak_mb
 
     def is_over(self) -> bool:
-        """Not by the peak, which counts a workspace that cuDNN would have done without."""
+        """Use the current reading. The peak can include a workspace that cuDNN could have done without."""
         return self.meter.readings_over > 0
 
     def must_stop(self, now: float) -> bool:
         readings, used_mb = self.meter.readings_over, self.meter.used_mb or 0
-        if self._refusing and (not readings or used_mb < _SMALLER_TRY * self._refused_mb):
+        if self._refusing and (not readings or used_mb < _SMALLER_RETRY_SHARE * self._refused_mb):
             self._withdraw()
         if readings < _READINGS_TO_REFUSE:
             return False
@@ -152,7 +157,7 @@ class VramLimit(MemoryLimit):
             return False
         if not self._refusing:
             if self._read_in_convolution and self.meter.may_be_over_by_a_workspace:
-                return False  # cuDNN holds a large one for as long as it tries out its algorithms.
+                return False  # cuDNN holds a large workspace while it benchmarks its algorithms.
             self._refusing_since, self._refused_mb = now, used_mb
         self._refusing = self._working_threads()
         for thread in self._refusing:

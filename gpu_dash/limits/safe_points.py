@@ -1,4 +1,4 @@
-"""Decides whether a thread can take an exception where it is, without leaving a lock or a mode behind."""
+"""Decides whether a thread can be interrupted where it is, without leaving a lock held or a mode set."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from collections.abc import Hashable, Iterable, Iterator
 from types import CodeType, FrameType
 
 HOLD_S = 0.4
-"""How long one piece of clean-up code can hold an interrupt back. A worker is killed soon after this."""
+"""How long one piece of clean-up code can delay an interrupt. A worker is killed soon after this."""
 IMPORT_HOLD_S = 60.0
-"""A package that is half imported can fail every later import of it, so an import gets longer."""
+"""How long an import can delay an interrupt. A half-imported package can break every later import of it."""
 _LONGEST_STEP_S = 0.1
 """A wait in C code counts as no more than this, so that the clean-up after a slow step still runs."""
 
 _CLEANUP_NAMES = {"__enter__", "__exit__", "__aenter__", "__aexit__", "__del__", "acquire", "release"}
-_DELICATE_MODULES = {"threading", "queue", "logging", "weakref", "_weakrefset"}
-"""They hold locks that all threads share, or run as callbacks that would swallow the exception."""
+_UNSAFE_MODULES = {"threading", "queue", "logging", "weakref", "_weakrefset"}
+"""These modules hold locks that all threads share, or run as callbacks that would swallow the exception."""
 _IMPORTING = "<frozen importlib._bootstrap>"
 _STARTS_WORK = ("LOAD_", "CALL", "BUILD_", "PUSH_NULL", "FOR_ITER", "EXTENDED_ARG")
 _ENDS_HANDLER = ("RERAISE", "RAISE_VARARGS", "RETURN_", "POP_EXCEPT")
@@ -26,14 +26,14 @@ _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
 
 class Hold:
-    """Counts how long each piece of clean-up code on one thread's stack has held an interrupt back."""
+    """Delays an interrupt while a thread is in clean-up code. Each piece of that code has a time limit."""
 
     def __init__(self) -> None:
         self._held_s: dict[Hashable, float] = {}
         self._asked_at = 0.0
 
     def applies(self, frames: Iterable[FrameType], now: float) -> bool:
-        """Whether any of these frames is in clean-up code that still has time left."""
+        """Return whether any of these frames is in clean-up code that still has time left."""
         step_s, self._asked_at = min(now - self._asked_at, _LONGEST_STEP_S), now
         earlier = self._held_s
         self._held_s = {
@@ -48,7 +48,7 @@ class Hold:
 
 
 def starts_work(frame: FrameType) -> bool:
-    """Whether the frame's next instruction is ordinary work.
+    """Return whether the frame's next instruction is an ordinary one, such as a load or a call.
 
     An exception at another instruction, such as the one for `try:`, can skip the handlers around it.
     """
@@ -56,24 +56,25 @@ def starts_work(frame: FrameType) -> bool:
 
 
 def _cleanup_at(frame: FrameType) -> Iterator[Hashable]:
+    """Yield a key for each piece of clean-up code that this frame is in."""
     code = frame.f_code
     if code.co_filename == _IMPORTING:
         yield _IMPORTING
     elif code.co_name in _CLEANUP_NAMES:
         yield code
-    elif frame.f_globals.get("__name__") in _DELICATE_MODULES:
+    elif frame.f_globals.get("__name__") in _UNSAFE_MODULES:
         if code.co_name != "run":  # `Thread.run` is at the bottom of a helper thread's stack.
             yield code
     else:
         blocks = _cleanup_lines(code)
         yield from ((code, lines) for lines in blocks if frame.f_lineno in lines)
         if not blocks and "acquire" in code.co_names and "release" in code.co_names:
-            yield code  # Nothing would release its lock. tqdm draws its bars in this way.
+            yield code  # It takes a lock with no `finally` to release it, as tqdm does to draw its bars.
 
 
 @functools.lru_cache(maxsize=1024)
 def _cleanup_lines(code: CodeType) -> set[range]:
-    """The lines of each `finally` body and `with` header, read from bytecode as there may be no source."""
+    """Return the lines of each `finally` body and `with` header. They come from bytecode, not source."""
     if not getattr(code, "co_exceptiontable", True):
         return set()
     steps = list(dis.get_instructions(code))
@@ -97,7 +98,7 @@ def _cleanup_lines(code: CodeType) -> set[range]:
 
 
 def _is_except_clause(steps: list[dis.Instruction]) -> bool:
-    """An `except` clause begins by dropping the exception, or by comparing it with a class."""
+    """Return whether a handler is an `except` clause, which begins by dropping or matching the exception."""
     if steps[0].opname in ("POP_TOP", "DUP_TOP", "END_ASYNC_FOR"):  # The last catches the end of a loop.
         return True
     for step in steps:
@@ -107,7 +108,7 @@ def _is_except_clause(steps: list[dis.Instruction]) -> bool:
 
 
 def _reachable(steps: list[dis.Instruction], index_at: dict[int, int], start: int) -> list[dis.Instruction]:
-    """The instructions of the handler that begins at `start`."""
+    """Return the instructions of the handler that begins at `start`."""
     seen, pending = set(), [start]
     while pending:
         index = pending.pop()

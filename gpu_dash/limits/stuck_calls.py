@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from .interrupt import Interrupter
 
 WAITING_S = 3.0
-"""How long a stopped call must use no CPU before its slot is given back."""
+"""A stopped call that uses no CPU for this long counts as stuck, and loses its slot."""
 COMPUTING_S = 120.0
-"""A stopped call that still uses the CPU keeps its slot this long. Waiting for the GPU uses the CPU."""
+"""A stopped call that still uses the CPU keeps its slot this long. Waiting for the GPU counts as CPU use."""
 _WAITING_SHARE = 0.05
 """A call counts as waiting while it uses less than this share of one core."""
 
@@ -19,7 +19,8 @@ class StuckTimer:
         self._stopped_at = self._quiet_since = stopped_at
         self._cpu_s: float | None = None
 
-    def has_run_out(self, threads: Iterable[Interrupter], now: float) -> bool:
+    def is_stuck(self, threads: Iterable[Interrupter], now: float) -> bool:
+        """Return whether the stopped call, which runs on these threads, now counts as stuck."""
         times = [thread.cpu_s() for thread in threads]
         cpu_s = None if None in times else sum(filter(None, times))
         if cpu_s is None or self._cpu_s is None or abs(cpu_s - self._cpu_s) > _WAITING_SHARE * WAITING_S:

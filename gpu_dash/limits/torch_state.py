@@ -1,4 +1,11 @@
-"""torch's grad, inference and autocast modes are thread-local, so they are carried to a call's thread."""
+"""Sets torch's state for a call: the caller's modes, and the precision settings.
+
+The grad, inference and autocast modes are thread-local, so they are captured on the caller's thread and
+entered on the call's thread.
+
+The precision settings are `mixed_precision` and `tensor_cores`. While they are unset, they do not touch
+torch.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +20,12 @@ from ..core.call_state import CallSpec, Tuning
 from ..devices import cuda
 
 _DEVICES = ("cpu", "cuda")
+_NO_AUTOCAST = nullcontext()
+
+_applied_tensor_cores: bool | None = None
+"""The value of `tensor_cores` that is in force, or `None` while the app's own TF32 flags are."""
+_app_tf32_flags: tuple[str, bool] = "highest", True
+"""The app's own matmul precision and cuDNN `allow_tf32`, saved so that they can be restored."""
 
 
 class Modes(NamedTuple):
@@ -21,7 +34,8 @@ class Modes(NamedTuple):
     autocast: list[tuple[str, Any]]
 
 
-def capture() -> Modes | None:
+def capture_modes() -> Modes | None:
+    """Return this thread's torch modes, or `None` if torch is not available."""
     torch: Any = sys.modules.get("torch")
     if not hasattr(torch, "get_autocast_dtype"):  # Absent, still being imported, or older than 2.4.
         return None
@@ -30,11 +44,13 @@ def capture() -> Modes | None:
 
 
 def enter(modes: Modes | None) -> AbstractContextManager[object]:
+    """Apply captured modes to this thread. Use the returned value in a `with` statement."""
     if modes is None:
         return nullcontext()
     torch = sys.modules["torch"]
     if not modes.inference and not modes.autocast:
-        if torch.is_grad_enabled() != modes.grad:  # Each call sets it, so it needs no undoing.
+        # Every call sets this mode, so there is no need to undo it.
+        if torch.is_grad_enabled() != modes.grad:
             torch.set_grad_enabled(modes.grad)
         return nullcontext()
     stack = ExitStack()
@@ -46,8 +62,8 @@ def enter(modes: Modes | None) -> AbstractContextManager[object]:
     return stack
 
 
-def restore(modes: Modes | None) -> None:
-    """Put back the grad and autocast modes of a thread that was interrupted, and that we cannot retire."""
+def restore_modes(modes: Modes | None) -> None:
+    """Restore the grad and autocast modes after an interrupt, on a thread that belongs to the app."""
     if modes is not None:
         torch, dtypes = sys.modules["torch"], dict(modes.autocast)
         torch.set_grad_enabled(modes.grad)
@@ -57,23 +73,21 @@ def restore(modes: Modes | None) -> None:
                 torch.set_autocast_dtype(device, dtypes[device])
 
 
-_NOTHING = contextlib.nullcontext()
+def import_torch_for_precision(tuning: Tuning | None) -> None:
+    """Import torch now if a precision setting needs it.
 
-_applied: bool | None = None
-_apps_own: tuple[str, bool] = "highest", True
-
-
-def prepare(tuning: Tuning | None) -> None:
-    """A function that imports torch itself would otherwise have its first call untuned."""
+    Otherwise a function that imports torch itself would run its first call without the setting.
+    """
     if tuning is not None and (tuning.mixed_precision or tuning.tensor_cores is not None):
         with contextlib.suppress(ImportError):
             importlib.import_module("torch")
 
 
 def autocast(spec: CallSpec) -> AbstractContextManager[object]:
+    """Return a context manager that applies the setting `mixed_precision`."""
     torch: Any = sys.modules.get("torch")
     if not (spec.tuning and spec.tuning.mixed_precision and hasattr(torch, "autocast")):
-        return _NOTHING
+        return _NO_AUTOCAST
     if spec.device == "cpu" or environment.has_fake_gpu():
         kind, dtype = "cpu", "bfloat16"  # A CPU has few kernels for float16.
     elif spec.tuning.mixed_precision is True:
@@ -81,29 +95,35 @@ def autocast(spec: CallSpec) -> AbstractContextManager[object]:
         kind, dtype = "cuda", "bfloat16" if is_recent else "float16"
     else:
         kind, dtype = "cuda", str(spec.tuning.mixed_precision)
-    # Its cache would go on using a weight's old value after the function had changed it.
+    # Autocast's cache would keep using a weight's old value after the function had changed it.
     casting: AbstractContextManager[object] = torch.autocast(kind, getattr(torch, dtype), cache_enabled=False)
     return casting
 
 
 def set_tensor_cores(wanted: bool | None) -> None:
-    """TF32 is the whole process's, so it stays between calls. `None` puts back what the app had."""
-    global _applied, _apps_own
-    if (wanted is None and _applied is None) or not hasattr(torch := sys.modules.get("torch"), "backends"):
+    """Turn TF32 on or off, or restore the app's own flags for `None`.
+
+    The flags apply to the whole process, so they stay set between calls.
+    """
+    global _applied_tensor_cores, _app_tf32_flags
+    if (wanted is None and _applied_tensor_cores is None) or not hasattr(
+        torch := sys.modules.get("torch"), "backends"
+    ):
         return
-    if _applied is None:
-        _apps_own = _read_tensor_cores(torch)
-    # Not `allow_tf32` of matmul, after which torch can refuse to say what the precision is.
-    matmul, convolutions = _apps_own if wanted is None else ("high" if wanted else "highest", wanted)
+    if _applied_tensor_cores is None:
+        _app_tf32_flags = _read_tf32_flags(torch)
+    # Avoid matmul's `allow_tf32`: once that is set, reading the precision can raise.
+    matmul, convolutions = _app_tf32_flags if wanted is None else ("high" if wanted else "highest", wanted)
     sys.modules["torch"].set_float32_matmul_precision(matmul)
     cudnn = sys.modules["torch"].backends.cudnn
     cudnn.allow_tf32 = convolutions
-    if not convolutions and hasattr(cudnn, "conv"):  # Or they would inherit TF32 from the newer flags.
+    # Otherwise they would inherit TF32 from torch's newer flags.
+    if not convolutions and hasattr(cudnn, "conv"):
         cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
-    _applied = wanted
+    _applied_tensor_cores = wanted
 
 
-def _read_tensor_cores(torch: Any) -> tuple[str, bool]:
+def _read_tf32_flags(torch: Any) -> tuple[str, bool]:
     backends = torch.backends
     try:
         return torch.get_float32_matmul_precision(), backends.cudnn.allow_tf32

@@ -1,6 +1,7 @@
-"""The two threads that check every running call. They sleep while there are none.
+"""The two threads that check every running call. They sleep while there are no calls.
 
-One keeps deadlines and stops calls. The other reads memory, which can be slow and must not delay the first.
+One thread enforces deadlines and stops calls. The other reads memory, which can be slow and must not delay a
+deadline.
 """
 
 from __future__ import annotations
@@ -14,17 +15,22 @@ from ..core import clock
 
 TICK_S = 0.01
 DOZE_S = 0.05
-"""The tick while no check is in a hurry. Each one takes the GIL, and perhaps a core, from a model."""
-_LINGER_TICKS = 100
-"""Waking it costs as much as a short call, so it stays up between calls that come close together."""
+"""The interval while no check is urgent. Each tick takes the GIL, and perhaps a core, from the model."""
+_IDLE_TICKS = 100
+"""Idle ticks before the thread sleeps.
+
+Waking it costs as much as a short call, so it does not sleep at once.
+"""
 
 log = logging.getLogger("gpu_dash")
 
 Check = Callable[[float], float | None]
-"""Is given the time, and may return how many seconds it can go unchecked."""
+"""A function that takes the current time, and may return the seconds until it needs to run again."""
 
 
 class _Watchdog:
+    """One thread that runs a set of checks at every tick. It starts with the first `watch`."""
+
     def __init__(self, name: str) -> None:
         self._name = name
         self.reset()
@@ -49,20 +55,20 @@ class _Watchdog:
         while True:
             idle_ticks = 0
             time.sleep(TICK_S)
-            while idle_ticks < _LINGER_TICKS:
+            while idle_ticks < _IDLE_TICKS:
                 checks = self.checks.copy()
                 idle_ticks = 0 if checks else idle_ticks + 1
-                rest_s = min(DOZE_S, min(map(_run, checks), default=0))
-                if rest_s <= TICK_S or self._rest(checks, rest_s):
+                sleep_s = min(DOZE_S, min(map(_run, checks), default=0))
+                if sleep_s <= TICK_S or self._sleep(checks, sleep_s):
                     time.sleep(TICK_S)
-            self._rest(set(), None)
+            self._sleep(set(), None)
 
-    def _rest(self, known: set[Check], seconds: float | None) -> bool:
-        """True if a new check has cut the rest short."""
+    def _sleep(self, known: set[Check], seconds: float | None) -> bool:
+        """Sleep for `seconds`, or until a check that is not in `known` is added. Return whether one was."""
         self.awake.clear()
-        roused = not self.checks.copy() <= known or clock.wait(self.awake, seconds)
+        was_woken = not self.checks.copy() <= known or clock.wait(self.awake, seconds)
         self.awake.set()
-        return roused
+        return was_woken
 
 
 def _run(check: Check) -> float:

@@ -1,1 +1,1 @@
-"""Where a function runs: on a pooled thread or in a ZeroGPU worker, under the same guard."""
+"""The runners, which run a function on a thread, in an asyncio task, in a forked worker or on ZeroGPU."""

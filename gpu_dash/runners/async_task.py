@@ -1,7 +1,8 @@
-"""Awaiting an `async` function on its caller's event loop, where the objects that it awaits belong.
+"""Runs an `async` function on its caller's event loop, where the objects that it awaits belong.
 
-It is stopped in two ways at once: its task is cancelled, in case it is waiting, and its thread is
-interrupted, in case it is computing. The thread is armed only during the function's own steps.
+The function is stopped in one of two ways. If it is waiting, its task is cancelled. If it is computing, its
+thread is interrupted. Interrupts are allowed only during the function's own steps, since other tasks share
+the thread.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from ..limits.interrupt import RESEND_S, Interrupt, Interrupter
 from .base import Job, Work
 
 
-class LoopRunner:
+class AsyncTaskRunner:
     def __init__(self, function: UserFunction) -> None:
         self._function = function
 
@@ -34,7 +35,7 @@ class LoopRunner:
 
 
 class _AwaitedCall:
-    """It has a task of its own, so the caller is released even if the function ignores cancellation."""
+    """One async call. It has its own task, so the caller can return even if the function ignores a cancel."""
 
     def __init__(self, function: UserFunction, job: Job) -> None:
         self._function = function
@@ -54,6 +55,7 @@ class _AwaitedCall:
             self._job.on_end(CallResult())
 
     def _check(self, now: float) -> float:
+        """End the call if its event loop has closed, and wake its task if it will never be admitted."""
         call = self._job.call
         if self._task.get_loop().is_closed():
             if self._guard is not None:
@@ -64,14 +66,14 @@ class _AwaitedCall:
         return watchdog.DOZE_S
 
     async def _run(self) -> None:
-        await self._admission.arrival()
+        await self._admission.wait_for_item()
         if not self._admitted:
             return
         job, function = self._job, self._function
         interrupter = _TaskInterrupter(self._task, job.call.spec)
         self._guard = guard = Guard(job.call.spec, job.call.status, job.call.fail, interrupter)
         CURRENT.set(guard.context)
-        modes = torch_state.capture()
+        modes = torch_state.capture_modes()
         try:
             guard.begin(function.streams)
             if not job.call.has_result:
@@ -81,7 +83,7 @@ class _AwaitedCall:
                 else:
                     guard.value = await interrupter.await_armed(running)
         except GeneratorExit:
-            raise  # Collected after its loop was closed.
+            raise  # The coroutine is being garbage-collected after its loop was closed.
         except KeyboardInterrupt as error:
             stop = failures.cancelled(job.call.spec.name, "its caller was interrupted")
             job.call.set_result(CallResult(stop._replace(toast=None), error=error))
@@ -89,8 +91,8 @@ class _AwaitedCall:
             if isinstance(error, asyncio.CancelledError) and not job.call.status.stopping:
                 job.call.cancel("its task was cancelled")
             guard.note(error)
-        if interrupter.has_struck:
-            torch_state.restore(modes)
+        if interrupter.was_interrupted:
+            torch_state.restore_modes(modes)
         guard.end()
 
     async def _stream(self, items: Any, guard: Guard, interrupter: _TaskInterrupter) -> None:
@@ -98,7 +100,7 @@ class _AwaitedCall:
         try:
             while not call.status.stopping:
                 call.emit(await interrupter.await_armed(items.asend(None)))
-                await call.resume.arrival()
+                await call.resume.wait_for_item()
                 call.resume.get()
         except StopAsyncIteration:
             pass
@@ -113,7 +115,8 @@ class _AwaitedCall:
             return
         if task.cancelled() or not task.done():
             call.cancel("its event loop was stopped")
-        elif (error := task.exception()) is not None:  # One of ours, as `_run` catches the function's.
+        # An error in gpu_dash, since `_run` catches the function's errors.
+        elif (error := task.exception()) is not None:
             call.set_result(CallResult.from_error(error))
             if guard is not None:
                 guard.end()
@@ -127,6 +130,8 @@ class _AwaitedCall:
 
 
 class _TaskInterrupter(Interrupter):
+    """Interrupts a coroutine while it runs, and cancels its task while it is suspended."""
+
     def __init__(self, task: asyncio.Task[None], spec: CallSpec) -> None:
         super().__init__()
         self._spec = spec
@@ -155,6 +160,7 @@ class _TaskInterrupter(Interrupter):
 
     @types.coroutine
     def await_armed(self, steps: Any) -> Generator[Any, Any, Any]:
+        """Await `steps`, and allow interrupts only while its own code is running."""
         step, value = steps.send, None
         while True:
             try:
@@ -163,7 +169,8 @@ class _TaskInterrupter(Interrupter):
             except StopIteration as end:
                 return end.value
             except Interrupt:
-                # If it landed just outside the function, that has still to run its `finally` blocks.
+                # If the interrupt was raised just outside the function, its `finally` blocks still have to
+                # run.
                 with contextlib.suppress(BaseException):
                     self.run(steps.close)
                 raise

@@ -12,7 +12,7 @@ from . import thread_pool
 
 
 class Job(NamedTuple):
-    """One call, as a runner is given it."""
+    """The call and arguments that a runner is given."""
 
     call: Call
     args: Args
@@ -23,6 +23,8 @@ class Job(NamedTuple):
 
 
 class Work(Protocol):
+    """A call that a runner has prepared, and that can start once it is admitted."""
+
     def start(self, may_block: bool) -> None:
         """Start the work of an admitted call. With `may_block`, this is the caller's thread, free to wait.
 
@@ -36,7 +38,7 @@ class Runner(Protocol):
 
 
 class Refused(Exception):
-    """The call cannot be started, for example as an argument cannot be pickled."""
+    """The call cannot be started, for example because an argument cannot be pickled."""
 
     def __init__(self, failure: Failure) -> None:
         self.failure = failure
@@ -48,7 +50,10 @@ class BlockingWork(NamedTuple):
     job: Job
     run: Callable[[], CallResult]
     can_use_caller: bool = False
-    """`run` only waits, and returns soon after a stop. Running it on the caller's thread saves a switch."""
+    """Whether `run` may use the caller's thread, which saves a thread switch.
+
+    Set this only if `run` just waits, and returns soon after a stop.
+    """
 
     def start(self, may_block: bool) -> None:
         if not (may_block and self.can_use_caller):

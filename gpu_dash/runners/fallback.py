@@ -1,4 +1,4 @@
-"""Running a call's fallback on the CPU, under the same limits, when no GPU can be had."""
+"""Runs a call's fallback on the CPU, under the same limits, when no GPU is available."""
 
 from __future__ import annotations
 
@@ -28,13 +28,17 @@ REASONS: dict[Outcome | None, str] = {
     "busy": "The app is busy",
     "platform_error": "ZeroGPU could not start this request",
 }
-"""The outcomes that lead to a fallback, and how each is put to the visitor."""
+"""The outcomes that lead to a fallback, with the reason that the visitor is shown for each."""
 
 log = logging.getLogger("gpu_dash")
 
 
 class FallbackRunner(ThreadRunner):
-    """It goes by what the fallback returns, since a lambda hides the shape of the function that it calls."""
+    """Runs a fallback on a pooled thread.
+
+    The fallback's return value decides whether it is awaited or iterated, because a lambda hides the kind of
+    the function that it calls.
+    """
 
     def __init__(self, fallback: UserFunction, streams: bool) -> None:
         super().__init__(fallback)
@@ -56,20 +60,20 @@ class FallbackRunner(ThreadRunner):
             return CallResult.from_error(error)
 
 
-def _awaited(bound: Callable[[], Any]) -> Any:
+def _call_and_await(bound: Callable[[], Any]) -> Any:
     value = bound()
-    return async_bridge.result(lambda: value) if inspect.isawaitable(value) else value
+    return async_bridge.run(lambda: value) if inspect.isawaitable(value) else value
 
 
 def _result(bound: Callable[[], Any]) -> Any:
-    value = _awaited(bound)
+    value = _call_and_await(bound)
     if inspect.isgenerator(value) or inspect.isasyncgen(value):
         raise SettingsError("fallback must return a result, as the function does, and not a generator.")
     return value
 
 
 def _items(bound: Callable[[], Any]) -> Generator[Any, None, Any]:
-    value = _awaited(bound)
+    value = _call_and_await(bound)
     if inspect.isasyncgen(value):
         return (yield from async_bridge.stream(lambda: value))
     if inspect.isgenerator(value):

@@ -1,4 +1,4 @@
-"""Running a call in a forked, warm worker of our own, which can be killed: `isolate=True`."""
+"""Runs a call with `isolate=True` in a forked worker, which is reused between calls and can be killed."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ from ..errors import GPUDashError, SettingsError
 from ..limits import torch_state, watchdog
 from .base import BlockingWork, Job, Work
 from .workers import after_fork, child_loop, serialization
-from .workers.child import Broken, Retire, WorkerRequest
+from .workers.child import CudaBroken, RetireWorker, WorkerRequest
 from .workers.fork import Fork
 from .workers.parent import KILL_AFTER_S, RemoteCall
 
-_AHEAD = 8
-"""Items that a stream may be ahead of its caller, besides what the pipe holds."""
-_POISONED = (
+_MAX_ITEMS_AHEAD = 8
+"""After this many items, a stream waits for its caller. The socket's buffer can hold more."""
+_CUDA_BEFORE_FORK_WARNING = (
     "%s cannot use the GPU with isolate=True, as the app has touched CUDA, most likely by calling "
     "torch.cuda.is_available(). Use get_gpu_manager().get_device_string() in its place."
 )
@@ -38,8 +38,8 @@ _POISONED = (
 log = logging.getLogger("gpu_dash")
 
 
-class _Died(Exception):
-    pass
+class _WorkerDied(Exception):
+    """The worker died. The argument says how."""
 
 
 class _Raised(Exception):
@@ -47,48 +47,49 @@ class _Raised(Exception):
 
 
 class WorkerTraceback(Exception):
-    """Stands as the cause of an exception from a worker, since pickling drops the frames."""
+    """The `__cause__` of an exception from a worker. It shows the traceback, which pickling drops."""
 
 
 class ProcessRunner:
     def __init__(self, function: UserFunction) -> None:
-        if (obstacle := _obstacle()) is not None:
-            raise SettingsError(obstacle)
+        if (problem := _why_cannot_fork()) is not None:
+            raise SettingsError(problem)
         self._function = function
         self._idle: list[Fork] = []
         weakref.finalize(self, _kill_all, self._idle)
 
     def prepare(self, job: Job) -> Work:
         remote = RemoteCall(self._function, job)
-        send = partial(self._send, job.call, remote, torch_state.capture())
+        send = partial(self._send, job.call, remote, torch_state.capture_modes())
         work = partial(copy_context().run, remote.run, send, partial(_explain, job.call))
         caller_is_free = not self._function.streams and not self._function.is_async
         return BlockingWork(job, work, can_use_caller=caller_is_free)
 
     def _send(
-        self, call: Call, remote: RemoteCall, modes: torch_state.Modes | None, order: WorkerRequest
+        self, call: Call, remote: RemoteCall, modes: torch_state.Modes | None, request: WorkerRequest
     ) -> Iterator[Any]:
-        message = pickle.dumps((order, modes))
+        """Send the request to an idle or new worker, and yield the pickled values that come back."""
+        message = pickle.dumps((request, modes))
         while True:
             warm = self._take_idle()
             worker = warm or self._fork()
             call.status.pid = worker.pid
-            remote.await_start(worker.pid)
+            remote.set_start_deadline(worker.pid)
             try:
                 worker.send(message)
                 raised = yield from self._listen(call, worker)
-            except Broken:
+            except CudaBroken:
                 worker.kill_and_wait()
                 return
             except (EOFError, OSError):
                 how = worker.kill_and_wait()
                 if warm and call.status.started_at is None and not (call.has_result or call.status.stopping):
-                    continue  # It died while idle, and the function has not begun.
-                raise _Died(how) from None
+                    continue  # The worker died while idle, before the function began. Try another.
+                raise _WorkerDied(how) from None
             except BaseException as error:
                 try:
                     if isinstance(error, KeyboardInterrupt):
-                        _let_it_clean_up(call)
+                        _cancel_and_wait(call)
                 finally:
                     worker.kill_and_wait()
                 raise
@@ -99,13 +100,17 @@ class ProcessRunner:
             return
 
     def _listen(self, call: Call, worker: Fork) -> Any:
+        """Yield the worker's output until the call ends.
+
+        The function's error is returned if the worker can be reused, and raised if it cannot.
+        """
         ahead = 0
         while True:
             kind, body = worker.receive()
             if kind == child_loop.ITEM:
                 yield body
                 ahead += 1
-                if ahead > _AHEAD:
+                if ahead > _MAX_ITEMS_AHEAD:
                     _wait_for_caller(call)
             elif kind == child_loop.RESULT:
                 yield body
@@ -113,9 +118,9 @@ class ProcessRunner:
             elif kind == child_loop.EVENT:
                 gradio_internals.replay(*pickle.loads(body))
             elif kind == child_loop.LAST_END:
-                raise Broken
+                raise CudaBroken
             elif kind == child_loop.RETIRE:
-                raise Retire
+                raise RetireWorker
             elif kind == child_loop.LAST_ERROR:
                 raise _Raised(body)
             else:
@@ -129,13 +134,14 @@ class ProcessRunner:
         return None
 
     def _fork(self) -> Fork:
-        if (obstacle := _obstacle()) is not None:
-            raise GPUDashError(obstacle)
+        if (problem := _why_cannot_fork()) is not None:
+            raise GPUDashError(problem)
         after_fork.request_seeds()
         return Fork(partial(child_loop.serve, self._function))
 
 
-def _obstacle() -> str | None:
+def _why_cannot_fork() -> str | None:
+    """Return why this process cannot fork a worker, or `None` if it can."""
     if not hasattr(os, "fork"):
         return "isolate=True needs fork, which this system lacks. Remove it, and the call runs on a thread."
     if cuda.initialised_torch() is not None:
@@ -152,7 +158,7 @@ def _wait_for_caller(call: Call) -> None:
             return call.resume.get(timeout=watchdog.TICK_S)
 
 
-def _let_it_clean_up(call: Call) -> None:
+def _cancel_and_wait(call: Call) -> None:
     call.cancel("its caller was interrupted")
     until = time.monotonic() + KILL_AFTER_S
     while call.status.ended_at is None and time.monotonic() < until:
@@ -165,13 +171,14 @@ def _kill_all(workers: list[Fork]) -> None:
 
 
 def _explain(call: Call, error: Exception, report: Failure | None) -> CallResult:
+    """Return the call's result for an error that `_send` raised. `report` is the worker's own failure."""
     if isinstance(error, _Raised) and report is not None:
-        own = serialization.loads_error(error.args[0], f"{report.error_type}: {report.message}")
+        function_error = serialization.loads_error(error.args[0], f"{report.error_type}: {report.message}")
         if "CUDA in forked subprocess" in report.message:
-            log.warning(_POISONED, call.spec.name)
-        # Not by assignment, which a frozen dataclass refuses.
-        object.__setattr__(own, "__cause__", WorkerTraceback(f"\n{report.traceback}"))
-        return CallResult(report, error=own)
-    if isinstance(error, _Died):
+            log.warning(_CUDA_BEFORE_FORK_WARNING, call.spec.name)
+        # A plain assignment would fail if the exception is a frozen dataclass.
+        object.__setattr__(function_error, "__cause__", WorkerTraceback(f"\n{report.traceback}"))
+        return CallResult(report, error=function_error)
+    if isinstance(error, _WorkerDied):
         return CallResult(failures.worker_died(call.spec.name, str(error)))
     return CallResult.from_error(error)

@@ -1,4 +1,4 @@
-"""Running a call on a thread of this process, since weights that are on a GPU cannot be forked."""
+"""Runs a call on a thread of this process. This is the default, as weights on a GPU cannot be forked."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class ThreadRunner:
         self._streams = function.streams
 
     def prepare(self, job: Job) -> Work:
-        return BlockingWork(job, partial(copy_context().run, self._run, job, torch_state.capture()))
+        return BlockingWork(job, partial(copy_context().run, self._run, job, torch_state.capture_modes()))
 
     def _bind(self, job: Job, context: GPUContext) -> Callable[[], Any]:
         return self._function.bind(job.args, job.kwargs, context)
@@ -37,16 +37,17 @@ class ThreadRunner:
             with torch_state.enter(modes):
                 for item in guard.run(self._bind(job, guard.context), self._streams):
                     call.emit(item)
-                    # In step with the caller, as a bare generator is: many yield a list, then change it.
+                    # Wait for the caller, as a plain generator does. Many functions yield a list and then
+                    # change it.
                     call.resume.get()
         finally:
-            if guard.interrupter.has_struck:
-                # Its thread-local state, such as torch's modes, may be half set.
+            if guard.interrupter.was_interrupted:
+                # Do not reuse this thread: its thread-local state, such as torch's modes, may be half set.
                 thread_pool.retire_this_thread()
         if earlier is not None and call.status.stopping and not call.status.shared:
-            leaked_threads.look_for(call.spec.name, earlier)
+            leaked_threads.warn_if_leaked(call.spec.name, earlier)
         result = CallResult(call.status.failure(), guard.take_value(), guard.take_error())
         if call.status.stopping and guard.helpers.are_generating():
-            call.set_result(result)  # The caller need not wait for them, but the call's room must.
+            call.set_result(result)  # Wake the caller now, but keep the slot until the helper threads end.
             guard.wait_for_helpers()
         return result

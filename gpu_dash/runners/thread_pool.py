@@ -1,7 +1,7 @@
-"""Threads that are reused from call to call.
+"""A pool of threads that are reused from call to call.
 
-ThreadPoolExecutor does not fit: it joins its threads at exit, which an overdue call would block, and it
-never lets an idle one go.
+ThreadPoolExecutor does not fit: it joins its threads at exit, which a stuck call would block, and it never
+ends an idle thread.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ def submit(work: Callable[[], T], then: Callable[[T], object] | None = None) -> 
 
 
 def retire_this_thread() -> None:
-    """Have the calling thread end with its present job."""
+    """Make the calling thread exit after its current job, instead of returning to the pool."""
     _this_thread.is_retired = True
 
 
@@ -53,7 +53,7 @@ def _serve(jobs: SimpleQueue[_Job]) -> None:
             try:
                 _idle.remove(jobs)
             except ValueError:
-                continue  # Just taken: its job is on the way.
+                continue  # `submit` has just taken this thread, and is about to send a job.
             return
         value = work()
         is_retired = getattr(_this_thread, "is_retired", False)

@@ -1,4 +1,4 @@
-"""Running a call on ZeroGPU, through the real `spaces.GPU`: one request a call, and no retry."""
+"""Runs a call on ZeroGPU through the real `spaces.GPU`, with one request for each call and no retry."""
 
 from __future__ import annotations
 
@@ -31,8 +31,8 @@ _HUNG_AFTER_S = 2.0
 """How long the client gets to notice that its worker has died."""
 
 
-class _DeadOnArrival(Exception):
-    pass
+class _ReusedWorkerDied(Exception):
+    """A reused worker died just as the call was sent to it."""
 
 
 class ZeroGPURunner:
@@ -46,11 +46,11 @@ class ZeroGPURunner:
         # A function that is decorated anew for each request would leave an idle worker each time.
         weakref.finalize(self, _kill_all, self._workers)
 
-        def stream(order: WorkerRequest) -> Iterator[Payload]:
-            yield from _serve(function, order)
+        def stream(request: WorkerRequest) -> Iterator[Payload]:
+            yield from _serve(function, request)
 
-        def call(order: WorkerRequest) -> list[Payload]:
-            return list(_serve(function, order))
+        def call(request: WorkerRequest) -> list[Payload]:
+            return list(_serve(function, request))
 
         self._on_gpu = spaces_internals.gpu(stream if function.streams else call, _duration_of, size)
 
@@ -62,7 +62,8 @@ class ZeroGPURunner:
             reduced = weights.reduce(value)
             return tensors.reduce(value) if reduced is NotImplemented else reduced
 
-        # The client unpickles a result on its caller's thread, and a stream's items in its torch modes.
+        # Match the client, which unpickles a result on its caller's thread, and a stream's items in its torch
+        # modes.
         unpack = (
             _unpack_in_modes
             if self._function.streams or spaces_internals.in_torch_modes()
@@ -73,23 +74,26 @@ class ZeroGPURunner:
 
         def run() -> CallResult:
             file_descriptors.connect()
-            with self._workers_that_have(weights):
+            with self._running_with_weights(weights):
                 send = partial(self._send, job, remote_call)
                 result = remote_call.run(send, partial(_explain, call, remote_call, clock.now()))
             file_descriptors.discard(call.id)
             if result.failure is not None or call.has_result:
-                serialization.sweep(call.id)
+                serialization.remove_files(call.id)
             return result
 
         return BlockingWork(job, partial(copy_context().run, run))
 
     @contextlib.contextmanager
-    def _workers_that_have(self, weights: zerogpu_weights.References) -> Iterator[None]:
-        """End idle workers that were forked before these weights were moved to cuda, or changed."""
+    def _running_with_weights(self, weights: zerogpu_weights.References) -> Iterator[None]:
+        """Count a call as running for the block, after killing idle workers whose weights are out of date.
+
+        A worker is out of date if it was forked before these weights were moved to cuda, or changed.
+        """
         with self._lock:
             if not self._running and (not self._workers or self._inherited.lacks(weights)):
                 _kill_all(self._workers)
-                _await_death(self._workers)
+                _wait_for_exit(self._workers)
                 self._inherited.renew(weights)
             self._running += 1
         try:
@@ -98,37 +102,38 @@ class ZeroGPURunner:
             with self._lock:
                 self._running -= 1
 
-    def _send(self, job: Job, remote_call: parent.RemoteCall, order: WorkerRequest) -> Iterator[Payload]:
+    def _send(self, job: Job, remote_call: parent.RemoteCall, request: WorkerRequest) -> Iterator[Payload]:
+        """Send the request through `spaces.GPU`, and yield the payloads that come back."""
         call = job.call
-        call.requested_s = spaces_internals.requested_seconds(order.duration_s, self._size)
-        request = spaces_internals.follow_request(lambda: not call.has_result)
-        request.on_grant, request.on_fork = partial(_note_grant, call), remote_call.await_start
+        call.requested_s = spaces_internals.requested_seconds(request.duration_s, self._size)
+        gpu_request = spaces_internals.follow_request(lambda: not call.has_result)
+        gpu_request.on_grant, gpu_request.on_fork = partial(_note_grant, call), remote_call.set_start_deadline
         after_fork.request_seeds()
-        watch = _DeathWatch(job, request)
-        programs = overrun.Programs(call.status)
+        watch = _DeadWorkerWatch(job, gpu_request)
+        subprocesses = overrun.Subprocesses(call.status)
         watchdog.watch(watch.check)
-        watchdog.watch(programs.check)
+        watchdog.watch(subprocesses.check)
         try:
-            assert isinstance(order.arguments, bytes)
+            assert isinstance(request.arguments, bytes)
             for payload in self._on_gpu(
-                order._replace(arguments=serialization.pack(order.arguments, call.id))
+                request._replace(arguments=serialization.pack(request.arguments, call.id))
             ):
                 yield payload
                 watch.heard_at = clock.now()
         except Exception as error:
-            request.release()
-            # A worker that raised is never used again, but its helper threads may run on.
+            gpu_request.release()
+            # The client never reuses a worker that raised, but its helper threads may still be running.
             parent.kill(descendants.child(call.status.pid))
-            programs.kill()
+            subprocesses.kill()
             if (output := spaces_internals.output_of(error)) is not None:
                 yield from output
                 return
-            if request.met_a_dead_worker(error):
-                raise _DeadOnArrival from None
+            if gpu_request.is_dead_worker_error(error):
+                raise _ReusedWorkerDied from None
             raise
         finally:
             watchdog.unwatch(watch.check)
-            watchdog.unwatch(programs.check)
+            watchdog.unwatch(subprocesses.check)
         if (pid := call.status.pid) is not None and (call.status.forked_at or pid not in self._workers):
             for known, process in list(self._workers.items()):
                 if process is None or not process.is_running():
@@ -136,13 +141,16 @@ class ZeroGPURunner:
             self._workers[pid] = descendants.child(pid)
 
 
-class _DeathWatch:
-    """The client hangs, with the GPU held, if its worker dies part-way through a long message."""
+class _DeadWorkerWatch:
+    """Releases the GPU and fails the call if the client does not notice that its worker has died.
 
-    def __init__(self, job: Job, request: spaces_internals.Request) -> None:
+    The client hangs, with the GPU held, if the worker dies in the middle of a long message.
+    """
+
+    def __init__(self, job: Job, gpu_request: spaces_internals.Request) -> None:
         self.heard_at = clock.now()
         self._job = job
-        self._request = request
+        self._gpu_request = gpu_request
         self._looked_at = self.heard_at
 
     def check(self, now: float) -> float:
@@ -150,7 +158,7 @@ class _DeathWatch:
         if now < self._looked_at + _HUNG_AFTER_S / 4:
             return math.inf
         self._looked_at, pid = now, call.status.pid
-        if pid is None or self._request.released or psutil.pid_exists(int(pid)):
+        if pid is None or self._gpu_request.released or psutil.pid_exists(int(pid)):
             self.heard_at = now
         elif now >= self.heard_at + _HUNG_AFTER_S:
             watchdog.unwatch(self.check)
@@ -159,8 +167,8 @@ class _DeathWatch:
 
     def _give_up(self) -> None:
         job = self._job
-        self._request.release()
-        serialization.sweep(job.call.id)
+        self._gpu_request.release()
+        serialization.remove_files(job.call.id)
         file_descriptors.discard(job.call.id)
         job.on_end(CallResult(failures.worker_died(job.call.spec.name, "ended while it was sending")))
 
@@ -171,8 +179,8 @@ def _note_grant(call: Call) -> None:
         call.status.reserved_until = call.granted_at + call.requested_s
 
 
-def _duration_of(order: WorkerRequest) -> int | None:
-    return order.duration_s
+def _duration_of(request: WorkerRequest) -> int | None:
+    return request.duration_s
 
 
 def _kill_all(workers: dict[float, psutil.Process | None]) -> None:
@@ -180,8 +188,8 @@ def _kill_all(workers: dict[float, psutil.Process | None]) -> None:
         parent.kill(process)
 
 
-def _await_death(workers: dict[float, psutil.Process | None]) -> None:
-    """Forget these workers once they have gone. The client would send a call to one that is dying."""
+def _wait_for_exit(workers: dict[float, psutil.Process | None]) -> None:
+    """Wait for these workers to exit, and forget them. The client would send a call to a dying worker."""
     until = time.monotonic() + _HUNG_AFTER_S
     while workers:
         process = workers.popitem()[1]
@@ -198,14 +206,17 @@ def _unpack_in_modes(payload: Payload) -> Any:
         return serialization.unpack(payload)
 
 
-def _serve(function: UserFunction, order: WorkerRequest) -> Iterator[Payload]:
+def _serve(function: UserFunction, request: WorkerRequest) -> Iterator[Payload]:
+    """Run one call inside the ZeroGPU worker, and yield its payloads."""
     result: list[Payload] = []
     try:
-        for data in child.serve(function, order, dumps=partial(shared_tensors.dumps_result, order.call_id)):
+        for data in child.serve(
+            function, request, dumps=partial(shared_tensors.dumps_result, request.call_id)
+        ):
             if function.streams:
-                yield serialization.pack(data, order.call_id)
+                yield serialization.pack(data, request.call_id)
             else:
-                result.append(serialization.pack(data, order.call_id))
+                result.append(serialization.pack(data, request.call_id))
     except GeneratorExit:
         raise
     except BaseException as reason:
@@ -217,24 +228,30 @@ def _serve(function: UserFunction, order: WorkerRequest) -> Iterator[Payload]:
 
 
 def _retire(reason: BaseException, output: list[Payload]) -> Exception:
-    """End this worker's programs, and return the error to raise. The client drops a worker that raises."""
-    descendants.kill_below(psutil.Process())
-    if isinstance(reason, child.Retire):
-        return spaces_internals.quiet_error(output if isinstance(reason, child.Broken) else None)
-    return spaces_internals.sendable(reason.error if isinstance(reason, child.Raised) else reason)
+    """Kill this worker's subprocesses, and return an error to raise, so that the client drops the worker."""
+    descendants.kill_descendants(psutil.Process())
+    if isinstance(reason, child.RetireWorker):
+        return spaces_internals.make_quiet_error(output if isinstance(reason, child.CudaBroken) else None)
+    return spaces_internals.make_sendable(
+        reason.error if isinstance(reason, child.FunctionRaised) else reason
+    )
 
 
 def _explain(
     call: Call, remote_call: parent.RemoteCall, asked_at: float, error: Exception, report: Failure | None
 ) -> CallResult:
-    """Name the cause of an error that the client raised. The worker's own `report` comes first."""
+    """Return the call's result for an error that the client raised.
+
+    The worker's own `report` has priority.
+    """
     name = call.spec.name
     if report is not None:
         return CallResult(report, error=error)
-    if isinstance(error, _DeadOnArrival):
+    if isinstance(error, _ReusedWorkerDied):
         return CallResult(failures.worker_died(name, "ended just as the call was sent to it"))
-    reached_worker = call.status.pid is not None  # Our code sets it, after the client has started CUDA.
-    failure = failures.raised(error, spaces_internals.outcome_of(error, reached_worker))._replace(
+    # `child.serve` sets the pid, after the client has started CUDA.
+    reached_worker = call.status.pid is not None
+    failure = failures.from_exception(error, spaces_internals.outcome_of(error, reached_worker))._replace(
         traceback=None
     )
     if failure.outcome == "cancelled":

@@ -1,7 +1,7 @@
-"""Weights that the app has moved to `cuda`, as ZeroGPU's web process sees them: hollow tensors.
+"""Handles the placeholder tensors that stand for weights on `cuda` in ZeroGPU's web process.
 
-Only a worker has their values. Off the main thread they read as zeros, with no error. So they cross to
-a worker by reference, and a fallback that touches one is stopped.
+Only a worker has the real values. Off the main thread, a placeholder reads as zeros with no error. So
+placeholders are sent to a worker by reference, and a fallback that uses one gets an error.
 """
 
 from __future__ import annotations
@@ -28,35 +28,36 @@ _guarded = threading.local()
 
 
 class References:
-    """Reduces the hollow tensors in one call's arguments, such as a `self` that holds a model."""
+    """Pickles by reference the placeholder tensors in one call's arguments, such as a model in `self`."""
 
     def __init__(self) -> None:
-        self._hollow = hollow = spaces_internals.cuda_placeholders()
-        self.at_startup = bool(hollow) and spaces_internals.in_torch_modes()
-        """The call is made on the thread that can change weights, until the launch packs them."""
+        self._placeholders = placeholders = spaces_internals.cuda_placeholders()
+        self.at_startup = bool(placeholders) and spaces_internals.in_torch_modes()
+        """Whether the calling thread can change weights, which is possible until the launch packs them."""
         self.newest = -1
         self.checksums: dict[int, int | None] = {}
-        if len(hollow) != len(_by_serial):  # All at once, so that a worker forked now knows every one.
-            for tensor in list(hollow.keys()):
+        # Number them all now, so that a worker forked now knows every placeholder.
+        if len(placeholders) != len(_by_serial):
+            for tensor in list(placeholders.keys()):
                 _serial_of(tensor)
         self.known = _last_serial
 
     def reduce(self, value: object) -> Any:
         if (
-            not self._hollow
+            not self._placeholders
             or not isinstance(value, sys.modules["torch"].Tensor)
-            or value not in self._hollow
+            or value not in self._placeholders
         ):
             return NotImplemented
         serial = _serial_of(value)
         self.newest, self.known = max(self.newest, serial), max(self.known, serial)
-        if self.at_startup and (real := self._hollow[value]) is not None:
+        if self.at_startup and (real := self._placeholders[value]) is not None:
             self.checksums[serial] = _checksum(real)
         return _inherited, (serial,)
 
 
 def _checksum(tensor: Any) -> int | None:
-    """A tensor's version counter would not do, as it misses a write through `.data`."""
+    """Return a checksum of the tensor's values. Its version counter would miss a write through `.data`."""
     with contextlib.suppress(Exception):  # A sparse or quantized tensor has no storage of its own.
         storage = tensor.untyped_storage()
         if storage.data_ptr():
@@ -65,23 +66,24 @@ def _checksum(tensor: Any) -> int | None:
 
 
 class Inherited:
-    """What the workers of one function were given of the weights when they were forked."""
+    """Remembers which weights the workers of one function inherited when they were forked."""
 
     def __init__(self) -> None:
         self._known: int | None = None
         self._checksums: dict[int, int | None] | None = None
 
     def lacks(self, wanted: References) -> bool:
-        """Return whether the call refers to weights that have been moved or changed since then."""
+        """Return whether the call refers to weights that were moved to cuda, or changed, after the fork."""
         changed = self._checksums is not None and not wanted.checksums.items() <= self._checksums.items()
         return self._known is not None and (changed or wanted.newest > self._known)
 
     def renew(self, sent: References) -> None:
-        """Note that there are no workers, so the next one is forked for this call."""
+        """Record this call's weights as the inherited ones. Call this when the function has no workers."""
         self._known, self._checksums = sent.known, sent.checksums if sent.at_startup else None
 
 
 def _serial_of(tensor: object) -> int:
+    """Return the number by which both the web process and its workers know a placeholder tensor."""
     global _last_serial
     serial = _serial_by_id.get(id(tensor), -1)
     if _by_serial.get(serial) is not tensor:
@@ -99,13 +101,13 @@ def _inherited(serial: int) -> Any:
 
 @contextlib.contextmanager
 def forbid_use(name: str) -> Iterator[None]:
-    """Make any use of these weights raise, on this thread and on the threads that it starts."""
-    hollow = spaces_internals.cuda_placeholders()
-    if not hollow:
+    """Make any use of a placeholder tensor raise, on this thread and on the threads that it starts."""
+    placeholders = spaces_internals.cuda_placeholders()
+    if not placeholders:
         yield
         return
     threading_internals.add_start_hook(_guard_new_thread)
-    with _guarding(_mode_class()(name, {id(tensor): tensor for tensor in list(hollow.keys())})):
+    with _guarding(_mode_class()(name, {id(tensor): tensor for tensor in list(placeholders.keys())})):
         yield
 
 
@@ -121,12 +123,15 @@ def _guarding(mode: Any) -> Iterator[None]:
 
 @functools.cache
 def _mode_class() -> Any:
-    """The client's own mode raises too, but it slows a model on the CPU several times over."""
+    """Return a torch mode class that raises when a placeholder tensor is used.
+
+    The client's own mode raises too, but it makes a model on the CPU several times slower.
+    """
     import torch
 
     class Mode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-        def __init__(self, name: str, hollow: dict[int, Any]) -> None:
-            self.name, self.hollow = name, hollow
+        def __init__(self, name: str, placeholders: dict[int, Any]) -> None:
+            self.name, self.placeholders = name, placeholders
 
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if self.touches(args) or (kwargs and self.touches(kwargs.values())):
@@ -138,7 +143,9 @@ def _mode_class() -> Any:
 
         def touches(self, values: Iterable[object]) -> bool:
             for value in values:
-                if id(value) in self.hollow or (isinstance(value, tuple | list) and self.touches(value)):
+                if id(value) in self.placeholders or (
+                    isinstance(value, tuple | list) and self.touches(value)
+                ):
                     return True
             return False
 
@@ -146,8 +153,11 @@ def _mode_class() -> Any:
 
 
 def _guard_new_thread(thread: threading.Thread) -> None:
-    """Pass the guard on: torch's modes are thread-local, and a streaming fallback uses a helper thread."""
-    if (mode := getattr(_guarded, "mode", None)) is None or threading_internals.is_ours(thread):
+    """Apply this thread's mode to a thread that it starts.
+
+    torch's modes are thread-local, and a streaming fallback uses a helper thread.
+    """
+    if (mode := getattr(_guarded, "mode", None)) is None or threading_internals.is_gpu_dash_thread(thread):
         return
 
     def run_guarded(run: threading_internals.Run) -> None:

@@ -1,4 +1,4 @@
-"""The `with` block of `acquire_resources`: a call whose function is the block, on the caller's thread."""
+"""Implements `acquire_resources`: the `with` block counts as a call that runs on its caller's thread."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ _SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GE
 
 
 class Allocation:
+    """The context manager that `acquire_resources` returns. It can be entered once."""
+
     def __init__(
         self,
         engine: Engine,
@@ -56,7 +58,7 @@ class Allocation:
         self._lifecycle = Lifecycle(self._engine, call)
         self._wait_for_room()
         self._guard = guard = Guard(call.spec, call.status, call.fail)
-        self._outer, self._modes = CURRENT.get(), torch_state.capture()
+        self._outer, self._modes = CURRENT.get(), torch_state.capture_modes()
         frame = _frame_of_block(sys._getframe(1))
         try:
             guard.begin(block=frame)
@@ -64,15 +66,16 @@ class Allocation:
             self._end(error)
             raise
         CURRENT.set(guard.context)
-        # A block in a generator or coroutine can hand its thread to other work, which must not be hit.
+        # A block in a generator or coroutine shares its thread with other code, which must not be
+        # interrupted.
         if not frame.f_code.co_flags & _SUSPENDABLE:
             guard.interrupter.arm(frame)
         return guard.context
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         self._guard.interrupter.disarm()
-        if self._guard.interrupter.has_struck:
-            torch_state.restore(self._modes)
+        if self._guard.interrupter.was_interrupted:
+            torch_state.restore_modes(self._modes)
         self._end(error)
         self._call.receive()
         self._call.take_result()
@@ -85,8 +88,11 @@ class Allocation:
         finally:
             guard.end()
             CURRENT.set(self._outer)
-            own = guard.take_error()  # The `with` statement raises it, unless it was a helper thread's.
-            self._lifecycle.end(CallResult(call.status.failure(), error=None if own is error else own))
+            # `with` raises the block's own error. A helper thread's error is raised by `take_result`.
+            guard_error = guard.take_error()
+            self._lifecycle.end(
+                CallResult(call.status.failure(), error=None if guard_error is error else guard_error)
+            )
 
     def _wait_for_room(self) -> None:
         """Return once the call is admitted, or raise the reason why it was not."""
@@ -110,7 +116,7 @@ class Allocation:
 
 
 class _WakeCaller(NamedTuple):
-    """The work of a `with` block, which runs on its caller's thread once that is woken."""
+    """The `Work` of a `with` block. It only wakes the caller, which then runs the block itself."""
 
     call: Call
 
@@ -119,7 +125,7 @@ class _WakeCaller(NamedTuple):
 
 
 def _frame_of_block(frame: FrameType) -> FrameType:
-    """The frame that holds the block, past any `ExitStack`."""
+    """Return the frame that contains the `with` block, skipping the frames of any `ExitStack`."""
     while frame.f_code.co_filename == contextlib.__file__ and frame.f_back is not None:
         frame = frame.f_back
     return frame

@@ -30,6 +30,8 @@ _MAX_NAME = 200
 
 
 class DecoratedFunction:
+    """Holds one decorated function's options and runner, and submits its calls."""
+
     def __init__(self, function: UserFunction, given: Options, engine: Engine) -> None:
         self.function = function
         self._name = failures.clip((given.name or function.name)[:_MAX_NAME])
@@ -38,30 +40,33 @@ class DecoratedFunction:
         self.check(engine.settings)
         for option, index in (("device", given.device), ("device_id", engine.settings.device_id)):
             if isinstance(index, int):
-                engine.gpu(index, option)  # So that it fails now, and not at each call.
-        self._check = None if given.check is None else self._companion("check", given.check)
+                engine.gpu(index, option)  # Raise for a missing GPU now, and not at each call.
+        self._check = None if given.check is None else self._wrap_option("check", given.check)
         self._fallback = (
             None
             if given.fallback is None
-            else self._fallback_runner(self._companion("fallback", given.fallback))
+            else self._fallback_runner(self._wrap_option("fallback", given.fallback))
         )
         self._runner = self._choose_runner()
         self.adopt_settings()
 
     def check(self, settings: Settings) -> None:
+        """Raise SettingsError if the function's memory limit is not allowed under `settings`."""
         given = self._given.under(settings, self._name)
         options.check_ceiling(f"{self._name}: memory_mb", given.memory_mb, given.priority, settings)
-        needs = given.limit_mb(settings) or 0, settings._budget_mb() or math.inf
-        had = (
+        # Each pair is the function's memory limit and the process's budget.
+        new_mb = given.limit_mb(settings) or 0, settings._budget_mb() or math.inf
+        old_mb = (
             self._options.limit_mb(self._engine.settings) or 0,
             self._engine.settings._budget_mb() or math.inf,
         )
-        if needs != had and needs[0] > needs[1] and self._engine.gpus:
+        if new_mb != old_mb and new_mb[0] > new_mb[1] and self._engine.gpus:
             raise SettingsError(
-                f"{self._name} reserves {needs[0]:g} MB, which is more than max_memory_gb allows."
+                f"{self._name} reserves {new_mb[0]:g} MB, which is more than max_memory_gb allows."
             )
 
     def adopt_settings(self) -> None:
+        """Work out the function's limits from the engine's current settings, and register the function."""
         engine, settings = self._engine, self._engine.settings
         self._options = given = self._given.under(settings, self._name)
         self._reservations = Reservations(self._name, self.function, given, engine)
@@ -70,7 +75,7 @@ class DecoratedFunction:
         self._spec = CallSpec(
             self._name, given.priority, "", *limits, tuning=settings._tuning(engine.on_zerogpu)
         )
-        torch_state.prepare(self._spec.tuning)
+        torch_state.import_torch_for_precision(self._spec.tuning)
         self._settings = settings
         engine.registry.add(self._spec, self)
 
@@ -93,18 +98,23 @@ class DecoratedFunction:
         if self._options.isolate and not self._engine.settings.disable:
             return ProcessRunner(self.function)
         if self.function.is_async:
-            from ..runners.async_task import LoopRunner  # Other programs are spared the import of asyncio.
+            from ..runners.async_task import (
+                AsyncTaskRunner,
+            )  # Only async functions pay for importing asyncio.
 
-            return LoopRunner(self.function)
+            return AsyncTaskRunner(self.function)
         return ThreadRunner(self.function)
 
-    def _companion(self, option: str, target: Callable[..., object]) -> UserFunction:
-        """A check that failed on every call would pass for the visitors' fault."""
-        if not self.function.could_share_arguments(companion := UserFunction(target)):
+    def _wrap_option(self, option: str, target: Callable[..., object]) -> UserFunction:
+        """Wrap a `check` or `fallback`, and raise now if it cannot take the function's arguments.
+
+        Otherwise a wrong `check` would reject every call, and that would look like bad input from visitors.
+        """
+        if not self.function.accepts_same_argument_count(wrapped := UserFunction(target)):
             raise SettingsError(
                 f"{option} must take the same arguments as {self._name}, with `self` if that is a method."
             )
-        return companion
+        return wrapped
 
     def _fallback_runner(self, function: UserFunction) -> Runner:
         if function.streams and not self.function.streams:
@@ -112,7 +122,11 @@ class DecoratedFunction:
         return fallback.FallbackRunner(function, self.function.streams)
 
     def inline_context(self, args: Args, kwargs: Kwargs) -> GPUContext | None:
-        """The context to run in, if the function is simply to be called where its caller is."""
+        """Return a context if this call should run inline, with no queue, limits or record of its own.
+
+        That applies inside another call, inside a `spaces.GPU` worker and, off ZeroGPU, with the setting
+        `disable`. The `check` of an inline call runs here.
+        """
         engine, context = self._engine, enclosing_context()
         if context is None and (
             spaces_internals.in_worker() if engine.on_zerogpu else engine.settings.disable
@@ -141,7 +155,7 @@ class DecoratedFunction:
             return
         event = gradio_internals.current_event()
         if event is not None:
-            self._stop_with_visitor(call, event)
+            self._cancel_on_stop(call, event)
         if call.has_result:
             lifecycle.end(CallResult())
             return
@@ -168,13 +182,16 @@ class DecoratedFunction:
         in_worker = isinstance(self._runner, ProcessRunner)
         return Attempt(self._runner.prepare(job), pool, wait_s, test_gpu=not in_worker), on_cpu
 
-    def _stop_with_visitor(self, call: Call, event: gradio_internals.Event) -> None:
-        """Gradio's Stop only abandons the thread of a plain function, so we have to notice it ourselves."""
+    def _cancel_on_stop(self, call: Call, event: gradio_internals.Event) -> None:
+        """Cancel the call when its visitor presses Stop or, with `stop_on_disconnect`, leaves.
+
+        This has to poll, because Gradio's Stop only abandons the thread of a plain function.
+        """
 
         def check(now: float) -> float:
             if event.was_stopped():
                 call.cancel("the visitor stopped it")
-            elif self._engine.settings.stop_on_disconnect and event.has_lost_its_visitor():
+            elif self._engine.settings.stop_on_disconnect and event.is_disconnected():
                 call.cancel("the visitor left")
             if call.has_result:
                 watchdog.unwatch(check)

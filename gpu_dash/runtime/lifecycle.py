@@ -40,7 +40,7 @@ class Attempt(NamedTuple):
 
 
 class Lifecycle:
-    """Its methods are called on many threads. Only `begin` may block."""
+    """Takes one call through its states. Its methods run on many threads, and only `begin` may block."""
 
     def __init__(self, engine: Engine, call: Call) -> None:
         self._engine = engine
@@ -53,14 +53,15 @@ class Lifecycle:
         """Whether other processes may have been told of memory that the call reserves."""
 
     def begin(self, first: Attempt, fallback: Attempt | None = None) -> None:
-        """Start the call on its way. Call this on the caller's thread, on which the work may then run."""
+        """Submit the call's first attempt. Call this on the caller's thread, where the work may then run."""
         self._fallback = fallback
         self._try(first)
 
     def end(self, result: CallResult) -> None:
         """Release the call, and give it this result unless it has one."""
         self._give_back_room()
-        self._attempt = self._fallback = None  # Their work refers to this object, and holds the arguments.
+        # An attempt's work refers to this object, and holds the arguments.
+        self._attempt = self._fallback = None
         self._call.move_to(State.RELEASED)
         self._call.set_result(result)
 

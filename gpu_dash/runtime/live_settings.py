@@ -1,4 +1,4 @@
-"""Changing a running manager's settings: all of a change, or none of it."""
+"""Changes a running manager's settings. Either the whole change is applied, or none of it."""
 
 from __future__ import annotations
 
@@ -15,29 +15,31 @@ _updating = threading.Lock()
 
 
 def apply(engine: Engine, changes: Mapping[str, object]) -> None:
-    """A call that has begun keeps its limits."""
+    """Validate the changes, then apply them. Calls that have already begun keep their limits."""
     with _updating:
         old, new = engine.settings, engine.settings._with(changes, CHANGED)
         for name in changes:
             if not new._is_live(name):
                 raise SettingsError(f"{name} is read only at the start. Set it in the file or a variable.")
         readings = engine.readings()
-        # What was amiss before must not stand in the way of a change to something else.
+        # Only new problems count: an existing problem must not block an unrelated change.
         known = set(device_checks.find_problems(old, readings, engine.on_zerogpu))
         if found := [
-            m for m in device_checks.find_problems(new, readings, engine.on_zerogpu) if m not in known
+            problem
+            for problem in device_checks.find_problems(new, readings, engine.on_zerogpu)
+            if problem not in known
         ]:
             raise SettingsError(
                 " ".join(f"{found_problem.problem} {found_problem.cure}" for found_problem in found)
             )
-        for member in engine.registry.members():
-            member.check(new)
+        for function in engine.registry.functions():
+            function.check(new)
 
         engine.settings = new
         engine.configure(engine.dispatcher, readings)
         if new.max_memory_gb != old.max_memory_gb and not new.disable:
             cuda.set_budget(new._budget_mb())
-        for member in engine.registry.members():
-            member.adopt_settings()
+        for function in engine.registry.functions():
+            function.adopt_settings()
     if "functions" in changes:
         engine.registry.warn_about_unknown_functions(new)

@@ -1,4 +1,4 @@
-"""The decorated functions of one manager, by name. It keeps none of them alive."""
+"""The registry of one manager's decorated functions. It holds only weak references to them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ..config import sources
 from ..config.settings import Settings
 from ..core.call_state import CallSpec, ReservationPlan
 
-_MOST = 200
+_MAX_NAMES = 200
 
 log = logging.getLogger("gpu_dash")
 
@@ -19,7 +19,7 @@ class RegisteredFunction(Protocol):
     def plan(self) -> ReservationPlan: ...
 
     def check(self, settings: Settings) -> None:
-        """Raise SettingsError if the function could not have been decorated under these."""
+        """Raise SettingsError if the function could not be decorated under these settings."""
 
     def adopt_settings(self) -> None: ...
 
@@ -27,22 +27,25 @@ class RegisteredFunction(Protocol):
 class FunctionRegistry:
     def __init__(self) -> None:
         self.specs: dict[str, CallSpec] = {}
-        self._members: dict[str, weakref.ref[RegisteredFunction]] = {}
+        self._by_name: dict[str, weakref.ref[RegisteredFunction]] = {}
         self._all: weakref.WeakValueDictionary[int, RegisteredFunction] = weakref.WeakValueDictionary()
-        """Several may have one name."""
+        """Every function, by `id`, because several functions can have the same name."""
 
-    def add(self, spec: CallSpec, member: RegisteredFunction) -> None:
-        self._all[id(member)] = member
-        if len(self.specs) < _MOST or spec.name in self.specs:
-            self.specs[spec.name], self._members[spec.name] = spec, weakref.ref(member)
+    def add(self, spec: CallSpec, function: RegisteredFunction) -> None:
+        self._all[id(function)] = function
+        if len(self.specs) < _MAX_NAMES or spec.name in self.specs:
+            self.specs[spec.name], self._by_name[spec.name] = spec, weakref.ref(function)
 
-    def members(self) -> list[RegisteredFunction]:
-        return [member for reference in self._all.valuerefs() if (member := reference()) is not None]
+    def functions(self) -> list[RegisteredFunction]:
+        return [function for reference in self._all.valuerefs() if (function := reference()) is not None]
 
     def plans(self) -> dict[str, ReservationPlan | None]:
-        """`None` for a function that was decorated for one request, and is gone."""
-        members = {name: reference() for name, reference in self._members.copy().items()}
-        return {name: None if member is None else member.plan() for name, member in members.items()}
+        """Return each function's plan, by name.
+
+        The plan is `None` if the function no longer exists, for example if it was decorated for one request.
+        """
+        functions = {name: reference() for name, reference in self._by_name.copy().items()}
+        return {name: None if function is None else function.plan() for name, function in functions.items()}
 
     def warn_about_unknown_functions(self, settings: Settings) -> None:
         names = list(self.specs.copy())

@@ -1,4 +1,4 @@
-"""What each call of a function asks ZeroGPU for, and the conditions that are stored beside its record."""
+"""Chooses the `duration` that each call requests from ZeroGPU, and fills in the call's `Conditions`."""
 
 from __future__ import annotations
 
@@ -24,10 +24,15 @@ class Reservations:
         self._learns = given.duration == "auto" and not engine.settings.disable
         self._plans: dict[str | None, ReservationPlan] = {}
         if self._learns:
-            from ..durations import fitting  # noqa: F401 - a worker could be forked halfway through it, later.
+            # Import it now: a later import could be half done when a worker is forked.
+            from ..durations import fitting  # noqa: F401
 
     def plan(self) -> ReservationPlan:
-        """Not at decoration: helpers may be defined after it, and the default size is chosen at launch."""
+        """Return the function's reservation plan, which is computed on first use.
+
+        Decoration would be too early: the helpers that the function calls may be defined later, and ZeroGPU
+        chooses the default size at launch.
+        """
         engine = self._engine
         size = (self._options.size or spaces_internals.default_size()) if engine.on_zerogpu else None
         if (plan := self._plans.get(size)) is None:
@@ -43,15 +48,19 @@ class Reservations:
             conditions = Conditions(setup, kind or ("fixed" if self._fixed_s else "default"), scale)
             plan = self._plans[size] = ReservationPlan(conditions, size, requested_s)
             if self._learns:
-                engine.learning.learner_for(
-                    self._name, setup
-                )  # So that it has read the history before it is asked.
+                # Create the learner now, so that it reads the history before the first forecast.
+                engine.learning.learner_for(self._name, setup)
         return plan
 
     def choose(self, call: Call, args: Args, kwargs: Kwargs, queue_size: int | None) -> int | None:
-        """The call's `duration`, or `None` to leave it to the platform."""
+        """Return the call's `duration`, or `None` for the platform's default.
+
+        This also sets the call's conditions and, if `duration` is a callable, its time limit.
+        """
         given, settings = self._options, self._engine.settings
-        duration_s = self._fixed_s if self._callable is None else self._ask(self._callable, args, kwargs)
+        duration_s = (
+            self._fixed_s if self._callable is None else self._call_duration(self._callable, args, kwargs)
+        )
         if settings.disable:
             return given.reservation_s(duration_s)
         if self._callable is not None and duration_s is not None:
@@ -60,31 +69,31 @@ class Reservations:
         try:
             conditions = self.plan().conditions
             call.conditions = conditions if queue_size is None else conditions._replace(queue_size=queue_size)
-            return self._learnt(call, args, kwargs, duration_s) if self._learns else duration_s
+            return self._learned_duration(call, args, kwargs, duration_s) if self._learns else duration_s
         except Exception as error:
             if self._learns:
                 learner.warn_once(self._name, type(error).__name__)
-            log.debug("The conditions of a call could not be noted.", exc_info=True)
+            log.debug("The conditions of a call could not be recorded.", exc_info=True)
             return duration_s
 
-    def _learnt(self, call: Call, args: Args, kwargs: Kwargs, default_s: int | None) -> int | None:
+    def _learned_duration(self, call: Call, args: Args, kwargs: Kwargs, default_s: int | None) -> int | None:
         conditions = call.conditions
         learner = self._engine.learning.learner_for(self._name, conditions.setup or "")
-        arguments = self._function.by_parameter(args, kwargs)
+        arguments = self._function.arguments_with_defaults(args, kwargs)
         forecast = learner.forecast(features.extract(arguments), call.spec.time_limit)
         call.conditions = conditions._replace(figures=forecast.figures, predicted_s=forecast.predicted_s)
         scale = conditions.duration_scale
         return default_s if scale is None else forecast.duration_s(scale, default_s)
 
-    def _ask(self, duration: UserFunction, args: Args, kwargs: Kwargs) -> int | None:
+    def _call_duration(self, duration: UserFunction, args: Args, kwargs: Kwargs) -> int | None:
         if not self._engine.on_zerogpu and self._options.time_limit is not None:
-            return None  # Nothing here depends on it.
+            return None  # Off ZeroGPU, the duration would only set the default time limit.
         try:
             value = duration.bind(args, kwargs, None)()
             return None if value is None else options.read("The duration", value, options.duration)
         except Exception as error:
             if self._engine.on_zerogpu:
                 raise
-            # spaces.GPU never calls it off ZeroGPU, so it must not fail a call here.
+            # spaces.GPU never runs the callable off ZeroGPU, so its error must not fail the call.
             log.warning("The duration callable of %s would fail on ZeroGPU: %r", self._name, error)
             return None

@@ -1,4 +1,7 @@
-"""What every engine has to do when the process exits, is told to stop, or forks."""
+"""Stops calls and saves history when the process exits or gets SIGTERM, and resets engines after a fork.
+
+The SIGTERM handler does its work first, and then does whatever would have happened without it.
+"""
 
 from __future__ import annotations
 
@@ -18,9 +21,12 @@ from ..history import History
 
 _EXIT_WAIT_S = 1.0
 _SAVE_WAIT_S = 4.0
+_SIGTERM_WAIT_S = 5.0
 
 
 class Engine(Protocol):
+    """The part of `runtime.engine.Engine` that this module needs."""
+
     history: History
 
     def calls(self) -> list[Call]: ...
@@ -29,14 +35,15 @@ class Engine(Protocol):
 
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
-_inherited: list[History] = []
+_inherited_histories: list[History] = []
+"""The parent's histories, in a forked child. They are kept so that garbage collection cannot close them."""
 
 
 def include(engine: Engine, keeps_history: bool) -> None:
-    """Have the engine's calls stopped and its history saved at exit and on SIGTERM."""
+    """Register an engine, so that its calls are stopped and its history is saved at exit and on SIGTERM."""
     _engines.add(engine)
     if keeps_history:
-        precede(_on_sigterm)
+        _install_sigterm_handler(_on_sigterm)
 
 
 def _cancel_calls() -> list[Call]:
@@ -47,7 +54,7 @@ def _cancel_calls() -> list[Call]:
 
 
 def _stop_calls() -> None:
-    """Cancel every call and wait for it, as a thread that is inside torch at exit aborts the process."""
+    """Cancel every call and wait briefly for it. A thread that is inside torch at exit aborts the process."""
     deadline = time.monotonic() + _EXIT_WAIT_S
     for call in _cancel_calls():
         call.wait_for_release(deadline)
@@ -55,7 +62,7 @@ def _stop_calls() -> None:
 
 
 @atexit.register
-def _wind_down() -> None:
+def _on_exit() -> None:
     _stop_calls()
     for engine in list(_engines):
         engine.history.close(_SAVE_WAIT_S)
@@ -69,31 +76,32 @@ def _on_sigterm(is_fatal: bool) -> None:
 
 
 def reset_engines_after_fork() -> None:
-    """A forked child has none of the parent's threads, and must not use or close its database."""
+    """Reset every engine in a forked child, which has no threads and must not touch the parent's database."""
     for engine in list(_engines):
-        _inherited.append(engine.history)
+        _inherited_histories.append(engine.history)
         engine.reset()
 
 
-_WAIT_S = 5.0
+class _SigtermHandler:
+    """Runs `callback` on SIGTERM, and then the earlier handler or the default action."""
 
-
-class _Handler:
-    def __init__(self, first: Callable[[bool], None], earlier: Any) -> None:
+    def __init__(self, callback: Callable[[bool], None], earlier: Any) -> None:
         self.earlier = earlier
-        self._first = first
+        self._callback = callback
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         # A handler that the app set later may call this one. The app then decides whether to exit.
-        is_in_charge = signal.getsignal(number) is self
+        is_installed = signal.getsignal(number) is self
         # Process 1 ignores the signal by default.
-        is_fatal = is_in_charge and self.earlier == signal.SIG_DFL and os.getpid() != 1
+        is_fatal = is_installed and self.earlier == signal.SIG_DFL and os.getpid() != 1
         try:
-            # On a thread, as the code that the signal interrupted may hold a lock that it needs.
-            first = threading.Thread(target=self._first, args=(is_fatal,), name="gpu-dash-exit", daemon=True)
+            # Use a thread, because the interrupted code may hold a lock that the callback needs.
+            thread = threading.Thread(
+                target=self._callback, args=(is_fatal,), name="gpu-dash-exit", daemon=True
+            )
             with contextlib.suppress(RuntimeError):  # No thread can start while the interpreter exits.
-                first.start()
-                first.join(_WAIT_S)
+                thread.start()
+                thread.join(_SIGTERM_WAIT_S)
         finally:
             if callable(self.earlier):
                 self.earlier(number, frame)
@@ -102,16 +110,20 @@ class _Handler:
                 signal.raise_signal(number)
 
 
-def precede(first: Callable[[bool], None]) -> None:
-    """`first` is told whether the signal is about to end the process. Only the main thread can set this."""
+def _install_sigterm_handler(callback: Callable[[bool], None]) -> None:
+    """Run `callback(is_fatal)` on SIGTERM, before the existing handler.
+
+    `is_fatal` says whether the signal is about to end the process. Off the main thread this does nothing,
+    since only the main thread can set a handler.
+    """
     earlier = signal.getsignal(signal.SIGTERM)
-    # None stands for a handler that was set in C, which we could not call.
-    if earlier is not None and not isinstance(earlier, _Handler):
+    # None means a handler that was set in C. Python cannot call such a handler, so leave it in place.
+    if earlier is not None and not isinstance(earlier, _SigtermHandler):
         with contextlib.suppress(ValueError):
-            signal.signal(signal.SIGTERM, _Handler(first, earlier))
+            signal.signal(signal.SIGTERM, _SigtermHandler(callback, earlier))
 
 
 def restore_sigterm_handler() -> None:
-    if isinstance(handler := signal.getsignal(signal.SIGTERM), _Handler):
+    if isinstance(handler := signal.getsignal(signal.SIGTERM), _SigtermHandler):
         with contextlib.suppress(ValueError):
             signal.signal(signal.SIGTERM, handler.earlier)

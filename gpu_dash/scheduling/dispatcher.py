@@ -1,4 +1,4 @@
-"""The calls in flight of one manager: lets them in, starts them, and takes their room back."""
+"""Queues one manager's calls, admits them when there is room (a slot and memory), and releases them."""
 
 from __future__ import annotations
 
@@ -16,14 +16,17 @@ from . import claims
 from .admission import Admission, NeverFits, Pool, QueueFull, Request
 
 FALLBACK_POOL = "fallback"
-"""The CPU, with slots of its own: a fallback must not wait in the line that it was turned away from."""
+"""The pool for fallbacks: the CPU with its own slots, so a fallback avoids the queue that refused it."""
 
 
 class Listener(Protocol):
-    """Is told what became of a submitted call, on any thread, with no lock held."""
+    """Learns whether a submitted call was admitted or refused.
+
+    It is called on any thread, with no lock held.
+    """
 
     def on_admitted(self, device: str, at_once: bool) -> None:
-        """Must not block, unless `at_once` is true: it is then called on the thread that submitted."""
+        """Start the call. This may block only if `at_once` is true: it then runs on the submitting thread."""
 
     def on_refused(self, failure: Failure) -> None: ...
 
@@ -36,13 +39,15 @@ class _Entry(NamedTuple):
 
 
 class Dispatcher:
+    """A thread-safe wrapper around `Admission`, which also refuses calls that have waited too long."""
+
     def __init__(self, devices: list[str]) -> None:
         self.claims: list[claims.Claim] = []
-        """Other processes', as last read."""
+        """The memory claims of other processes, as last read."""
         self._admission = Admission({name: Pool(0) for name in (*devices, FALLBACK_POOL)}, 0)
         self._lock = threading.Lock()
         self._entries: dict[str, _Entry] = {}
-        self._cards: list[Reading] = []
+        self._gpus: list[Reading] = []
         self._budget_mb = math.inf
         self._weights_mb: dict[str, float] = {}
 
@@ -68,85 +73,95 @@ class Dispatcher:
             )
         except QueueFull:
             self._refuse(
-                call, listener, "was refused, as too many calls are waiting. GPU_DASH_MAX_WAITING sets that."
+                call,
+                listener,
+                "was refused, as too many calls are waiting. GPU_DASH_MAX_WAITING sets the limit.",
             )
         else:
-            self._announce(admitted, at_once=admitted == [request])
+            self._notify_admitted(admitted, at_once=admitted == [request])
 
     def release(self, call: Call) -> None:
         with self._lock:
             entry = self._entries.pop(call.id, None)
             admitted = [] if entry is None else self._admission.leave(entry.request)
-        self._announce(admitted)
+        self._notify_admitted(admitted)
 
     def measure(self, readings: list[Reading]) -> None:
-        cards = [reading for reading in readings if reading.device != "cpu"]
+        """Update the pools from new device readings, and admit any waiting calls that now fit."""
+        gpus = [reading for reading in readings if reading.device != "cpu"]
         with self._lock:
-            allocated = {card.device: self._allocated_mb(card.device) for card in cards}
-        seen = {card.device: claims.occupancy(card, self.claims, allocated[card.device]) for card in cards}
+            allocated = {gpu.device: self._allocated_mb(gpu.device) for gpu in gpus}
+        occupancy = {gpu.device: claims.occupancy(gpu, self.claims, allocated[gpu.device]) for gpu in gpus}
         with self._lock:
-            self._cards = cards
+            self._gpus = gpus
             for reading in readings:
                 for name in self._pools_on(reading.device):
                     if reading.total_mb is not None:
                         free_mb = reading.total_mb if reading.free_mb is None else reading.free_mb
                         self._admission.measure(name, reading.total_mb, free_mb)
-                    if reading.device in seen:
+                    if reading.device in occupancy:
                         pool = self._admission.pools[name]
-                        pool.see(seen[name])
+                        pool.see(occupancy[name])
                         if not pool.holders:
                             self._weights_mb[name] = cuda.allocated_mb(cuda.index_of(name))
                         pool.budget_mb = self._budget_mb - self._weights_mb.get(name, 0)
             self._free_stuck_slots()
             admitted = self._admission.admit()
-        self._announce(admitted)
+        self._notify_admitted(admitted)
 
     def configure(self, slots: float, fallback_slots: float, max_waiting: int, budget_mb: float) -> None:
-        """It takes effect with the next `measure`."""
+        """Set the limits. They take full effect at the next `measure`."""
         with self._lock:
             self._admission.max_waiting, self._budget_mb = max_waiting, budget_mb
             for name, pool in self._admission.pools.items():
                 pool.slots = fallback_slots if name == FALLBACK_POOL else slots
 
-    def readable(self) -> list[str]:
-        """The GPUs on which work can be placed."""
+    def readable_gpus(self) -> list[str]:
+        """Return the GPUs whose memory can be read. Calls are placed only on those."""
         with self._lock:
             return [name for name, pool in self._admission.pools.items() if pool.occupancy is not None]
 
-    def is_placing(self) -> bool:
+    def has_placed_calls(self) -> bool:
+        """Return whether any waiting or admitted call lets gpu_dash pick its GPU."""
         with self._lock:
             return any(entry.request.must_fit for entry in self._entries.values())
 
     def still_fits(self, call: Call) -> bool:
+        """Return whether an admitted call still fits on its GPU, according to the latest readings."""
         with self._lock:
             request = None if (entry := self._entries.get(call.id)) is None else entry.request
             return bool(
                 request and request.granted and self._admission.pools[request.granted].still_fits(request)
             )
 
-    def owed(self) -> list[tuple[Reading, float]]:
-        """For each card on which a call has been placed, what its calls have reserved and not yet taken."""
+    def unallocated_reservations(self) -> list[tuple[Reading, float]]:
+        """Return each GPU that has a placed call, with the MB reserved there but not yet allocated."""
         with self._lock:
-            pools = [(card, self._admission.pools.get(card.device)) for card in self._cards]
+            pools = [(gpu, self._admission.pools.get(gpu.device)) for gpu in self._gpus]
             return [
-                (card, pool.reserved_mb - self._allocated_mb(card.device))
-                for card, pool in pools
+                (gpu, pool.reserved_mb - self._allocated_mb(gpu.device))
+                for gpu, pool in pools
                 if pool is not None and any(holder.must_fit for holder in pool.holders)
             ]
 
     def _allocated_mb(self, device: str) -> float:
-        """How much of the reservations on a card is in NVML's figure already."""
+        """Return how much of the reserved memory on a GPU is already allocated, and so is counted by NVML."""
         held = [entry for entry in self._entries.values() if entry.request.granted == device]
         if not held:
             return 0
-        here = [entry.request.memory_mb for entry in held if not entry.call.in_worker]
-        # Calls in this process are measured together, so one with no reservation hides what the rest hold.
-        here_mb = min(sum(here), cuda.in_calls_mb(cuda.index_of(device))) if here and all(here) else 0
+        in_process = [entry.request.memory_mb for entry in held if not entry.call.in_worker]
+        # Calls in this process are measured together. If one has no reservation, the share of the others is
+        # unknown.
+        in_process_mb = (
+            min(sum(in_process), cuda.in_calls_mb(cuda.index_of(device)))
+            if in_process and all(in_process)
+            else 0
+        )
         in_workers = (min(e.request.memory_mb, e.call.status.used_mb or 0) for e in held if e.call.in_worker)
-        return here_mb + sum(in_workers)
+        return in_process_mb + sum(in_workers)
 
     def calls(self) -> list[Call]:
-        """Every call that waits or holds room, oldest first."""
+        """Return every call that is waiting or admitted, oldest first."""
         with self._lock:
             return [entry.call for entry in self._entries.values()]
 
@@ -157,14 +172,14 @@ class Dispatcher:
     def _pools_on(self, device: str) -> list[str]:
         return [pool for pool in self._admission.pools if _device_of(pool) == device]
 
-    def _announce(self, admitted: list[Request], at_once: bool = False) -> None:
+    def _notify_admitted(self, admitted: list[Request], at_once: bool = False) -> None:
         for request in admitted:
-            entry = self._entries.get(request.id)  # It is gone if its caller has given the room back.
+            entry = self._entries.get(request.id)  # The entry is gone if the call has already been released.
             if entry is not None and request.granted is not None:
                 entry.listener.on_admitted(_device_of(request.granted), at_once)
 
     def _free_stuck_slots(self) -> bool:
-        """Take back the slots of stuck calls, and say whether there were any."""
+        """Free the slots of stuck calls, and return whether there were any."""
         holders = (holder for pool in self._admission.pools.values() for holder in pool.holders)
         stuck = [h for h in holders if h.holds_slot and self._entries[h.id].call.status.stuck_at is not None]
         for request in stuck:
@@ -172,7 +187,8 @@ class Dispatcher:
         return bool(stuck)
 
     def _check_waiting(self, now: float) -> None:
-        gone = []
+        """Refuse the waiting calls that have timed out or been cancelled. The watchdog calls this."""
+        refused = []
         with self._lock:
             admitted = self._admission.admit() if self._free_stuck_slots() else []
             for request in list(self._admission.waiting):
@@ -180,17 +196,17 @@ class Dispatcher:
                 if request.granted is None and (entry.call.has_result or now >= entry.give_up_at):
                     del self._entries[request.id]
                     admitted += self._admission.leave(request)
-                    gone.append(entry)
+                    refused.append(entry)
             if not self._admission.waiting:
                 watchdog.unwatch(self._check_waiting)
-        self._announce(admitted)
-        for call, request, listener, give_up_at in gone:
+        self._notify_admitted(admitted)
+        for call, request, listener, give_up_at in refused:
             waited = f"found no room within {round(give_up_at - call.made_at, 3):g} s."
-            cure = "GPU_DASH_MAX_WAIT_S and GPU_DASH_MAX_CONCURRENT change that."
+            advice = "GPU_DASH_MAX_WAIT_S and GPU_DASH_MAX_CONCURRENT set the wait and the number of slots."
             if request.must_fit:
-                cure = f"It needs {request.memory_mb:g} MB and a slot. "
-                cure += "GPU_DASH_MAX_WAIT_S, or a block's wait=…, gives it longer."
-            self._refuse(call, listener, f"{waited} {cure}")
+                advice = f"It needs {request.memory_mb:g} MB and a slot. "
+                advice += "To wait longer, raise GPU_DASH_MAX_WAIT_S, or wait=… in acquire_resources."
+            self._refuse(call, listener, f"{waited} {advice}")
 
     def _refuse(self, call: Call, listener: Listener, why: str) -> None:
         if stuck := [other.spec.name for other in self.calls() if other.admitted and other.has_result]:

@@ -1,7 +1,8 @@
-"""Putting a call on the GPU with most room, for `device="auto"` and `acquire_resources`.
+"""The checks that help to place a call on a GPU, for `device="auto"` and `acquire_resources`.
 
-Admission chooses. Before the call starts, its choice is made known to other processes and checked against
-their claims, and a first allocation is tried. If either fails, the call goes back to choose again.
+The dispatcher picks the GPU with most room. Before the call starts, its claim on that GPU is published and
+checked against the claims of other processes, and a test allocation is made. If either check fails,
+`runtime/lifecycle.py` queues the call again.
 """
 
 from __future__ import annotations
@@ -29,7 +30,10 @@ log = logging.getLogger("gpu_dash")
 
 
 class Placement:
-    """`read` reads the devices, and tells the dispatcher."""
+    """Shares this process's GPU memory claims with other processes, and reads their claims.
+
+    `read` is a function that reads the devices and passes the readings to the dispatcher.
+    """
 
     def __init__(self, dispatcher: Dispatcher, settings: Settings, read: Callable[[], object]) -> None:
         self._dispatcher, self._read = dispatcher, read
@@ -41,7 +45,7 @@ class Placement:
     def readable_gpus(self) -> list[str]:
         """Read the GPUs and other processes' claims, and list the GPUs on which a call can be placed."""
         self._refresh()
-        return self._dispatcher.readable()
+        return self._dispatcher.readable_gpus()
 
     def still_fits(self, call: Call) -> bool:
         """Publish an admitted call's claim, and return whether it fits beside the latest claims of others."""
@@ -49,16 +53,20 @@ class Placement:
         return self._dispatcher.still_fits(call)
 
     def keep_up(self) -> None:
-        """For once a second. An app that places nothing does not touch the claims."""
-        if self._published or self._dispatcher.is_placing():
+        """Refresh the claims. Call this once a second. It does nothing in an app that places no calls."""
+        if self._published or self._dispatcher.has_placed_calls():
             self.share_claims_soon()
 
     def _refresh(self) -> None:
-        """A disk that hangs must not hold up a call, which then goes by NVML alone."""
+        """Update the claims and the device readings. If the disk hangs, go on with NVML's readings alone."""
         self.share_claims_soon().wait(_DISK_WAIT_S)
         self._read()
 
     def share_claims_soon(self) -> threading.Event:
+        """On a pooled thread, publish this process's claims and read those of other processes.
+
+        Return an event that is set when this is done.
+        """
         done = threading.Event()
 
         def work() -> None:
@@ -82,9 +90,9 @@ class Placement:
         with self._claims.locked(_DISK_WAIT_S):
             me, until = Process.from_pid(os.getpid()), time.time() + self._freeze_s
             wanted = {
-                card.device: Claim(f"app{id(self)}-{card.device[5:]}", card.uuid, mb, until, me, None)
-                for card, mb in self._dispatcher.owed()
-                if card.uuid is not None
+                gpu.device: Claim(f"app{id(self)}-{gpu.device[5:]}", gpu.uuid, mb, until, me, None)
+                for gpu, mb in self._dispatcher.unallocated_reservations()
+                if gpu.uuid is not None
             }
             for device in self._published.keys() - wanted.keys():
                 self._claims.drop(self._published[device])
@@ -118,4 +126,4 @@ def try_allocation(call: Call) -> Failure | None:
         problem = cuda.first_allocation(device)
     finally:
         watchdog.unwatch(check)
-    return None if problem is None else failures.card_failed(call.spec.name, device, problem)
+    return None if problem is None else failures.gpu_failed(call.spec.name, device, problem)

@@ -1,4 +1,12 @@
-"""What a fork hands a worker and it must not use: the parent's buffers, connections and pipes."""
+"""Prepares a newly forked worker: it releases the parent's resources, and gets its own random seeds.
+
+A fork copies the parent's output buffers, network connections and pipes, which the worker must not use or
+keep open.
+
+It also copies the random generators, so every worker would repeat the same numbers. The seeds are drawn from
+the app's own generators, so an app that seeds those stays repeatable. Python itself reseeds `random` after a
+fork.
+"""
 
 from __future__ import annotations
 
@@ -18,28 +26,39 @@ from urllib.parse import urlsplit
 
 import psutil
 
-_PIPES_EVERY_S = 0.1
+_PIPE_POLL_S = 0.1
+_SEED_LIMIT = 2**31
 
-_streams: dict[int, tuple[object, object]] = {}
+_reopened_streams: dict[int, tuple[object, object]] = {}
+_seeds_for_next_fork: ContextVar[dict[str, int] | None] = ContextVar("gpu_dash_seeds", default=None)
+_inherited_seeds: dict[str, int] = {}
 
 
 def release_parent_resources() -> None:
+    """In a new worker, stop using the parent's output buffers, connections and pipes."""
     _reopen_streams()
     with contextlib.suppress(OSError, ValueError):
-        for descriptor in _connections():
-            _drop(descriptor)
+        for descriptor in _sockets_to_close():
+            _redirect_to_devnull(descriptor)
     with contextlib.suppress(OSError, psutil.Error):
-        if pipes := _pipes_to_programs():
-            threading.Thread(target=_follow_parent, args=(pipes,), name="gpu-dash-pipes", daemon=True).start()
+        if pipes := _pipes_to_subprocesses():
+            threading.Thread(
+                target=_close_pipes_with_parent, args=(pipes,), name="gpu-dash-pipes", daemon=True
+            ).start()
 
 
-def _drop(descriptor: int) -> None:
+def _redirect_to_devnull(descriptor: int) -> None:
     with open(os.devnull) as nothing:
-        os.dup2(nothing.fileno(), descriptor, inheritable=False)  # Its number stays taken.
+        # Unlike `close`, this keeps the number from being reused.
+        os.dup2(nothing.fileno(), descriptor, inheritable=False)
 
 
 def _reopen_streams() -> None:
-    """A stream's buffer has a lock, which a thread that the fork left behind may hold for ever."""
+    """Give stdout, stderr and the log handlers new buffers.
+
+    Each buffer has a lock. If another thread held that lock at the fork, nothing in the worker would ever
+    release it.
+    """
     sys.stdout, sys.stderr = _reopened(sys.stdout), _reopened(sys.stderr)
     for reference in list(getattr(logging, "_handlerList", ())):
         if isinstance(handler := reference(), logging.StreamHandler) and "stream" in vars(handler):
@@ -47,15 +66,15 @@ def _reopen_streams() -> None:
 
 
 def _reopened(stream: Any) -> Any:
-    if isinstance(stream, io.TextIOWrapper) and id(stream) not in _streams:
+    if isinstance(stream, io.TextIOWrapper) and id(stream) not in _reopened_streams:
         with contextlib.suppress(OSError, ValueError):
             file = io.FileIO(stream.fileno(), "w", closefd=False)
             fresh = io.TextIOWrapper(
                 io.BufferedWriter(file), stream.encoding, stream.errors, line_buffering=True
             )
-            # The old one is kept, as collecting it would write the parent's pending text a second time.
-            _streams[id(stream)] = stream, fresh
-    return _streams.get(id(stream), (None, stream))[1]
+            # Keep the old stream too: collecting it would write the parent's pending text a second time.
+            _reopened_streams[id(stream)] = stream, fresh
+    return _reopened_streams.get(id(stream), (None, stream))[1]
 
 
 class _Socket(NamedTuple):
@@ -65,8 +84,11 @@ class _Socket(NamedTuple):
     listens: bool
 
 
-def _connections() -> list[int]:
-    """A copy keeps open what the parent has closed: the app's port, a visitor, a place in ZeroGPU's queue."""
+def _sockets_to_close() -> list[int]:
+    """Return the sockets to close: the app's ports, its visitors and its requests to ZeroGPU.
+
+    The worker's copy would keep such a socket open after the parent has closed it.
+    """
     sockets = list(_network_sockets())
     served = {found.port for found in sockets if found.listens}
     scheduler = urlsplit(os.environ.get("SPACES_ZERO_DEVICE_API_URL", ""))
@@ -76,25 +98,26 @@ def _connections() -> list[int]:
     ]
 
 
-def _pipes_to_programs() -> dict[int, str]:
-    inputs = {_pipe(program.pid, 0) for program in psutil.Process(os.getppid()).children()}
-    inputs -= {None, _pipe(os.getpid(), 0)}
+def _pipes_to_subprocesses() -> dict[int, str]:
+    """Return the inherited pipes that lead to the stdin of the parent's subprocesses, by descriptor."""
+    inputs = {_pipe_name(process.pid, 0) for process in psutil.Process(os.getppid()).children()}
+    inputs -= {None, _pipe_name(os.getpid(), 0)}
     descriptors = map(int, os.listdir("/dev/fd")) if inputs else ()
-    pipes = {number: _pipe(os.getpid(), number) for number in descriptors if number > 2}
+    pipes = {number: _pipe_name(os.getpid(), number) for number in descriptors if number > 2}
     return {number: pipe for number, pipe in pipes.items() if pipe is not None and pipe in inputs}
 
 
-def _follow_parent(pipes: dict[int, str]) -> None:
+def _close_pipes_with_parent(pipes: dict[int, str]) -> None:
     """Close each pipe when the parent does, or a program such as ffmpeg would never see its input end."""
     parent = os.getppid()
     while pipes:
-        time.sleep(_PIPES_EVERY_S)
+        time.sleep(_PIPE_POLL_S)
         for number, pipe in list(pipes.items()):
-            if _pipe(parent, number) != pipe and _pipe(os.getpid(), number) == pipes.pop(number):
-                _drop(number)
+            if _pipe_name(parent, number) != pipe and _pipe_name(os.getpid(), number) == pipes.pop(number):
+                _redirect_to_devnull(number)
 
 
-def _pipe(pid: int, descriptor: int) -> str | None:
+def _pipe_name(pid: int, descriptor: int) -> str | None:
     with contextlib.suppress(OSError):
         if (name := os.readlink(f"/proc/{pid}/fd/{descriptor}")).startswith("pipe:"):
             return name
@@ -111,45 +134,41 @@ def _network_sockets() -> Iterator[_Socket]:
                 if descriptor > 2 and stat.S_ISSOCK(os.fstat(descriptor).st_mode):
                     with socket.socket(fileno=os.dup(descriptor)) as copy:
                         if copy.family in (socket.AF_INET, socket.AF_INET6):
-                            yield _describe(descriptor, copy)
+                            yield _describe_socket(descriptor, copy)
     finally:
         socket.setdefaulttimeout(timeout)
 
 
-def _describe(descriptor: int, copy: socket.socket) -> _Socket:
+def _describe_socket(descriptor: int, copy: socket.socket) -> _Socket:
     listens = bool(copy.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
     return _Socket(descriptor, copy.getsockname()[1], None if listens else copy.getpeername()[1], listens)
 
 
-_LIMIT = 2**31
-
-_for_next_fork: ContextVar[dict[str, int] | None] = ContextVar("gpu_dash_seeds", default=None)
-_inherited: dict[str, int] = {}
-
-
 def request_seeds() -> None:
-    """Draw seeds if this context forks a worker. ZeroGPU decides whether it does."""
-    _for_next_fork.set({})
+    """Ask for new seeds for any worker that this context forks. On ZeroGPU, the client decides whether to."""
+    _seeds_for_next_fork.set({})
 
 
 def apply_seeds() -> None:
     """Seed the generators of this new worker. torch's seed covers the CPU and every GPU."""
-    if "numpy" in _inherited:
-        sys.modules["numpy.random"].seed(_inherited["numpy"])
-    if "torch" in _inherited:
-        sys.modules["torch"].manual_seed(_inherited["torch"])
+    if "numpy" in _inherited_seeds:
+        sys.modules["numpy.random"].seed(_inherited_seeds["numpy"])
+    if "torch" in _inherited_seeds:
+        sys.modules["torch"].manual_seed(_inherited_seeds["torch"])
 
 
 def draw_seeds() -> None:
-    if (seeds := _for_next_fork.get()) is not None:
+    """In the parent, just before a fork, draw the seeds if `request_seeds` asked for them."""
+    if (seeds := _seeds_for_next_fork.get()) is not None:
         # The library may be absent, or another thread may be importing it.
         with contextlib.suppress(KeyError, AttributeError):
-            seeds["numpy"] = int(sys.modules["numpy.random"].randint(_LIMIT))
+            seeds["numpy"] = int(sys.modules["numpy.random"].randint(_SEED_LIMIT))
         with contextlib.suppress(KeyError, AttributeError):
-            seeds["torch"] = int(sys.modules["torch"].randint(_LIMIT, (), device="cpu"))
+            seeds["torch"] = int(sys.modules["torch"].randint(_SEED_LIMIT, (), device="cpu"))
 
 
 def inherit_seeds() -> None:
-    global _inherited
-    _inherited = _for_next_fork.get() or {}
-    _for_next_fork.set(None)
+    """In the child, just after a fork, keep the drawn seeds for `apply_seeds`."""
+    global _inherited_seeds
+    _inherited_seeds = _seeds_for_next_fork.get() or {}
+    _seeds_for_next_fork.set(None)

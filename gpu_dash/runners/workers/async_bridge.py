@@ -1,4 +1,4 @@
-"""An `async` function as a plain one, for a worker or a pooled thread, where no event loop runs."""
+"""Runs an `async` function as a plain one, in a worker or on a pooled thread, where no event loop runs."""
 
 from __future__ import annotations
 
@@ -16,20 +16,24 @@ if TYPE_CHECKING:
 
 _CANCEL_AGAIN_S = 0.15
 
-_kept: list[asyncio.AbstractEventLoop] = []
+_kept_loops: list[asyncio.AbstractEventLoop] = []
 
 
 def bind(
     function: UserFunction, args: Args, kwargs: Kwargs, context: GPUContext, keep_loop: bool = False
 ) -> Callable[[], Any]:
-    """A worker keeps its loop, since a client made at module level stays tied to the first that it meets."""
+    """Bind the arguments, and return a plain callable even if the function is async.
+
+    A worker passes `keep_loop`, because a client made at module level stays tied to the first loop that uses
+    it.
+    """
     bound = function.bind(args, kwargs, context)
     if not function.is_async:
         return bound
-    return partial(stream if function.streams else result, bound, keep_loop)
+    return partial(stream if function.streams else run, bound, keep_loop)
 
 
-def result(bound: Callable[[], Any], keep_loop: bool = False) -> Any:
+def run(bound: Callable[[], Any], keep_loop: bool = False) -> Any:
     async def one_item() -> Any:
         yield await bound()
 
@@ -38,10 +42,13 @@ def result(bound: Callable[[], Any], keep_loop: bool = False) -> Any:
 
 
 def stream(bound: Callable[[], Any], keep_loop: bool = False) -> Generator[Any, None, None]:
-    """One task runs the whole stream, as timeouts and task groups need. The loop pauses at each item."""
+    """Yield the items of an async generator, pausing the event loop at each item.
+
+    One task runs the whole stream, because timeouts and task groups need that.
+    """
     import asyncio
 
-    loop = _kept.pop() if keep_loop and _kept else asyncio.new_event_loop()
+    loop = _kept_loops.pop() if keep_loop and _kept_loops else asyncio.new_event_loop()
     items: list[Any] = []
     alarm: asyncio.TimerHandle
 
@@ -54,7 +61,7 @@ def stream(bound: Callable[[], Any], keep_loop: bool = False) -> Generator[Any, 
 
     def stay_awake() -> None:
         nonlocal alarm
-        alarm = loop.call_later(TICK_S, stay_awake)  # An interrupt cannot land while the loop sleeps.
+        alarm = loop.call_later(TICK_S, stay_awake)  # The thread cannot be interrupted while the loop sleeps.
 
     def pause(_task: object) -> None:
         loop.stop()
@@ -76,6 +83,6 @@ def stream(bound: Callable[[], Any], keep_loop: bool = False) -> Generator[Any, 
         finally:
             alarm.cancel()
             if keep_loop:
-                _kept.append(loop)
+                _kept_loops.append(loop)
             else:
                 loop.close()

@@ -1,4 +1,4 @@
-"""Messages over a socket between a worker and its parent. A sender's death is an EOFError, never a hang."""
+"""Sends messages between a worker and its parent. If the sender dies, the reader gets EOFError."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Channel:
     def send(self, kind: int, body: bytes = b"") -> None:
         header = _HEADER.pack(kind, len(body))
         with self._sending:
-            # No Python step lies between the pieces, so an interrupt cannot leave half a message.
+            # `map` runs no Python code between the pieces, so an interrupt cannot leave half a message.
             list(map(self.socket.sendall, (header + body,) if len(body) < _SHORT else (header, body)))
 
     def receive(self) -> tuple[int, bytes]:
@@ -39,13 +39,13 @@ class Channel:
             return kind, body
 
     def waited_s(self) -> float:
-        """How long the reader has been waiting for a message."""
+        """Return how long the reader has been waiting for a message."""
         since = self._waiting_since
         return 0 if since is None else time.monotonic() - since
 
     @contextlib.contextmanager
     def closing(self) -> Iterator[None]:
-        """Wake a reader or writer, and wait for it to leave, so that the socket can be closed."""
+        """Wake any reader or writer and wait for it to return, so that the block can close the socket."""
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
         with self._sending, self._receiving:

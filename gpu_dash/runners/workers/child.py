@@ -41,16 +41,16 @@ class WorkerRequest(NamedTuple):
     duration_s: int | None
 
 
-class Retire(Exception):
-    """The worker must not serve another call. Why is on the board."""
+class RetireWorker(Exception):
+    """The worker must not serve another call. The call's shared status has the failure, if there is one."""
 
 
-class Broken(Retire):
-    """The call has run to its end and sent its output, but it has broken the worker's CUDA context."""
+class CudaBroken(RetireWorker):
+    """The call finished and sent its output, but it left the worker's CUDA context unusable."""
 
 
-class Raised(Exception):
-    """Carries the function's own error, which a generator could not raise if it were a StopIteration."""
+class FunctionRaised(Exception):
+    """Wraps the function's own error, because a generator cannot raise a StopIteration directly."""
 
     def __init__(
         self, error: BaseException, earlier_threads: list[threading.Thread], broke_cuda: bool
@@ -61,10 +61,14 @@ class Raised(Exception):
 
 
 def serve(
-    function: UserFunction, order: WorkerRequest, isolated: bool = False, dumps: Dumps = serialization.dumps
+    function: UserFunction, request: WorkerRequest, isolated: bool = False, dumps: Dumps = serialization.dumps
 ) -> Iterator[bytes]:
-    """Yield the pickled result, or each item of the stream. Raises Raised or Retire."""
-    status = shared_status.inherited().attach(order.slot)
+    """Run one call, and yield its pickled result or each pickled item of its stream.
+
+    This raises FunctionRaised for the function's own error, and RetireWorker if the worker must not be
+    reused.
+    """
+    status = shared_status.inherited_table().attach(request.slot)
     if _forked_at:
         status.forked_at = _forked_at.pop()
         after_fork.release_parent_resources()
@@ -72,49 +76,51 @@ def serve(
     status.pid = os.getpid()
     try:
         try:
-            args, kwargs, request = serialization.unpack(order.arguments)
+            args, kwargs, gradio_request = serialization.unpack(request.arguments)
         except Exception as error:
-            status.fail(failures.unpicklable(order.spec.name, "An argument", error), clock.now())
-            raise Retire from None
-        spec = order.spec
+            status.fail(failures.unpicklable(request.spec.name, "An argument", error), clock.now())
+            raise RetireWorker from None
+        spec = request.spec
         if spec.is_placed and spec.device != "cpu" and (problem := cuda.first_allocation(spec.device)):
-            status.fail(failures.card_failed(spec.name, spec.device, problem), clock.now())
-            raise Retire
-        gradio_internals.restore(request)
-        guard = Guard(order.spec, status, isolated=isolated)
+            status.fail(failures.gpu_failed(spec.name, spec.device, problem), clock.now())
+            raise RetireWorker
+        gradio_internals.restore_request(gradio_request)
+        guard = Guard(request.spec, status, isolated=isolated)
         set_worker_context(guard.context)
         threads = threading.enumerate()
         bound = async_bridge.bind(function, args, kwargs, guard.context, keep_loop=True)
-        with overrun.noting_stack(order.call_id, status, guard.interrupter):
+        with overrun.saving_stack(request.call_id, status, guard.interrupter):
             for item in guard.run(bound, function.streams):
-                yield from _pickled(dumps, item, order, status)
+                yield from _pickled(dumps, item, request, status)
         # An interrupt does not reach helper threads, and may have left any state half changed.
         if guard.interrupter.sent:
-            raise Retire
+            raise RetireWorker
         failure = status.failure()
         broke_cuda = cuda_health.is_broken(spec.device, failure)
         if (own_error := guard.take_error()) is not None:
-            raise Raised(own_error, threads, broke_cuda)
+            raise FunctionRaised(own_error, threads, broke_cuda)
         was_stopped = status.cancelled_at is not None or (failure is not None and failure.toast is not None)
-        if was_stopped and helpers_run_on(threads):
-            raise Retire
+        if was_stopped and helpers_still_running(threads):
+            raise RetireWorker
         if not function.streams and (failure is None or failure.toast is None):
-            yield from _pickled(dumps, guard.value, order, status)
+            yield from _pickled(dumps, guard.value, request, status)
         guard.value = None
         if broke_cuda:
-            raise Broken
+            raise CudaBroken
     finally:
-        # What an idle worker has cached would stand in the way of placing its own next call.
-        if order.spec.is_placed or (order.spec.tuning and order.spec.tuning.frees_cache):
+        # An idle worker's cached VRAM would count as used when its next call is placed.
+        if request.spec.is_placed or (request.spec.tuning and request.spec.tuning.frees_cache):
             with contextlib.suppress(RuntimeError):  # CUDA has failed, as the call's own error says.
                 cuda.free_cache()
-        status.detach()  # A helper thread may still hold the context, when the slot serves another call.
+        status.detach()  # A helper thread may still hold the context after the slot has gone to another call.
 
 
-def helpers_run_on(earlier: list[threading.Thread]) -> bool:
-    """Whether threads that the call started are alive still, after a moment in which to notice its end."""
+def helpers_still_running(earlier: list[threading.Thread]) -> bool:
+    """Return whether any thread that the call started is still alive after a short grace period."""
     until = time.monotonic() + _HELPERS_GRACE_S
-    while any(t not in earlier and not threading_internals.is_ours(t) for t in threading.enumerate()):
+    while any(
+        t not in earlier and not threading_internals.is_gpu_dash_thread(t) for t in threading.enumerate()
+    ):
         if time.monotonic() >= until:
             return True
         time.sleep(TICK_S)
@@ -122,12 +128,12 @@ def helpers_run_on(earlier: list[threading.Thread]) -> bool:
 
 
 def _pickled(
-    dumps: Dumps, value: object, order: WorkerRequest, status: shared_status.SharedStatus
+    dumps: Dumps, value: object, request: WorkerRequest, status: shared_status.SharedStatus
 ) -> Iterator[bytes]:
     try:
         data = dumps(value)
     except BaseException as error:  # A `__reduce__` can raise anything, and no signal reaches this thread.
         what = f"The result ({type(value).__name__})"
-        status.fail(failures.unpicklable(order.spec.name, what, error), clock.now())
+        status.fail(failures.unpicklable(request.spec.name, what, error), clock.now())
     else:
         yield data

@@ -1,4 +1,4 @@
-"""The loop of an `isolate=True` worker: take an order, run it, and send back what came of it."""
+"""The main loop of an `isolate=True` worker: receive a request, run it, and send back the result."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ from .channel import Channel
 from .child import WorkerRequest
 
 ITEM, EVENT, RESULT, END, ERROR, LAST_END, LAST_ERROR, RETIRE = range(8)
-"""The kinds of message. A call ends with any from RESULT on, and its worker with any from LAST_END on."""
+"""The kinds of message, in a meaningful order.
+
+RESULT and every later kind end the call. LAST_END and every later kind also end the worker.
+"""
 
 
 def serve(function: UserFunction, channel: Channel) -> None:
@@ -27,7 +30,7 @@ def serve(function: UserFunction, channel: Channel) -> None:
 
 
 def _serve_one(
-    function: UserFunction, channel: Channel, order: WorkerRequest, modes: torch_state.Modes | None
+    function: UserFunction, channel: Channel, request: WorkerRequest, modes: torch_state.Modes | None
 ) -> None:
     over = False
 
@@ -39,24 +42,26 @@ def _serve_one(
     kind, body = END, b""
     try:
         with torch_state.enter(modes):
-            for data in child.serve(function, order, isolated=True):
+            for data in child.serve(function, request, isolated=True):
                 if function.streams:
                     channel.send(ITEM, data)
                 else:
                     kind, body = RESULT, data
-    except child.Broken:
+    except child.CudaBroken:
         if kind == RESULT:
             channel.send(ITEM, body)
         kind, body = LAST_END, b""
-    except child.Retire:
+    except child.RetireWorker:
         kind = RETIRE
-    except child.Raised as raised:
-        kind = LAST_ERROR if raised.broke_cuda or child.helpers_run_on(raised.earlier_threads) else ERROR
+    except child.FunctionRaised as raised:
+        kind = (
+            LAST_ERROR if raised.broke_cuda or child.helpers_still_running(raised.earlier_threads) else ERROR
+        )
         body = serialization.dumps_error(raised.error)
     over = True
     _flush()
     if kind >= LAST_END:
-        descendants.kill_below(psutil.Process())
+        descendants.kill_descendants(psutil.Process())
     channel.send(kind, body)
 
 

@@ -1,4 +1,4 @@
-"""Telling whether a call has broken its worker's CUDA context.
+"""Detects whether a call has broken its worker's CUDA context.
 
 After a device-side assert or an illegal address, every CUDA call fails until the process ends.
 """

@@ -1,7 +1,7 @@
-"""Passing open files from ZeroGPU's workers to the web process, over one socket that is made before any fork.
+"""Passes open files from ZeroGPU's workers to the web process, over one socket made before any fork.
 
-A file that has been sent waits in the kernel. So it arrives even if its worker has ended by then, which is
-not so with `multiprocessing`, and it leaves nothing behind if both processes are killed.
+The kernel holds a file that has been sent. So the file arrives even if its worker has exited, unlike with
+`multiprocessing`, and nothing is left behind if both processes are killed.
 """
 
 from __future__ import annotations
@@ -13,25 +13,25 @@ import socket
 import threading
 
 _PER_MESSAGE = 250
-"""Linux takes 253."""
-_MOST_KEY_BYTES = 256
+"""Linux allows at most 253 files in one message."""
+_MAX_KEY_BYTES = 256
 
-_ends: list[socket.socket] = []
+_sockets: list[socket.socket] = []
 _arrived: dict[str, list[int]] = {}
 _lock = threading.Lock()
 
 
 def connect() -> None:
-    """Make the socket, unless this process has it. Call this before forking."""
+    """Create the socket pair, if this process does not have it yet. Call this before forking."""
     with _lock, contextlib.suppress(OSError):
-        if not _ends:
-            _ends.extend(socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM))
-            for end in _ends:
+        if not _sockets:
+            _sockets.extend(socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM))
+            for end in _sockets:
                 end.setblocking(False)
 
 
 def is_spare(descriptor: int) -> bool:
-    """Return whether a process that was given this number can afford to keep the file open.
+    """Return whether this descriptor's number shows that the process can afford to keep it open.
 
     Numbers are given out lowest first. Three quarters of them are left for the app's own files and sockets.
     """
@@ -39,11 +39,11 @@ def is_spare(descriptor: int) -> bool:
 
 
 def send(key: str, files: list[int]) -> None:
-    """In a worker, send these files under a key that begins with the call's id. Raises OSError if full."""
-    if files and not _ends:
+    """In a worker, send files under a key that begins with the call's id. A full socket raises OSError."""
+    if files and not _sockets:
         raise OSError("There is no socket to the web process.")
     for start in range(0, len(files), _PER_MESSAGE):
-        socket.send_fds(_ends[1], [key.encode()], files[start : start + _PER_MESSAGE])
+        socket.send_fds(_sockets[1], [key.encode()], files[start : start + _PER_MESSAGE])
 
 
 def take(key: str, count: int) -> list[int]:
@@ -68,12 +68,12 @@ def discard(call_id: str) -> None:
 
 
 def _read_one() -> bool:
-    if not _ends:
+    if not _sockets:
         return False
     files = array.array("i")
     room = socket.CMSG_SPACE(_PER_MESSAGE * files.itemsize)
     try:
-        key, parts, _, _ = _ends[0].recvmsg(_MOST_KEY_BYTES, room, socket.MSG_CMSG_CLOEXEC)
+        key, parts, _, _ = _sockets[0].recvmsg(_MAX_KEY_BYTES, room, socket.MSG_CMSG_CLOEXEC)
     except OSError:
         return False
     for _, _, data in parts:

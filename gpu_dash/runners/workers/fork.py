@@ -1,4 +1,4 @@
-"""A forked worker's life: it is reaped when it ends, and it ends when it is idle or its parent is gone."""
+"""Forks a worker and reaps it. The worker exits when it has been idle too long, or when its parent dies."""
 
 from __future__ import annotations
 
@@ -19,14 +19,17 @@ from .channel import Channel
 
 IDLE_S = 60.0
 _SAFE_MARGIN_S = 5.0
-"""An idle worker ends itself this long after its parent has stopped counting on it."""
+"""An idle worker exits this long after its parent would no longer reuse it."""
 
-_parents_ends: set[socket.socket] = set()
+_parent_sockets: set[socket.socket] = set()
 _forking = threading.Lock()
 
 
 class Fork:
-    """`serve` runs in the child, on a new thread: OpenMP hangs on the one that forked."""
+    """A forked worker process, as its parent sees it.
+
+    `serve` runs in the child on a new thread, because OpenMP hangs on the thread that forked.
+    """
 
     def __init__(self, serve: Callable[[Channel], object]) -> None:
         self.idle_since = time.monotonic()
@@ -34,19 +37,20 @@ class Fork:
         self._status: int | None = None
         self._may_signal = True
         self._signalling = threading.RLock()  # A finalizer can call `kill` on a thread that holds it.
-        with _forking:  # Or a sibling would inherit this child's ends, and keep them open.
-            ours, theirs = socket.socketpair()
-            lifeline, their_lifeline = socket.socketpair()
-            _parents_ends.update((ours, lifeline))
-            with theirs, their_lifeline:
+        # Otherwise a worker forked at the same time would inherit these sockets, and keep them open.
+        with _forking:
+            parent_end, child_end = socket.socketpair()
+            lifeline, child_lifeline = socket.socketpair()
+            _parent_sockets.update((parent_end, lifeline))
+            with child_end, child_lifeline:
                 try:
                     self.pid = os.fork()
                 except OSError:
-                    _close(ours, lifeline)
+                    _close(parent_end, lifeline)
                     raise
                 if self.pid == 0:
-                    _live(serve, Channel(theirs), their_lifeline)
-        self._channel, self._lifeline = Channel(ours), lifeline
+                    _run_child(serve, Channel(child_end), child_lifeline)
+        self._channel, self._lifeline = Channel(parent_end), lifeline
         self._reaper = threading.Thread(target=self._reap, name="gpu-dash-reaper", daemon=True)
         self._reaper.start()
 
@@ -61,7 +65,7 @@ class Fork:
         return fresh and self._may_signal and self._parent == os.getpid()
 
     def kill(self) -> None:
-        """Kill the worker and the programs that it started, unless it has been reaped."""
+        """Kill the worker and the subprocesses that it started, unless it has been reaped."""
         if self._parent != os.getpid():
             return
         with self._signalling, contextlib.suppress(ChildProcessError):
@@ -72,7 +76,7 @@ class Fork:
                     signalling.signal_process(self.pid, signal.SIGKILL)
 
     def kill_and_wait(self) -> str:
-        """Return how it ended, in words."""
+        """Kill the worker and wait for it. Return how it ended, in words for an error message."""
         self.kill()
         self._reaper.join()
         code = self._status or 0
@@ -97,12 +101,14 @@ class Fork:
 def _close(*ends: socket.socket) -> None:
     for end in ends:
         end.close()
-        _parents_ends.discard(end)
+        _parent_sockets.discard(end)
 
 
-def _live(serve: Callable[[Channel], object], channel: Channel, lifeline: socket.socket) -> NoReturn:
+def _run_child(serve: Callable[[Channel], object], channel: Channel, lifeline: socket.socket) -> NoReturn:
+    """Run the worker, and exit when it is idle or when the parent's end of `lifeline` closes."""
     try:
-        os.setsid()  # Ctrl-C is the parent's to act on, and a terminal would suspend a mere group.
+        # Leave Ctrl-C to the parent. A new process group is not enough, as a terminal could suspend it.
+        os.setsid()
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_DFL)
@@ -131,9 +137,10 @@ def _serve(serve: Callable[[Channel], object], channel: Channel) -> NoReturn:
 
 
 def _die_with_parent(lifeline: socket.socket) -> None:
-    """Have the kernel kill this group when the other end closes, even if C code holds the GIL then.
+    """Make the kernel kill this process group when the parent's end of `lifeline` closes.
 
-    PR_SET_PDEATHSIG would not do: it fires when the thread that forked ends.
+    This works even while C code holds the GIL. PR_SET_PDEATHSIG is no use here, because it fires when the
+    thread that forked ends.
     """
     if sys.platform == "linux":
         import fcntl
@@ -147,4 +154,4 @@ def _die_with_parent(lifeline: socket.socket) -> None:
 def reset_after_fork() -> None:
     global _forking
     _forking = threading.Lock()
-    _close(*_parents_ends)
+    _close(*_parent_sockets)

@@ -1,4 +1,4 @@
-"""The parent's side of a call that runs in a worker: sending it, watching it, and killing it if need be."""
+"""The parent's side of a call that runs in a worker: it sends the call, watches it, and may kill it."""
 
 from __future__ import annotations
 
@@ -24,13 +24,19 @@ from .child import WorkerRequest
 from .serialization import Payload, Reducer
 
 KILL_AFTER_S = 0.5
+"""How long a stopped call gets to end before its worker is killed."""
 _KILL_AFTER_END_S = 5.0
-"""A worker whose function has ended may be sending, and is given longer."""
+"""The same wait once the function has ended. It is longer, because the worker may be sending its result."""
 START_LIMIT_S = 300.0
-"""Far more than a cold start takes. A fork copies locks that other threads hold, so it can hang at once."""
+"""How long a worker gets to start the function. This is far more than a cold start takes.
+
+A new worker can hang, because a fork copies the locks that other threads hold.
+"""
 
 
 class RemoteCall:
+    """One call that runs in a worker. The constructor pickles the arguments, and may raise `Refused`."""
+
     def __init__(
         self,
         function: UserFunction,
@@ -46,8 +52,10 @@ class RemoteCall:
         self._killed = False
         self._starting: tuple[int, float] | None = None
         try:
-            # In one pickle, so that a `progress` argument stays the object that tqdm reports to.
-            self._pickled = serialization.dumps((job.args, job.kwargs, gradio_internals.capture()), reducer)
+            # Use one pickle, so that a `progress` argument stays the same object that tqdm reports to.
+            self._pickled = serialization.dumps(
+                (job.args, job.kwargs, gradio_internals.capture_request()), reducer
+            )
         except Exception as error:
             raise Refused(self._blame_argument() or self._unpicklable("An argument", error)) from None
 
@@ -56,8 +64,12 @@ class RemoteCall:
         send: Callable[[WorkerRequest], Iterator[Payload]],
         explain: Callable[[Exception, Failure | None], CallResult],
     ) -> CallResult:
-        """`send` gets the order to a worker. `explain` is given what it raised, and the worker's report."""
-        call, table = self._call, shared_status.own()
+        """Run the call in a worker, and return its result.
+
+        `send` delivers the request to a worker and yields the output. If it raises, `explain` turns that
+        error and the worker's own failure into a result.
+        """
+        call, table = self._call, shared_status.own_table()
         status = table.take()
         if status is None:
             return CallResult(
@@ -68,8 +80,8 @@ class RemoteCall:
         try:
             if call.has_result:
                 return CallResult()
-            order = WorkerRequest(call.id, status.slot, call.spec, self._pickled, self._job.duration_s)
-            return self._receive(send(order))
+            request = WorkerRequest(call.id, status.slot, call.spec, self._pickled, self._job.duration_s)
+            return self._receive(send(request))
         except Exception as error:
             return self._result_of(error, explain)
         finally:
@@ -78,11 +90,14 @@ class RemoteCall:
 
     @property
     def has_new_worker(self) -> bool:
-        """Whether `await_start` was called. On ZeroGPU, that means that a worker was forked for the call."""
+        """Whether `set_start_deadline` was called.
+
+        On ZeroGPU, that means a worker was forked for this call.
+        """
         return self._starting is not None
 
-    def await_start(self, pid: int) -> None:
-        """The time limit runs only once the function does, so the wait for that has a limit of its own."""
+    def set_start_deadline(self, pid: int) -> None:
+        """Give the worker `START_LIMIT_S` to start the function. The time limit begins only after that."""
         self._starting = pid, clock.now() + START_LIMIT_S
 
     def _result_of(
@@ -92,8 +107,8 @@ class RemoteCall:
         try:
             report = self._report()
             return CallResult(report) if report and report.toast else explain(error, report)
-        except Exception as fault:  # Explaining runs methods of the app's own exception.
-            return CallResult(report or failures.raised(fault), error=fault)
+        except Exception as fault:  # `explain` runs methods of the app's own exception, which can raise.
+            return CallResult(report or failures.from_exception(fault), error=fault)
 
     def _receive(self, sent: Iterator[Payload]) -> CallResult:
         call, value = self._call, None
@@ -118,7 +133,10 @@ class RemoteCall:
         return failure
 
     def _check(self, now: float) -> float:
-        """The worker's own watchdog cannot run while C code holds the GIL, so the last word is here."""
+        """Kill the worker if it is late to start, or late to stop.
+
+        The parent has to do this, because the worker's own watchdog cannot run while C code holds the GIL.
+        """
         call, status, spec = self._call, self._call.status, self._call.spec
         if self._killed or not call.in_worker:
             return math.inf
@@ -146,15 +164,17 @@ class RemoteCall:
         self._killed = True
         worker = descendants.child(pid)
         status = self._call.status
-        if failure.toast is None:  # The function's own error dies with the worker.
+        if failure.toast is None:  # The function's own exception is lost with the worker.
             how = f"hung after its function had failed with {failure.error_type}: {failure.message}"
             failure = failures.worker_died(self._call.spec.name, how)._replace(traceback=failure.traceback)
-        # When a worker turns a call down, `run` has yet to name the argument, or to try another card.
+        # If the worker refused the call, leave the result to `run`, which names the bad argument or lets
+        # another GPU be tried.
         if status.started_at is not None or status.failed_at is None:
             self._call.fail(failure)
         kill(worker)
 
     def _blame_argument(self) -> Failure | None:
+        """Return a failure that names the first argument that cannot be pickled and unpickled, if any."""
         for name, value in self._function.name_arguments(self._job.args, self._job.kwargs).items():
             try:
                 pickle.loads(serialization.dumps(value, self._reducer))
@@ -167,7 +187,7 @@ class RemoteCall:
 
 
 def kill(worker: psutil.Process | None) -> None:
-    """Kill a worker of this process, and every program that it has started."""
+    """Kill a worker of this process, and every subprocess that it has started."""
     with contextlib.suppress(psutil.Error):  # psutil also notices an id that has been reused.
         if worker is not None and worker.ppid() == os.getpid():
-            descendants.kill_with_theirs([worker])
+            descendants.kill_with_descendants([worker])

@@ -1,8 +1,8 @@
-"""Arguments and results on their way to and from a worker.
+"""Serializes the arguments, results and errors that go to and from a worker.
 
-`spaces` hangs, with the GPU still held, if a value fails to unpickle or if the worker is killed part-way
-through sending it. So values are pickled here, and a large one travels in a temporary file: all that
-enters the pipe is a message short enough to be written whole or not at all.
+`spaces` hangs, with the GPU still held, if a value fails to unpickle or if the worker is killed while it
+sends one. So values are pickled here, and a large one goes in a temporary file. The pipe then carries only
+messages that are short enough to be written atomically.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from ...compat import gradio_internals
 from ...core import failures
 
 _ATOMIC_BYTES = 2048
-"""A pipe takes 4,096 bytes in one piece. The rest is left for the envelope."""
+"""A pipe writes up to 4,096 bytes atomically. The rest is left for what `spaces` adds to the message."""
 
 Payload = bytes | str
 """A pickle, or the path of a file that holds one."""
@@ -46,9 +46,10 @@ class _Pickler(pickle.Pickler):
 
 
 def dumps_error(error: BaseException) -> bytes:
-    """As much of an exception as will unpickle, so that `except` clauses and toasts still work.
+    """Pickle as much of an exception as will unpickle, so that `except` clauses and toasts still work.
 
-    One whose constructor has arguments of its own is rebuilt without it, as the nearest importable class.
+    An exception whose constructor takes custom arguments is rebuilt without calling the constructor, as the
+    nearest class that can be imported.
     """
     kinds = [kind for kind in type(error).__mro__ if issubclass(kind, Exception) and kind is not Exception]
     for form in (error, *(_Rebuilt(kind, error) for kind in kinds)):
@@ -74,6 +75,8 @@ def _text_of(error: BaseException) -> str | None:
 
 
 class _Rebuilt(NamedTuple):
+    """Unpickles as an exception of class `kind` with the state of `error`, without calling `__init__`."""
+
     kind: type[Exception]
     error: BaseException
 
@@ -81,13 +84,14 @@ class _Rebuilt(NamedTuple):
         return _rebuild, (self.kind, self.error.args, vars(self.error))
 
 
-def _rebuild(kind: type[Exception], args: tuple[Any, ...], members: dict[str, Any]) -> Exception:
+def _rebuild(kind: type[Exception], args: tuple[Any, ...], attributes: dict[str, Any]) -> Exception:
     error = kind.__new__(kind, *args)
-    vars(error).update(members)
+    vars(error).update(attributes)
     return error
 
 
 def pack(data: bytes, call_id: str) -> Payload:
+    """Return a small pickle as it is. Write a large one to a temporary file, and return the path."""
     if len(data) <= _ATOMIC_BYTES:
         return data
     try:
@@ -109,7 +113,7 @@ def write(data: bytes, call_id: str) -> str:
 
 
 def path_of(call_id: str, name: str) -> str:
-    """Return a path for a file of this call, which `sweep` removes with the rest."""
+    """Return the path for a named temporary file of this call. `remove_files` removes it too."""
     return os.path.join(tempfile.gettempdir(), _prefix(call_id) + name)
 
 
@@ -127,8 +131,8 @@ def discard(payload: Payload | None) -> None:
             os.unlink(payload)
 
 
-def sweep(call_id: str) -> None:
-    """Remove what a call that ended early left on its way."""
+def remove_files(call_id: str) -> None:
+    """Remove the temporary files that are left by a call that ended early."""
     with contextlib.suppress(OSError):
         for path in glob.glob(os.path.join(glob.escape(tempfile.gettempdir()), _prefix(call_id) + "*")):
             discard(path)

@@ -1,6 +1,7 @@
-"""Shared memory, made before any fork, through which workers report on their calls.
+"""A table in shared memory, made before any fork, in which workers write the status of their calls.
 
-It needs no lock and no reply, so live figures exist and a killed worker still leaves its last word.
+It needs no lock and no messages. So the parent can read a running call's status, and still has the last
+values after a worker is killed.
 """
 
 from __future__ import annotations
@@ -17,15 +18,17 @@ from ...core.failures import Failure
 
 SLOTS = 1024
 _SLOT_BYTES = 64 * 1024
-_FIGURES = [name for name in Status.__annotations__ if not name.startswith("_")]
-_UNSET = struct.pack("d", math.nan) * len(_FIGURES)
+_FIELDS = [name for name in Status.__annotations__ if not name.startswith("_")]
+_UNSET = struct.pack("d", math.nan) * len(_FIELDS)
 _CELL_BYTES = len(_UNSET)
 _LENGTH = struct.Struct("I")
 _MAX_TRACEBACK = 6000
-"""Characters. With a clipped message, the longest report fits its slot even at six bytes to each."""
+"""In characters. With a clipped message, the longest failure fits its slot even at six bytes a character."""
 
 
 class SharedStatus(Status):
+    """A `Status` that is stored in one slot of the table: its numbers first, then its failure as JSON."""
+
     def __init__(self, slot: int, memory: memoryview) -> None:
         self.slot = slot
         self.cells: Any = memory[:_CELL_BYTES].cast("d")
@@ -47,13 +50,13 @@ class SharedStatus(Status):
         return self._failure
 
     def detach(self) -> None:
-        """Keep a private copy, as the slot will serve another call."""
+        """Switch to a private copy of the status, so that the slot can go to another call."""
         self.failure()
         self.cells, self._report = self.cells.tolist(), None
 
 
 def _cell(index: int) -> property:
-    """One figure of a SharedStatus. `None` is stored as NaN."""
+    """Return the property for one numeric field of a SharedStatus. `None` is stored as NaN."""
 
     def get(status: SharedStatus) -> float | None:
         value = status.cells[index]
@@ -65,7 +68,7 @@ def _cell(index: int) -> property:
     return property(get, put)
 
 
-for _index, _name in enumerate(_FIGURES):
+for _index, _name in enumerate(_FIELDS):
     setattr(SharedStatus, _name, _cell(_index))
 
 
@@ -87,23 +90,23 @@ class StatusTable:
 
     def give_back(self, status: SharedStatus) -> None:
         status.detach()
-        # Last in line, so that a late write to the slot meets no other call.
+        # Reuse this slot last, so that a late write to it does not reach another call.
         self._free.append(status.slot)
 
 
-_boards: dict[str, StatusTable] = {}
+_tables: dict[str, StatusTable] = {}
 
 
-def own() -> StatusTable:
-    """The board of the calls that this process makes. Call this before forking."""
-    return _boards.get("own") or _boards.setdefault("own", StatusTable())
+def own_table() -> StatusTable:
+    """Return the table for the calls that this process makes. Call this before forking."""
+    return _tables.get("own") or _tables.setdefault("own", StatusTable())
 
 
-def inherited() -> StatusTable:
-    """In a worker, its parent's board. Only the parent knows which slots are free."""
-    return _boards["inherited"]
+def inherited_table() -> StatusTable:
+    """In a worker, return the parent's table. Only the parent knows which slots are free."""
+    return _tables["inherited"]
 
 
 def inherit_table() -> None:
-    if "own" in _boards:
-        _boards["inherited"] = _boards.pop("own")
+    if "own" in _tables:
+        _tables["inherited"] = _tables.pop("own")

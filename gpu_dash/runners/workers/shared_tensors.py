@@ -1,7 +1,8 @@
-"""CPU tensors on their way to and from a ZeroGPU worker. As under `spaces.GPU`, they go by shared memory.
+"""Sends CPU tensors to and from a ZeroGPU worker through shared memory, as `spaces.GPU` does.
 
-An argument's storage is moved into shared memory, once, and the worker opens it through /proc. A result's
-is sent as an open file. A tensor that cannot be shared, for want of memory or of file numbers, is copied.
+An argument's storage is moved into shared memory once, and the worker opens it through /proc. A result's
+storage is sent as an open file. A tensor is copied instead if shared memory or file descriptors are running
+out.
 """
 
 from __future__ import annotations
@@ -26,17 +27,20 @@ _serials = itertools.count()
 
 
 def _reduce_storage(value: Any, share: Callable[[Any], Any]) -> Any:
-    """Reduce a storage with `share`, or else to a copy. torch pickles the rest, so views stay views."""
+    """Return how to pickle a CPU storage: with `share` if possible, or else as a copy.
+
+    torch pickles the rest of the tensor, so views stay views.
+    """
     torch: Any = sys.modules.get("torch")
     if type(value) is getattr(torch, "TypedStorage", None):
         with optional(_FEATURE):
             if (storage := torch_internals.untyped_storage(value)).device.type == "cpu":
-                return _typed, (storage, value.dtype)
+                return _rebuild_typed, (storage, value.dtype)
     elif type(value) is getattr(torch, "UntypedStorage", None) and value.device.type == "cpu":
         if not value.nbytes():
             return torch.UntypedStorage, ()
         shared = share(value) if _has_spare_file() else None
-        return shared or (_copied, (pickle.PickleBuffer(bytes_of(value)),))
+        return shared or (_rebuild_copy, (pickle.PickleBuffer(bytes_of(value)),))
     return NotImplemented
 
 
@@ -45,13 +49,13 @@ def _is_storage(value: object) -> bool:
     return type(value) in (torch.TypedStorage, torch.UntypedStorage)
 
 
-def _typed(storage: Any, dtype: Any) -> Any:
+def _rebuild_typed(storage: Any, dtype: Any) -> Any:
     import torch
 
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
-def _copied(data: bytes) -> Any:
+def _rebuild_copy(data: bytes) -> Any:
     import torch
 
     storage = torch.UntypedStorage(len(data))
@@ -71,8 +75,11 @@ def bytes_of(storage: Any) -> memoryview:
     return memoryview((ctypes.c_ubyte * storage.nbytes()).from_address(storage.data_ptr())).cast("B")
 
 
-def _mapped(descriptor: int, size: int) -> Any:
-    """Return a storage of this file's bytes. A shared one keeps a file open for as long as it lives."""
+def _storage_from_file(descriptor: int, size: int) -> Any:
+    """Return a storage with this file's bytes.
+
+    The file is mapped if descriptors are plentiful, since a mapping keeps one open. Otherwise it is copied.
+    """
     import torch
 
     with contextlib.suppress(Exception):
@@ -88,7 +95,7 @@ def _mapped(descriptor: int, size: int) -> Any:
 
 
 class Arguments:
-    """Reduces the tensors of one call's arguments, and keeps their memory alive until it is dropped."""
+    """Pickles the tensors in one call's arguments, and keeps their shared memory alive while it exists."""
 
     def __init__(self) -> None:
         self._storages: list[Any] = []
@@ -100,26 +107,26 @@ class Arguments:
         with optional(_FEATURE):
             if storage.is_shared() or _has_room(storage.nbytes()):
                 descriptor, size = torch_internals.share_storage(storage)
-                if descriptor >= 0:  # The app's own mapping of a file has none.
+                if descriptor >= 0:  # A storage that the app mapped from a file has no descriptor.
                     path = f"/proc/{os.getpid()}/fd/{descriptor}"
                     os.close(os.open(path, os.O_RDWR))  # Some sandboxes refuse this.
                     self._storages.append(storage)
-                    return _opened, (path, os.fstat(descriptor).st_ino, size)
+                    return _open_argument_storage, (path, os.fstat(descriptor).st_ino, size)
         return None
 
 
 def _has_room(size: int) -> bool:
-    """A write to a full /dev/shm would kill the process."""
+    """Return whether /dev/shm has room for twice this size. A write to a full /dev/shm kills the process."""
     free = os.statvfs(_SHARED_MEMORY)
     return 2 * size <= free.f_bavail * free.f_frsize
 
 
-def _opened(path: str, inode: int, size: int) -> Any:
+def _open_argument_storage(path: str, inode: int, size: int) -> Any:
     descriptor = os.open(path, os.O_RDWR)
     try:
         if os.fstat(descriptor).st_ino != inode:
             raise OSError("A tensor's memory was replaced while its call was waiting.")
-        return _mapped(descriptor, size)
+        return _storage_from_file(descriptor, size)
     finally:
         os.close(descriptor)
 
@@ -143,6 +150,8 @@ def dumps_result(call_id: str, value: object) -> bytes:
 
 
 class _Result:
+    """Pickles the tensors in one result, and collects the files that hold their memory."""
+
     def __init__(self, key: str) -> None:
         self.key = key
         self.files: list[int] = []
@@ -153,12 +162,12 @@ class _Result:
         return _reduce_storage(value, self._share)
 
     def _share(self, storage: Any) -> Any:
-        reduced = _taken, (self.key, len(self.files), storage.nbytes())
+        reduced = _open_result_storage, (self.key, len(self.files), storage.nbytes())
         with optional(_FEATURE):
             if storage.is_shared() and (descriptor := torch_internals.share_storage(storage)[0]) >= 0:
                 self.files.append(os.dup(descriptor))
                 return reduced
-        # A copy, as a stream may go on to change a tensor that it has yielded.
+        # Copy the storage, because a stream may go on to change a tensor that it has yielded.
         self.files.append(os.memfd_create("gpu-dash-tensor"))
         with open(self.files[-1], "wb", closefd=False) as file:
             file.write(bytes_of(storage))
@@ -166,7 +175,7 @@ class _Result:
 
 
 class _WithFiles:
-    """Unpickles as the result itself, while the files that were sent for it are open."""
+    """Unpickles as the result itself. The files that were sent for the result are open meanwhile."""
 
     def __init__(self, key: str, count: int, data: bytes) -> None:
         self._parts = key, count, data
@@ -187,5 +196,5 @@ def _load(key: str, count: int, data: bytes) -> Any:
             os.close(descriptor)
 
 
-def _taken(key: str, index: int, size: int) -> Any:
-    return _mapped(_loading[key][index], size)
+def _open_result_storage(key: str, index: int, size: int) -> Any:
+    return _storage_from_file(_loading[key][index], size)

@@ -1,7 +1,7 @@
-"""Signalling a child process without the risk of hitting another one.
+"""Sends signals to a child process, with no risk of hitting another process.
 
-Once a child has been reaped, its id may be given to any process. So its owner waits for its exit without
-reaping it, sends the last signal, and only then reaps it.
+Once a child has been reaped, its pid may be given to any process. So the parent waits for the child's exit
+without reaping it, sends the last signal, and only then reaps it.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ def signal_group(leader: int, number: int) -> None:
 
 
 def has_exited(child: int) -> bool:
-    """Tell whether a child has exited, without reaping it. Raises ChildProcessError if it was reaped."""
+    """Return whether a child has exited, without reaping it. Raises ChildProcessError if it was reaped."""
     if hasattr(os, "waitid"):
         return os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT | os.WNOHANG) is not None
     try:  # macOS has waitid only from Python 3.13.
