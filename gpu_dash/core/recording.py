@@ -43,23 +43,20 @@ def make_record(call: Call, failure: Failure | None) -> CallRecord:
 
 def make_details(call: Call, record: CallRecord) -> CallDetails:
     status, spec, conditions = call.status, call.spec, call.conditions
-    overhead_s = None
+    details = CallDetails()
+    details.time_limit_s = None if spec.time_limit == math.inf else spec.time_limit
+    details.memory_limit_mb = spec.memory_mb
+    details.setup = conditions.setup
+    details.duration_kind = conditions.duration_kind
+    details.duration_scale = conditions.duration_scale
+    details.queue_size = conditions.queue_size
+    details.figures = conditions.figures
+    details.predicted_s = conditions.predicted_s
+    details.loaded_mb = status.loaded_mb
+    details.kept_mb = status.kept_mb
+    # On the emulator, the advice would mistake the local card's size for the size of ZeroGPU's card.
+    if status.total_mb is not None and not environment.is_emulated():
+        details.total_mb = status.total_mb
     if call.granted_at is not None and record.run_s is not None and call.fallback_reason is None:
-        overhead_s = max(0, clock.now() - call.granted_at - (record.startup_s or 0) - record.run_s)
-    total_mb = status.total_mb
-    if total_mb is not None and environment.is_emulated():
-        total_mb = None  # The advice would mistake the local card's size for the size of ZeroGPU's card.
-    return CallDetails(
-        time_limit_s=None if spec.time_limit == math.inf else spec.time_limit,
-        memory_limit_mb=spec.memory_mb,
-        setup=conditions.setup,
-        duration_kind=conditions.duration_kind,
-        duration_scale=conditions.duration_scale,
-        queue_size=conditions.queue_size,
-        figures=conditions.figures,
-        predicted_s=conditions.predicted_s,
-        loaded_mb=status.loaded_mb,
-        total_mb=total_mb,
-        kept_mb=status.kept_mb,
-        overhead_s=overhead_s,
-    )
+        details.overhead_s = max(0, clock.now() - call.granted_at - (record.startup_s or 0) - record.run_s)
+    return details

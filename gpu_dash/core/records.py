@@ -70,12 +70,12 @@ class CallRecord:
     """The frames and exception types. Messages can quote a prompt, so they appear only in `error`."""
 
 
-@dataclass(kw_only=True)
+@dataclass(init=False)
 class CallDetails:
     """What history stores about a call besides its record, for the advice and for `duration="auto"`.
 
-    These fields are not public, and are not exported. The class is not frozen, because a frozen one takes
-    three times as long to make, and one is made on each call's path.
+    These fields are not public, and are not exported. Make an empty one and assign its fields. That is
+    faster than keyword arguments, and one is made on each call's path.
     """
 
     time_limit_s: float | None = None

@@ -61,7 +61,9 @@ class StoredCall(_CallTuple):
     @classmethod
     def from_record(cls, record: CallRecord, time_limit: float = math.inf) -> StoredCall:
         """Return the row for a call that has no details, except perhaps a time limit."""
-        return cls.combine(record, CallDetails(time_limit_s=None if time_limit == math.inf else time_limit))
+        details = CallDetails()
+        details.time_limit_s = None if time_limit == math.inf else time_limit
+        return cls.combine(record, details)
 
     @property
     def work_s(self) -> float:

@@ -37,7 +37,7 @@ def taken(path: Path, folder: Path | None) -> Iterator[Snapshot]:
     problems: list[str] = []
     with tempfile.TemporaryDirectory(prefix="gpu-dash-") as scratch:
         try:
-            store = _copy(path, Path(scratch, "copy.sqlite3"))
+            store = _open_copy(path, Path(scratch, "copy.sqlite3"))
         except (sqlite3.Error, OSError) as error:
             problems.append(f"{path} cannot be read: {error}.")
             store = Store(Path(scratch, "new.sqlite3"))
@@ -55,14 +55,33 @@ def taken(path: Path, folder: Path | None) -> Iterator[Snapshot]:
             yield Snapshot(store, problems)
 
 
-def _copy(path: Path, to: Path) -> Store:
+def _open_copy(path: Path, to: Path) -> Store:
     if path.exists():
-        with (
-            contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as source,
-            contextlib.closing(sqlite3.connect(to)) as copy,
-        ):
-            source.backup(copy)
-            (result,) = copy.execute("PRAGMA quick_check(1)").fetchone()
-            if result != "ok":
-                raise sqlite3.DatabaseError("it is damaged")
+        # Even a read-only connection leaves -wal and -shm files behind. An "immutable" one does not, but it
+        # takes no locks, so its copy counts only if no app had the store open before or after.
+        before = _stamp_if_closed(path)
+        if before is not None:
+            with contextlib.suppress(sqlite3.Error):
+                _back_up(f"{path.as_uri()}?immutable=1", to)
+                if _stamp_if_closed(path) == before:
+                    return Store(to)
+            to.unlink(missing_ok=True)
+        _back_up(f"{path.as_uri()}?mode=ro", to)
     return Store(to)
+
+
+def _stamp_if_closed(path: Path) -> int | None:
+    """Return when a store was last written, or None if an app has it open or was killed while it had."""
+    has_journal = any(Path(f"{path}{suffix}").exists() for suffix in ("-wal", "-journal"))
+    return None if has_journal else path.stat().st_mtime_ns
+
+
+def _back_up(uri: str, to: Path) -> None:
+    with (
+        contextlib.closing(sqlite3.connect(uri, uri=True)) as source,
+        contextlib.closing(sqlite3.connect(to)) as copy,
+    ):
+        source.backup(copy)
+        (result,) = copy.execute("PRAGMA quick_check(1)").fetchone()
+        if result != "ok":
+            raise sqlite3.DatabaseError("it is damaged")

@@ -87,11 +87,10 @@ def test_metrics_count_each_call_once(get, manager):
 def test_the_metric_the_tab_and_the_advice_agree_on_the_time_held(manager):
     engine, on_gpu = manager._engine, {"device": "cuda:0", "size": "large", "requested_s": 90}
     metrics = prometheus.metrics_for(engine)
+    details = CallDetails()
+    vars(details).update(overhead_s=0.5, setup="a", duration_kind="default", duration_scale=1.5)
     for number in range(40):
-        engine.history.add(
-            record(number, startup_s=1, run_s=2, cold=True, **on_gpu),
-            CallDetails(overhead_s=0.5, setup="a", duration_kind="default", duration_scale=1.5),
-        )
+        engine.history.add(record(number, startup_s=1, run_s=2, cold=True, **on_gpu), details)
     store = engine.history.store()
 
     whole = summaries.summarise(store, summaries.window(store, 900, time.time())).whole

@@ -33,7 +33,7 @@ def run(*arguments):
 
 
 def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.suffix in (".gz", ".sqlite3")}
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.fixture
@@ -87,6 +87,13 @@ def test_calls_that_only_the_archive_still_has_are_exported(history, tmp_path):
         pruning.prune(store, before=250, max_bytes=2**30, now=300)
 
     assert len(run("--format=jsonl", "--archive=bucket")[1].splitlines()) == 3
+
+
+def test_calls_that_a_running_app_has_only_in_its_journal_are_exported(history, tmp_path):
+    with closing(Store(tmp_path / "home/history.sqlite3")) as store:
+        store.add(Batch([call("latest")]))
+
+        assert json.loads(run("--format=jsonl")[1].splitlines()[-1])["id"] == "latest"
 
 
 def test_with_no_history_it_says_where_it_looked(tmp_path):

@@ -19,7 +19,7 @@ EDITS = [
     ("core/records.py", "    time_limit_s: float", "    retried: bool | None = None\n"),
     ("core/records.py", '    "busy",\n', '    "brand_new",\n'),
     ("core/recording.py", "        id=call.id,\n", "        queue_s=1.5,\n"),
-    ("core/recording.py", "        overhead_s=overhead_s,\n", "        retried=True,\n"),
+    ("core/recording.py", "    return details\n", "    details.retried = True\n"),
     ("history/migrations.py", "]\n\nFORMAT =", f"    Migration(2, 'add two fields', {COLUMNS}),\n"),
 ]
 """Each is a file, a place in it, and the line to insert before that place."""
