@@ -28,7 +28,7 @@ _RECENT_CALLS = 1000
 _BUFFER_SIZE = 20_000
 _TRIAL_WRITE_CALLS = 100
 _MAX_BYTES_IN_MEMORY = 32 * 2**20
-_REBUILD_PAUSE_FACTOR = 4
+_REBUILD_PAUSE_FACTOR = 3
 """After each step of a rebuild, the thread pauses for this many times the step's CPU time."""
 
 _FinishedCall = tuple[CallRecord, CallDetails]

@@ -22,7 +22,8 @@ from .database import Database
 from .rollups import SlotTotals
 from .rows import DAY_S, StoredCall
 
-_CALLS_PER_STEP = 500
+_CALLS_PER_STEP = 250
+"""Summing up this many holds the GIL for about 2 ms, so a call never waits long for it."""
 _IN_STEP = "calls WHERE started_at >= :since AND started_at < :until"
 
 _ADD_TO_FAILURES = """ON CONFLICT (width, at, function, outcome, error_type, place) DO UPDATE SET

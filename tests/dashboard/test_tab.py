@@ -181,7 +181,7 @@ def test_an_unknown_outcome_is_counted_and_shown_by_its_name_as_text(manager, sh
 
 def test_during_a_rebuild_a_range_shows_its_true_figures_or_a_note(manager, show, monkeypatch):
     store, now = manager._engine.history.store(), time.time()
-    store.add(Batch([call(n, "error", at=now - 5 - 600 * n, run_s=1) for n in range(600)]))
+    store.add(Batch([call(n, "error", at=now - 5 - 600 * n, run_s=1) for n in range(400)]))
     step = RollupTables.rebuild_step
     monkeypatch.setattr(RollupTables, "rebuild_step", lambda _: False)  # The test takes the steps itself.
     monkeypatch.setattr(cache.Overviews, "fresh", lambda *_: None)
@@ -195,7 +195,7 @@ def test_during_a_rebuild_a_range_shows_its_true_figures_or_a_note(manager, show
     finished = ask(range="7 days")
 
     assert words(recent["panels"]["tiles"]).startswith("Calls 2 ")
-    assert words(finished["panels"]["tiles"]).startswith("Calls 600 ")
+    assert words(finished["panels"]["tiles"]).startswith("Calls 400 ")
     for panel in ("tiles", "functions", "failures"):
         assert words(partial["panels"][panel]).startswith("History is being upgraded.")
     for chart in ("calls", "percentiles", "phases", "peaks", "seconds"):

@@ -153,7 +153,7 @@ def test_an_unknown_outcome_is_archived_and_exported_and_breaks_no_command(tmp_p
     status, lines, _ = run("--format=jsonl", "--archive=bucket")
     with snapshot.taken(tmp_path / "home/history.sqlite3", tmp_path / "bucket") as taken:
         report = advice.report(taken.store, advice.App(Settings(), is_durable=True))
-        (need,) = capacity.measured(taken.store)
+        (need,) = capacity.measured_needs(taken.store)
 
     assert status == 0 and lines.count('"outcome": "novel"') == 40
     assert [item.kind for item in report.advice] == ["duration"] and need.calls == 40
