@@ -8,7 +8,10 @@ CUDA_VENV ?= .venv-cuda
 # On Linux, plain `torch` is a CUDA build of several GB. Without a card, the CPU build is enough.
 CPU_TORCH ?= $(shell [ "$$(uname)" = Linux ] && ! command -v nvidia-smi >/dev/null && echo yes)
 
-.PHONY: run emulate test test-cuda lint matrix oldest newest bench stress soak
+# The tests start hundreds of Pythons, and each would compile every module that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: run emulate install install-cuda test test-online test-cuda lint matrix oldest newest bench stress soak
 
 run: $(VENV)/.app
 	$(BIN)/python app.py
@@ -16,8 +19,17 @@ run: $(VENV)/.app
 emulate: $(VENV)/.app
 	$(BIN)/gpu-dash emulate app.py
 
+install: $(VENV)/.dev
+
+install-cuda: $(CUDA_VENV)/.dev
+
+# Many tests wait, so there are more workers than a small machine has cores.
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 4 --dist worksteal $(ARGS)
+
+# The tests that install packages or download models.
+test-online: $(VENV)/.dev
+	$(BIN)/python -m pytest -p no:cacheprovider --numprocesses 2 --dist worksteal -m online $(ARGS)
 
 # The GPU tests, with a CUDA build of torch on a stand-in for the CUDA runtime. They need no card.
 STAND_IN := $(CUDA_VENV)/bin/python tests/support/cuda/launch.py
@@ -26,13 +38,17 @@ CUDA_RUNS := test-cuda-zerogpu test-cuda-one-card test-cuda-two-cards test-cuda-
 
 .PHONY: $(CUDA_RUNS)
 
+# Two run at a time, unless the outer make has --jobs of its own.
 test-cuda: $(CUDA_VENV)/.dev
-	$(MAKE) --jobs 2 --keep-going --output-sync --no-print-directory $(CUDA_RUNS)
+	$(MAKE) $(if $(findstring jobserver,$(MAKEFLAGS)),,--jobs 2) --keep-going --output-sync --no-print-directory $(CUDA_RUNS)
 
 # With QUICK=yes, it leaves out the tests that start the most workers and never touch the card.
-test-cuda-zerogpu: $(CUDA_VENV)/.dev
+TEST_FILES := $(filter-out tests/test_on_emulator.py,$(shell find tests -name 'test_*.py'))
+CARDLESS := tests/test_shapes.py tests/test_stress.py
+
+test-cuda-zerogpu: $(CUDA_VENV)/.dev $(CARDLESS)
 	$(STAND_IN) -- $(CUDA_PYTEST) tests/test_on_emulator.py --emulate-on cuda -rfP \
-		-m 'not (browser or install)' $(if $(QUICK),-k 'not (test_shapes or test_stress)')
+		-m 'not browser' $(if $(QUICK),$(filter-out $(CARDLESS),$(TEST_FILES)))
 
 test-cuda-one-card: $(CUDA_VENV)/.dev
 	$(STAND_IN) -- $(CUDA_PYTEST) -m gpu $(ARGS)
@@ -49,17 +65,21 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 # With QUICK=yes, only the tests that depend most on the version of Python, or of Gradio.
-BY_PYTHON := on_emulator or test_async or test_limits or test_workers or deadline or test_interrupts or test_programs
-BY_GRADIO := test_stop or test_tab or test_access or private_names or (test_shapes and not process)
+# They are paths, so that pytest fails when one has been renamed.
+BY_PYTHON := $(addprefix tests/, test_on_emulator.py compat/test_private_names.py \
+	limits/test_interrupts.py limits/test_limits.py limits/test_subprocesses.py limits/test_watchdog.py \
+	runners/test_async.py runners/test_reservation_deadline.py runners/workers/test_workers.py \
+	test_stress.py::test_calls_that_end_at_their_deadline_lose_no_record_slot_or_lock)
+BY_GRADIO := $(addprefix tests/, test_shapes.py dashboard/test_auth.py dashboard/test_tab.py runtime/test_stop.py)
 
 matrix: oldest newest
 
 oldest: $(VENV)/.dev
 	UV=$(BIN)/uv .ci/matrix $(VENV) 3.10 'gradio[mcp,oauth]==5.49.* spaces==0.50.*' \
-		$(if $(QUICK),-n 2 -k '$(BY_PYTHON) or $(BY_GRADIO)')
+		$(if $(QUICK),$(BY_PYTHON) $(BY_GRADIO))
 
 newest: $(VENV)/.dev
-	UV=$(BIN)/uv .ci/matrix $(VENV) 3.12 'gradio[mcp,oauth]>=6,<7' $(if $(QUICK),-k '$(BY_PYTHON) or private_names')
+	UV=$(BIN)/uv .ci/matrix $(VENV) 3.12 'gradio[mcp,oauth]>=6,<7' $(if $(QUICK),$(BY_PYTHON))
 
 EMULATED := $(BIN)/gpu-dash emulate --cold-start=0 --quota=1000000
 
@@ -100,6 +120,6 @@ $(VENV)/.dev: $(VENV)/.app
 # The stand-in is compiled against CUDA 13's headers. torch's wheels bring them all but the crt folder.
 $(CUDA_VENV)/.dev: pyproject.toml
 	$(PYTHON) -m venv $(CUDA_VENV)
-	$(CUDA_VENV)/bin/python -m pip install --quiet --disable-pip-version-check \
+	$(CUDA_VENV)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
 		'torch==2.14.1' 'nvidia-cuda-crt==13.0.*' transformers --editable '.[test]'
 	touch $@

@@ -6,11 +6,15 @@ import shutil
 from functools import partial
 
 import pytest
+import support.startup.sitecustomize  # noqa: F401
 from support.cuda import stand_in
 from support.machine import Machine, build_driver
-from support.processes import free_port
 
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # Otherwise torch's idle threads spin, on cores that others need.
+
+from support.apps import RUNNERS, launching, use_own_settings
+from support.clock import FAST_CLOCK
 
 from gpu_dash import GPUResourceManager, zerogpu_decorator
 from gpu_dash import manager as manager_module
@@ -27,7 +31,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
-    """Untuned, glibc keeps up to 64 MB of one test's freed pages, and the next test's call reads low."""
+    core_clock.now = FAST_CLOCK.now
+    # By default glibc keeps up to 64 MB of one test's freed pages, and the next test's call measures low.
     if platform.libc_ver()[0] == "glibc":
         for option in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
             assert ctypes.CDLL(None).mallopt(option, 4 * 2**20)
@@ -40,9 +45,12 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     def runs_here(item):
         marks = {mark.name for mark in item.iter_markers()}
+        if "online" in marks and "online" not in config.option.markexpr:
+            return False
         if not environment.is_emulated():
             return "zerogpu" not in marks
         if "fake_gpu" in marks and not environment.has_fake_gpu():
@@ -50,8 +58,21 @@ def pytest_collection_modifyitems(config, items):
         return bool(marks & {"zerogpu", "everywhere"})
 
     config.hook.pytest_deselected(items=[item for item in items if not runs_here(item)])
-    # The longest test goes first, so that others can run beside it.
-    items[:] = sorted(filter(runs_here, items), key=lambda item: item.path.name != "test_on_emulator.py")
+    items[:] = filter(runs_here, items)
+    start_the_emulators_first(items, getattr(config, "workerinput", {}).get("workercount", 1))
+
+
+def start_the_emulators_first(items, workers):
+    """Move each shard of the emulator's tests to the start of one worker's share, since they take longest.
+
+    With `--dist worksteal`, the workers begin with consecutive shares of equal size, rounded down.
+    """
+    shards = [item for item in items if item.path.name == "test_on_emulator.py"]
+    start, total = 0, len(items)
+    items[:] = [item for item in items if item not in shards]
+    for number, shard in enumerate(shards):
+        items.insert(start, shard)
+        start += (total - start) // max(1, workers - number)
 
 
 def pytest_collection_finish():
@@ -83,29 +104,32 @@ def platforms_duration_factor():
 
 @pytest.fixture(autouse=True)
 def own_settings(tmp_path, monkeypatch):
-    """No test sees the demo's settings file, the developer's variables or another test's history."""
-    for name in list(os.environ):
-        if name.startswith("GPU_DASH_") or name in ("SPACE_ID", "SYSTEM"):
-            monkeypatch.delenv(name)
-    monkeypatch.setenv("GPU_DASH_HOME", str(tmp_path / "home"))
-    monkeypatch.setattr(manager_module, "_shared", None)
-    monkeypatch.chdir(tmp_path)
+    use_own_settings(monkeypatch, tmp_path)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_certificates(pytestconfig, tmp_path_factory):
+    """Offline tests use plain HTTP. Each new HTTP client would still spend 50 ms on loading certificates."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "online" not in pytestconfig.option.markexpr:
+            patch.delenv("SSL_CERT_FILE", raising=False)
+            patch.setenv("SSL_CERT_DIR", str(tmp_path_factory.mktemp("certificates")))
+        yield
 
 
 @pytest.fixture(autouse=True)
 def history_ends_with_its_test():
     """Gradio keeps old apps' managers alive. Their threads and files would count in later tests' figures."""
+    earlier = set(shutdown._engines)
     yield
-    for engine in list(shutdown._engines):
+    for engine in set(shutdown._engines) - earlier:
         engine.history.close()
 
 
 @pytest.fixture
-def clock():
+def clock(monkeypatch):
     """Gives `advance(seconds)`, so that a test can reach a deadline without waiting for it."""
-    from support.clock import FAST_CLOCK
-
-    core_clock.now, core_clock.wait = FAST_CLOCK.now, FAST_CLOCK.wait
+    monkeypatch.setattr(core_clock, "wait", FAST_CLOCK.wait)
     return FAST_CLOCK
 
 
@@ -117,7 +141,7 @@ def manager():
     made.cleanup_all()
 
 
-@pytest.fixture(params=["zerogpu"] if environment.is_emulated() else ["thread", "process"])
+@pytest.fixture(params=RUNNERS)
 def runner(request):
     return request.param
 
@@ -131,16 +155,8 @@ def decorate(runner, manager):
 @pytest.fixture
 def launch():
     """Serve a Blocks on loopback until the test ends, and give its URL."""
-    served = []
-
-    def launch(blocks, **options):
-        served.append(blocks)
-        address = {"server_name": "127.0.0.1", "server_port": free_port()}  # Suites may run side by side.
-        return blocks.launch(prevent_thread_lock=True, quiet=True, **address, **options)[1]
-
-    yield launch
-    for blocks in served:
-        blocks.close(verbose=False)
+    with launching() as launch:
+        yield launch
 
 
 @pytest.fixture(scope="session")

@@ -15,7 +15,7 @@ from gradio_client.exceptions import AppError
 from support.processes import EMULATE, ROOT, environment, serving
 from support.waiting import eventually
 
-pytestmark = [pytest.mark.torch, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.online, pytest.mark.torch, pytest.mark.timeout(600)]
 
 EXAMPLES = ROOT / "examples"
 # Synthetic: flite -voice slt -t "The weather is very nice today." -o speech.wav

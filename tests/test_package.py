@@ -97,7 +97,7 @@ def wheel(repository):
     return next(repository.glob("dist/*.whl"))
 
 
-@pytest.mark.install
+@pytest.mark.online
 def test_the_wheel_is_typed_and_forces_no_upgrade(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
@@ -107,7 +107,7 @@ def test_the_wheel_is_typed_and_forces_no_upgrade(wheel):
     assert re.findall(r"Requires-Dist: ((?:gradio|spaces|torch)[^;\n]*)\n", metadata) == ["gradio", "spaces"]
 
 
-@pytest.mark.install
+@pytest.mark.online
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_installs_into_a_new_environment_and_runs_with_its_tab(request, repository, tmp_path, source):

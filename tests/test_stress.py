@@ -1,7 +1,7 @@
 """Short forms of the runs in benchmarks/, which make their own assertions as they go."""
 
 import pytest
-from support.processes import EMULATE, python
+from support.processes import EMULATE, NO_TORCH, python
 
 from benchmarks import interrupts, stress
 
@@ -56,6 +56,7 @@ def test_a_worker_killed_inside_a_long_message_hangs_no_caller_and_holds_no_gpu(
         os._exit(0)
         """,
         runner=[*EMULATE, "--cold-start=0"],
+        **NO_TORCH,
     )
 
     assert "ended while it was sending" in output

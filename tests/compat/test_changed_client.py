@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from support.processes import EMULATE, python
+from support.processes import EMULATE, NO_TORCH, python
 from support.waiting import everything_comes_back
 
 from gpu_dash import zerogpu_decorator
@@ -104,6 +104,7 @@ def test_calls_work_though_the_functions_that_we_wrap_take_new_arguments():
         print("result", zerogpu_decorator(len)("abc"), *zerogpu_decorator(lambda: (yield 4))())
         """,
         runner=[*EMULATE, "--cold-start=0"],
+        **NO_TORCH,
     )
 
     assert "result 3 4" in output

@@ -19,7 +19,7 @@ from support.waiting import eventually, states
 
 from gpu_dash import GPUResourceManager, routes, stats_tab, zerogpu_decorator
 
-FIGURES, ERRORS = "secret_function", r"secret words|ValueError|test_access\.py"
+FIGURES, ERRORS = "secret_function", r"secret words|ValueError|test_auth\.py"
 OWNER = {"preferred_username": "Acme"}
 
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 from support.machine import LARGE, SMALL
-from support.processes import EMULATE, alive, environment, python, run, script
+from support.processes import EMULATE, NO_TORCH, alive, environment, python, run, script
 from support.waiting import eventually
 
 from gpu_dash.core.quota import DAY_S, Quota
@@ -74,6 +74,7 @@ def test_a_plain_spaces_app_meets_cold_starts_pickling_expiry_and_quota():
         demo.close()  # Or the exit can abort, as Gradio is still inside NumPy, summing up the last event.
         """,
         runner=[*EMULATE, "--tier=anonymous", "--quota=9.6", "--cold-start=0.5"],
+        **NO_TORCH,
     )
 
     results = [line[7:] for line in output.splitlines() if line.startswith("RESULT")]
@@ -84,7 +85,7 @@ def test_a_plain_spaces_app_meets_cold_starts_pickling_expiry_and_quota():
 def test_arguments_and_the_exit_status_pass_through():
     app = script("import sys; print(__name__, sys.argv[1:]); sys.exit(7)")
 
-    status, output = run([*EMULATE, app, "--", "--share", "x"])
+    status, output = run([*EMULATE, app, "--", "--share", "x"], **NO_TORCH)
 
     assert status == 7 and "__main__ ['--share', 'x']" in output
 
@@ -169,7 +170,7 @@ def test_no_process_is_left_however_it_ends(end):
     """)
     with open("log", "w") as log:
         process = subprocess.Popen(
-            [*EMULATE, "--cold-start=0", app], stdout=log, stderr=log, env=environment()
+            [*EMULATE, "--cold-start=0", app], stdout=log, stderr=log, env=environment(**NO_TORCH)
         )
     try:
         eventually(Path("busy").exists, timeout=90)

@@ -7,6 +7,8 @@ import time
 from gpu_dash.limits import watchdog
 
 _POLL_S = 0.005
+_START_AHEAD_S = 1_000_000
+"""Code that mixes this clock with `time.monotonic` must fail in any order of tests, not only after a jump."""
 
 
 class FastClock:
@@ -14,6 +16,7 @@ class FastClock:
 
     def __init__(self):
         self._offset = memoryview(mmap.mmap(-1, 8)).cast("d")
+        self._offset[0] = _START_AHEAD_S
 
     def now(self):
         return time.monotonic() + self._offset[0]
@@ -49,4 +52,4 @@ def _wait_for_a_whole_round(thread):
 
 
 FAST_CLOCK = FastClock()
-"""One for the whole run, since time must not go back for the threads that outlive a test."""
+"""Every test runs on this one clock, since time must not go back for the threads that outlive a test."""

@@ -14,10 +14,13 @@ from .waiting import eventually
 
 ROOT = Path(__file__).parents[2]
 EMULATE = [sys.executable, "-m", "gpu_dash", "emulate"]
+NO_TORCH = {"TESTS_HIDE_TORCH": "1"}
+"""Variables for an emulated app that does not use torch. The emulator would spend seconds on importing it."""
 
 
 def environment(**extra):
-    path = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    folders = [ROOT, ROOT / "tests", ROOT / "tests/support/startup", os.environ.get("PYTHONPATH")]
+    path = os.pathsep.join(str(folder) for folder in folders if folder)
     return os.environ | {"PYTHONPATH": path, "GRADIO_SERVER_PORT": str(free_port())} | extra
 
 

@@ -1,4 +1,8 @@
-"""The ways in which Spaces use `spaces.GPU`. Each case builds an app with whichever decorator it is given."""
+"""The ways in which Spaces use `spaces.GPU`. Each case is built with whichever decorator it is given.
+
+A case's `records` are the outcomes that our decorator must record. Its other keywords are part of what the
+visitor must see, so that two equal failures do not pass.
+"""
 
 from __future__ import annotations
 
@@ -16,15 +20,24 @@ import pytest
 if TYPE_CHECKING:
     from gpu_dash import GPUContext
 
-CASES = []
+HANDLERS, APPS = [], []
 PAUSE = 0.3  # Gradio sends only the latest progress, a few times a second.
 
 
-def case(*marks, api="run", data=("hi",), records=("ok",), **expected):
-    """`expected` is part of what the visitor must see, so that two equal failures do not pass."""
+def handler(records=("ok",), **expected):
+    """Add a case that returns a handler from text to text. All such cases share one server."""
 
     def add(build):
-        CASES.append(pytest.param(build, api, data, list(records), expected, id=build.__name__, marks=marks))
+        HANDLERS.append(pytest.param(build, list(records), expected, id=build.__name__))
+
+    return add
+
+
+def app(*marks, api="run", data=("hi",), records=("ok",), **expected):
+    """Add a case that returns a whole app, which gets a server of its own."""
+
+    def add(build):
+        APPS.append(pytest.param(build, api, data, list(records), expected, id=build.__name__, marks=marks))
 
     return add
 
@@ -48,36 +61,36 @@ def repeat(times, text):
     return text * times
 
 
-@case(result=["HI"])
+@handler(result=["HI"])
 def bare(gpu):
-    return blocks(gpu(shout))
+    return gpu(shout)
 
 
-@case(result=["HI"])
+@handler(result=["HI"])
 def numeric_duration_and_size(gpu):
-    return blocks(gpu(duration=5, size="xlarge")(lambda text: text.upper()))
+    return gpu(duration=5, size="xlarge")(lambda text: text.upper())
 
 
-@case(pytest.mark.filterwarnings("ignore:`enable_queue`"), result=["HI"])
+@handler(result=["HI"])
 def timedelta_and_legacy_enable_queue(gpu):
-    return blocks(gpu(duration=timedelta(seconds=5), enable_queue=True)(lambda text: text.upper()))
+    return gpu(duration=timedelta(seconds=5), enable_queue=True)(lambda text: text.upper())
 
 
-@case(result=["HI!"], records=["ok", "ok"])
+@handler(result=["HI!"], records=["ok", "ok"])
 def stored_decorator_and_plain_handler(gpu):
     decorator = gpu(duration=5)
     first, second = decorator(lambda text: text.upper()), decorator(lambda text: text + "!")
-    return blocks(lambda text: second(first(text)))
+    return lambda text: second(first(text))
 
 
-@case(api=0, result=["hihi"])
+@app(api=0, result=["hihi"])
 def partial_with_no_name(gpu):
     with gr.Blocks() as demo:
         gr.Button().click(gpu(functools.partial(repeat, 2)), gr.Textbox(), gr.Textbox())
     return demo
 
 
-@case(result=["hi True"], progress=["half"])
+@handler(result=["hi True"], progress=["half"])
 def callable_duration_with_progress(gpu):
     @gpu(duration=lambda text, progress: len(text) + 3)
     def run(text, progress=gr.Progress()):  # noqa: B008
@@ -85,10 +98,10 @@ def callable_duration_with_progress(gpu):
         time.sleep(PAUSE)
         return f"{text} {isinstance(progress, gr.Progress)}"
 
-    return blocks(run)
+    return run
 
 
-@case(result=["hi"], progress=["steps"])
+@handler(result=["hi"], progress=["steps"])
 def progress_from_tqdm(gpu):
     @gpu
     def run(text, progress=gr.Progress(track_tqdm=True)):  # noqa: B008
@@ -98,10 +111,10 @@ def progress_from_tqdm(gpu):
             time.sleep(PAUSE)
         return text
 
-    return blocks(run)
+    return run
 
 
-@case(result=["hi"], progress=["outer", "inner"])
+@handler(result=["hi"], progress=["outer", "inner"])
 def progress_that_a_plain_handler_is_iterating(gpu):
     @gpu
     def step(progress):
@@ -113,15 +126,15 @@ def progress_that_a_plain_handler_is_iterating(gpu):
             step(progress)
         return text
 
-    return blocks(run)
+    return run
 
 
-@case(toasts=[("info", "Info", "one"), ("warning", "Mind", "two")])
+@handler(toasts=[("info", "Info", "one"), ("warning", "Mind", "two")])
 def toasts(gpu):
-    return blocks(gpu(lambda text: (gr.Info("one"), gr.Warning("two", title="Mind"), text)[2]))
+    return gpu(lambda text: (gr.Info("one"), gr.Warning("two", title="Mind"), text)[2])
 
 
-@case(result=["hi2"], toasts=[("info", "Info", "between")])
+@handler(result=["hi2"], toasts=[("info", "Info", "between")])
 def generator(gpu):
     @gpu
     def run(text):
@@ -129,10 +142,10 @@ def generator(gpu):
             yield f"{text}{number}"
         gr.Info("between")
 
-    return blocks(run)
+    return run
 
 
-@case(result=["hi"])
+@handler(result=["hi"])
 def generator_fed_by_a_thread(gpu):
     @gpu
     def run(text):
@@ -141,29 +154,29 @@ def generator_fed_by_a_thread(gpu):
         for piece in iter(pieces.get, None):
             yield (said := said + piece)
 
-    return blocks(run)
+    return run
 
 
-@case(error="Too short.", title="Input", records=["error"])
+@handler(error="Too short.", title="Input", records=["error"])
 def input_checked_inside(gpu):
     @gpu
     def run(text):
         raise gr.Error("Too short.", title="Input", print_exception=False)
 
-    return blocks(run)
+    return run
 
 
-@case(items=[["hi"]], records=["error"])
+@handler(items=[["hi"]], records=["error"])
 def generator_that_raises(gpu):
     @gpu
     def run(text):
         yield text
         raise ValueError("secret")
 
-    return blocks(run)
+    return run
 
 
-@case(result=["Error: division by zero"])
+@handler(result=["Error: division by zero"])
 def error_returned_as_output(gpu):
     @gpu
     def run(text):
@@ -172,7 +185,7 @@ def error_returned_as_output(gpu):
         except ZeroDivisionError as error:
             return f"Error: {error}"
 
-    return blocks(run)
+    return run
 
 
 class Greeter:
@@ -185,20 +198,20 @@ class Greeter:
     __call__ = address
 
 
-@case(result=["hello hi"])
+@handler(result=["hello hi"])
 def method_with_callable_duration(gpu):
     Greeter.greet = gpu(duration=lambda self, text: len(self.greeting))(
         lambda self, text: f"{self.greeting} {text}"
     )
-    return blocks(Greeter().greet)
+    return Greeter().greet
 
 
-@case(result=["hi 127.0.0.1"])
+@handler(result=["hi 127.0.0.1"])
 def bound_method_with_request(gpu):
-    return blocks(gpu(Greeter().address))
+    return gpu(Greeter().address)
 
 
-@case(pytest.mark.torch, result=["False False"], records=["ok", "ok"])
+@app(pytest.mark.torch, result=["False False"], records=["ok", "ok"])
 def torch_decorators_above_and_below(gpu):
     import torch
 
@@ -207,32 +220,32 @@ def torch_decorators_above_and_below(gpu):
     return blocks(lambda text: f"{below()} {above()}")
 
 
-@case(result=["hi"])
+@handler(result=["hi"])
 def closure_decorated_per_request(gpu):
-    return blocks(lambda text: gpu(lambda: text)())
+    return lambda text: gpu(lambda: text)()
 
 
-@case(result=["WARM hi"], records=["ok", "ok"], toasts=[("info", "Info", "hi")])
+@app(result=["WARM hi"], records=["ok", "ok"], toasts=[("info", "Info", "hi")])
 def call_at_import(gpu):
     loud = gpu(lambda text: text.upper())
     warm = loud("warm")
     return blocks(gpu(lambda text: (gr.Info(text), f"{warm} {text}")[1]))
 
 
-@case(result=["HI"])
+@handler(result=["HI"])
 def nested_calls(gpu):
     inner, letters = gpu(lambda text: text.upper()), gpu(lambda text: (yield from text))
-    return blocks(gpu(lambda text: "".join(letters(inner(text)))))
+    return gpu(lambda text: "".join(letters(inner(text))))
 
 
-@case(result=["args call function kwargs name self task"])
+@handler(result=["args call function kwargs name self task"])
 def arguments_with_any_name(gpu):
     names = ("self", "function", "args", "kwargs", "task", "call", "name")
     inner = gpu(duration=5)(lambda **given: " ".join(sorted(given)))
-    return blocks(lambda text: inner(**dict.fromkeys(names)))
+    return lambda text: inner(**dict.fromkeys(names))
 
 
-@case(result=["hi 127.0.0.1"])
+@handler(result=["hi 127.0.0.1"])
 def postponed_annotations_with_gpu_context(gpu):
     def theirs(text: str, request: gr.Request) -> str:
         return f"{text} {request.client.host}"
@@ -243,34 +256,34 @@ def postponed_annotations_with_gpu_context(gpu):
         return theirs(text, request)
 
     del ours.__wrapped__
-    return blocks(gpu(ours if gpu.is_ours else theirs))
+    return gpu(ours if gpu.is_ours else theirs)
 
 
-@case(result=["HI"], toasts=[("info", "Info", "awake")])
+@handler(result=["HI"], toasts=[("info", "Info", "awake")])
 def async_function(gpu):
     async def run(text: str) -> str:
         await asyncio.sleep(0.01)
         gr.Info("awake")
         return text.upper()
 
-    return blocks(gpu(run) if gpu.is_ours else run)  # spaces.GPU refuses it on ZeroGPU.
+    return gpu(run) if gpu.is_ours else run  # spaces.GPU refuses it on ZeroGPU.
 
 
-@case(result=["hi2"])
+@handler(result=["hi2"])
 def async_generator(gpu):
     async def run(text: str):
         for number in range(3):
             yield await asyncio.sleep(0.01, f"{text}{number}")
 
-    return blocks(gpu(run) if gpu.is_ours else run)
+    return gpu(run) if gpu.is_ours else run
 
 
-@case(result=[{"__type__": "update", "value": "hi", "visible": False}])
+@handler(result=[{"__type__": "update", "value": "hi", "visible": False}])
 def component_as_result(gpu):
-    return blocks(gpu(lambda text: gr.Textbox(value=text, visible=False)))
+    return gpu(lambda text: gr.Textbox(value=text, visible=False))
 
 
-@case(result=["A"], data=("a",), records=["ok"] * 3)
+@app(result=["A"], data=("a",), records=["ok"] * 3)
 def interface_with_cached_examples(gpu):
     return gr.Interface(
         gpu(shout),
@@ -283,7 +296,7 @@ def interface_with_cached_examples(gpu):
     )
 
 
-@case(api="chat", data=("hi", []), result=["hi", None])
+@app(api="chat", data=("hi", []), result=["hi", None])
 def chat_interface(gpu):
     @gpu
     def reply(message, history):
@@ -294,7 +307,7 @@ def chat_interface(gpu):
     return gr.ChatInterface(reply, api_name="chat")
 
 
-@case(api="load_example", data=(0,), result=["A"])
+@app(api="load_example", data=(0,), result=["A"])
 def examples_run_on_click(gpu):
     with gr.Blocks() as demo:
         boxes = gr.Textbox(), gr.Textbox()

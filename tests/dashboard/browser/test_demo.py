@@ -21,6 +21,7 @@ def one_torch_thread(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 
+@pytest.mark.online
 @pytest.mark.browser
 @pytest.mark.parametrize(
     ("runner", "title"),

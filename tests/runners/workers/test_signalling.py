@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from support.machine import SMALL
-from support.processes import alive, environment
+from support.processes import NO_TORCH, alive, environment
 from support.waiting import eventually
 
 from gpu_dash import Settings
@@ -139,5 +139,5 @@ def test_the_emulator_signals_its_app_only_before_it_is_reaped():
         "raise SystemExit(cli.main(['emulate', 'app.py']))"
     )
 
-    assert subprocess.call([sys.executable, "-c", source], env=environment(), timeout=150) == 3
+    assert subprocess.call([sys.executable, "-c", source], env=environment(**NO_TORCH), timeout=150) == 3
     assert Path("signalled").read_text() == "True\n"
