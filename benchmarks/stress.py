@@ -17,6 +17,7 @@ import sys
 import tempfile
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -31,6 +32,7 @@ from gpu_dash.limits import watchdog
 from gpu_dash.runners import thread_pool
 
 MB = 2**20
+MOST_GROWTH_MB = 20
 
 
 @contextlib.contextmanager
@@ -75,7 +77,7 @@ def spin_for(seconds: float, logs: bool = False) -> None:
 
 
 def deadlines(calls: int, seed: int = 0, threads: int = 8) -> dict[str, int]:
-    """Calls that end just as they are interrupted. An interrupt that strays lands in the call after."""
+    """Calls that end just as they are interrupted. A late interrupt would land in the next call."""
     crashes: list[object] = []
     interval = sys.getswitchinterval()
     with (
@@ -140,9 +142,12 @@ def kills(calls: int, seed: int = 0, threads: int = 2) -> dict[str, int]:
         finally:
             done.set()
         outcomes = stored_outcomes(manager)
-        assert sum(outcomes.values()) == calls and set(outcomes) <= {"ok", "worker_died"}, [
-            record for record in manager.recent_calls(1000) if record.outcome not in ("ok", "worker_died")
-        ]
+        # ZeroGPU is blamed for a new worker that dies before the function begins.
+        others = [r for r in manager.recent_calls(calls) if r.outcome not in ("ok", "worker_died")]
+        assert all(r.outcome == "platform_error" and "new worker died" in (r.error or "") for r in others), (
+            others
+        )
+        assert sum(outcomes.values()) == calls, "a record was lost"
     return outcomes
 
 
@@ -158,22 +163,34 @@ class Held(NamedTuple):
         return cls(threading.active_count(), me.num_fds(), len(me.children()))
 
 
+class Payload:
+    def __init__(self) -> None:
+        self.data = b"x" * 10_000
+
+
 def leaks(calls: int, closures: bool, isolate: bool) -> dict[str, float]:
-    """Threads, descriptors and children must return to their idle count. Returns the growth of RSS."""
+    """Return the growth of RSS. Closures must be freed, and threads, descriptors and children must end."""
+    me, captured = psutil.Process(), weakref.WeakSet[Payload]()
+    earlier = {*me.children(), *threading.enumerate()}
+
+    def is_idle() -> bool:
+        callers = [thread for thread in threading.enumerate() if thread.name == "gpu-dash-call"]
+        return {*me.children(), *callers} <= earlier
+
     with scratch_manager() as manager, mock.patch.object(thread_pool, "IDLE_S", 0.05):
         decorate = zerogpu_decorator(isolate=isolate, time_limit=30, memory_mb=512, manager=manager)
 
         def run(count: int) -> float:
             same = decorate(lambda number: number)
             for number in range(count):
-                held = bytes(10_000) + b"x"  # A closure that is kept shows in RSS.
+                captured.add(held := Payload())
                 function = decorate(lambda number, held=held: number) if closures else same
                 assert function(number) == number
             return psutil.Process().memory_info().rss / MB
 
         run(2)
         manager._engine.history.store()  # Its files count as idle, however late its thread opens them.
-        time.sleep(0.5)
+        wait_until(is_idle, "a worker or a thread outlives its function")
         idle = Held.now()
         early_mb = run(calls // 10)
         late_mb = run(calls - calls // 10)
@@ -181,6 +198,7 @@ def leaks(calls: int, closures: bool, isolate: bool) -> dict[str, float]:
             lambda: all(now <= before for now, before in zip(Held.now(), idle, strict=True)),
             lambda: f"{Held.now()}, up from {idle}",
         )
+        wait_until(lambda: not captured, lambda: f"{len(captured)} closures are kept alive")
     return {"RSS growth in MB": round(late_mb - early_mb, 1)}
 
 
@@ -193,8 +211,8 @@ def main() -> None:
         with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):  # The client's chatter.
             result = run(*arguments)
         print(f"{name}: {result}", flush=True)
-        if isinstance(result, dict) and result.get("RSS growth in MB", 0) > 20:
-            sys.exit("RSS grew by more than 20 MB.")
+        if isinstance(result, dict) and result.get("RSS growth in MB", 0) > MOST_GROWTH_MB:
+            sys.exit(f"RSS grew by more than {MOST_GROWTH_MB} MB.")
 
     runners = (
         {"ZeroGPU (emulated)": True} if environment.is_emulated() else {"thread": False, "process": True}

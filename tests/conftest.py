@@ -14,7 +14,7 @@ os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # Otherwise torch's idle threads spin, on cores that others need.
 
 from support.apps import RUNNERS, launching, use_own_settings
-from support.clock import FAST_CLOCK
+from support.clock import CLOCK
 
 from gpu_dash import GPUResourceManager, zerogpu_decorator
 from gpu_dash import manager as manager_module
@@ -31,7 +31,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
-    core_clock.now = FAST_CLOCK.now
+    core_clock.now = CLOCK.now
     # By default glibc keeps up to 64 MB of one test's freed pages, and the next test's call measures low.
     if platform.libc_ver()[0] == "glibc":
         for option in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
@@ -119,7 +119,7 @@ def no_certificates(pytestconfig, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def history_ends_with_its_test():
-    """Gradio keeps old apps' managers alive. Their threads and files would count in later tests' figures."""
+    """Gradio keeps old apps' managers alive. Later tests would count their threads and files."""
     earlier = set(shutdown._engines)
     yield
     for engine in set(shutdown._engines) - earlier:
@@ -128,9 +128,10 @@ def history_ends_with_its_test():
 
 @pytest.fixture
 def clock(monkeypatch):
-    """Gives `advance(seconds)`, so that a test can reach a deadline without waiting for it."""
-    monkeypatch.setattr(core_clock, "wait", FAST_CLOCK.wait)
-    return FAST_CLOCK
+    """The clock behind deadlines. A test can stop it and move it forward, in place of waiting."""
+    monkeypatch.setattr(core_clock, "wait", CLOCK.wait)
+    yield CLOCK
+    CLOCK.resume()
 
 
 @pytest.fixture

@@ -4,12 +4,14 @@ import dataclasses
 import inspect
 import re
 import shlex
+import shutil
 import sys
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import gradio as gr
+import httpx
 import pytest
 import yaml
 from support.machine import SMALL
@@ -21,6 +23,11 @@ from gpu_dash.core.records import OUTCOMES
 from gpu_dash.dashboard import prometheus
 from gpu_dash.insights.advice.reports import KINDS
 from gpu_dash.jobs.scripts import Header, read_header
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 REFERENCE = (ROOT / "docs/reference.md").read_text()
@@ -110,7 +117,7 @@ def test_a_python_sample_runs_and_so_does_each_function_that_it_decorates(code, 
     torch = pytest.importorskip("torch")
     if code.startswith("# gpu-dash:"):
         Path("job.py").write_text(code)
-        assert read_header(Path("job.py")) != Header()
+        assert read_header(Path("job.py")) == Header(8192, "high", 7200)
         return
     if code.startswith("@pytest"):
         machine.has(SMALL._replace(total_mb=40_000))
@@ -133,15 +140,38 @@ def test_a_python_sample_runs_and_so_does_each_function_that_it_decorates(code, 
 
 
 @pytest.mark.parametrize("code", samples("toml"))
-def test_a_settings_sample_is_read(code):
-    plain = Settings()
+def test_each_value_of_a_settings_sample_is_read(code):
     Path("gpu_dash.toml").write_text(code)
-    assert Settings() != plain
+    written = tomllib.loads(code)
+
+    assert written and {name: getattr(Settings(), name) for name in written} == written
 
 
-@pytest.mark.parametrize("code", samples("yaml"))
-def test_a_yaml_sample_is_read(code):
-    assert isinstance(yaml.safe_load(code), dict)
+def test_every_yaml_sample_is_one_of_the_two_below():
+    assert [sample.id for sample in samples("yaml")] == ["deploying-yaml", "monitoring-yaml"]
+
+
+def test_the_sign_in_sample_is_what_the_demo_uses():
+    sample = yaml.safe_load(samples("yaml")[0].values[0])
+    front_matter = yaml.safe_load(PAGES[0].read_text().split("---\n")[1])
+
+    assert sample == {key: value for key, value in front_matter.items() if key.startswith("hf_oauth")}
+
+
+def test_the_prometheus_sample_is_valid_and_scrapes_the_metrics(launch, monkeypatch):
+    code = samples("yaml")[1].values[0]
+    (job,) = yaml.safe_load(code)["scrape_configs"]
+    monkeypatch.setenv("GPU_DASH_TOKEN", "sesame")
+    demo = gr.Interface(str, "text", "text", flagging_mode="never")
+    url = launch(demo, app_kwargs={"routes": gpu_dash.routes()}).rstrip("/") + job["metrics_path"]
+
+    assert "credentials_file" in job["authorization"]  # Prometheus sends that file as a bearer token.
+    assert "gpu_dash_health" in httpx.get(url, headers={"Authorization": "Bearer sesame"}).text
+    if shutil.which("promtool") is None:
+        pytest.skip("no promtool on PATH: install Prometheus")
+    Path("prometheus.yml").write_text(code)
+    status, output = run(["promtool", "check", "config", "--syntax-only", "prometheus.yml"])
+    assert status == 0, output
 
 
 @pytest.mark.parametrize("code", samples("sh"))
@@ -153,3 +183,5 @@ def test_the_commands_of_a_shell_sample_exist(code):
             assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
         else:
             assert words[0] in ("pip", "python", "pytest", "hf", "cp")
+        ours = [word for word in words if word.startswith("tests/") or word in ("app.py", "requirements.txt")]
+        assert [path for path in ours if not (ROOT / path).exists()] == []

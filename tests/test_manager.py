@@ -64,19 +64,19 @@ def test_statistics_describe_the_moment(manager):
     assert manager.get_statistics()["oldest_context_age_s"] is None
 
 
-def test_waiting_calls_run_by_priority_and_their_wait_is_not_their_time():
+def test_waiting_calls_run_by_priority_and_their_wait_is_not_their_time(clock):
     manager, order = GPUResourceManager(False, max_concurrent=1), []
     with ThreadPoolExecutor(3) as callers, manager.acquire_resources(memory_required=0):
         for count, priority in enumerate(["low", "normal", "high"], 1):
             callers.submit(
-                zerogpu_decorator(order.append, priority=priority, time_limit=0.3, manager=manager), priority
+                zerogpu_decorator(order.append, priority=priority, time_limit=30, manager=manager), priority
             )
             eventually(lambda count=count: manager.get_statistics()["waiting"] == count)
-        time.sleep(0.4)
+        clock.advance(40)
 
     assert order == ["high", "normal", "low"]
     assert outcomes(manager) == ["ok"] * 4
-    assert all(r.wait_s >= 0.4 for r in manager.recent_calls() if r.function != "acquire_resources")
+    assert all(r.wait_s >= 40 for r in manager.recent_calls() if r.function != "acquire_resources")
 
 
 @pytest.mark.parametrize(
@@ -173,10 +173,10 @@ def test_a_block_over_its_memory_is_interrupted(manager):
         grow()
 
 
-def test_without_auto_cleanup_a_block_has_no_time_limit():
+def test_without_auto_cleanup_a_block_has_no_time_limit(clock):
     manager = on_cpu(auto_cleanup=False, normal_time_limit_s=0.02)
     with manager.acquire_resources():
-        time.sleep(0.1)
+        clock.advance(1000)
 
     assert outcomes(manager) == ["ok"]
 

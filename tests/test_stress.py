@@ -7,26 +7,32 @@ from benchmarks import interrupts, stress
 
 
 def test_calls_that_end_at_their_deadline_lose_no_record_slot_or_lock():
-    assert stress.deadlines(1600)["interrupted"] > 0
+    seen = stress.deadlines(1600)
+
+    assert seen["interrupted"] > 0 and seen["in time"] > 0  # The race went both ways.
 
 
 @pytest.mark.torch
 def test_time_limits_in_generate_and_in_a_tqdm_loop_change_no_later_result():
     pytest.importorskip("transformers")
-    assert sum(interrupts.run(40)["time limits"].values()) == 40
+    assert interrupts.run(40)["time limits"] == {"generate": 10, "stream": 10, "denoise": 20}
 
 
 @pytest.mark.everywhere
 def test_every_caller_returns_when_workers_are_killed_at_random():
-    assert sum(stress.kills(40).values()) == 40
+    outcomes = stress.kills(40)
+
+    assert sum(outcomes.values()) == 40 and outcomes.keys() - {"ok"}
 
 
 @pytest.mark.everywhere
 @pytest.mark.parametrize("closures", [False, True])
-def test_threads_descriptors_and_children_return_to_their_idle_count(runner, closures):
+def test_many_calls_leave_no_thread_descriptor_child_closure_or_memory_behind(runner, closures):
     calls = 1000 if runner == "thread" else 10 if closures else 100
 
-    assert "RSS growth in MB" in stress.leaks(calls, closures, isolate=runner == "process")
+    growth_mb = stress.leaks(calls, closures, isolate=runner == "process")["RSS growth in MB"]
+
+    assert growth_mb <= stress.MOST_GROWTH_MB
 
 
 def test_a_worker_killed_inside_a_long_message_hangs_no_caller_and_holds_no_gpu():

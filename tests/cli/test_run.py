@@ -1,4 +1,4 @@
-"""`gpu-dash run`, and the claims that keep two commands out of one gap."""
+"""`gpu-dash run`, and the claims that keep two commands from counting on the same free memory."""
 
 import os
 import signal
@@ -95,7 +95,7 @@ def test_a_script_with_no_first_line_is_run_by_the_shell(machine):
     assert machine.run("run", "--memory-mb", 9, "--cpu-fallback", "--", "./plain", "ran").stdout == "ran\n"
 
 
-def test_commands_launched_together_do_not_land_on_one_gap_and_a_dead_one_holds_no_claim(machine):
+def test_commands_launched_together_do_not_claim_the_same_memory_and_a_dead_one_holds_no_claim(machine):
     machine.has(SMALL, SMALL._replace(uuid="GPU-aaaa-2222"))
     started = [sleeper(machine, 6000) for _ in range(3)]
     eventually(lambda: all(process.said() for process in started), timeout=60)

@@ -38,7 +38,7 @@ CHANGES = {
         (["default_gpu_size"], 30, None),
     ],
 )
-def test_a_changed_function_costs_only_its_own_figure(manager, monkeypatch, names, requested_s, size, change):
+def test_a_changed_function_costs_only_its_own_field(manager, monkeypatch, names, requested_s, size, change):
     for name in names:
         change_for_us(monkeypatch, *f"spaces.zero.{name}".rsplit(".", 1), change)
 

@@ -51,7 +51,7 @@ def test_another_word_is_refused_with_the_right_one():
 
 
 @pytest.mark.everywhere
-def test_only_figures_are_stored_and_only_for_such_functions(manager):
+def test_only_numbers_are_stored_and_only_for_functions_with_an_auto_duration(manager):
     auto(manager)("a secret")
     assert json.loads(last(manager).figures) == {"len(prompt)": 8, "milliseconds": 5}
     assert "secret" not in repr(last(manager))
@@ -88,7 +88,7 @@ def test_it_asks_for_the_default_until_it_knows_better(manager, monkeypatch, opt
     function("a secret", 6)
     assert last(manager).requested_s == default_s
 
-    monkeypatch.setattr(features, "of", lambda arguments: 1 / 0)
+    monkeypatch.setattr(features, "extract", lambda arguments: 1 / 0)
     function("a secret")
     assert (last(manager).outcome, last(manager).requested_s) == ("ok", default_s)
 

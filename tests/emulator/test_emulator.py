@@ -12,18 +12,8 @@ from support.machine import LARGE, SMALL
 from support.processes import EMULATE, NO_TORCH, alive, environment, python, run, script
 from support.waiting import eventually
 
-from gpu_dash.core.quota import DAY_S, Quota
 from gpu_dash.emulator import offload
 from gpu_dash.emulator.scheduler import Refusal, Rules, Scheduler
-
-
-def test_quota_is_charged_for_time_held_and_renews_a_day_after_its_first_use():
-    quota = Quota(120)
-    quota.charge(5, now=1000)
-    quota.charge(20, now=2000)
-
-    assert (quota.left_s(2000), quota.renews_in_s(2000)) == (95, DAY_S - 1000)
-    assert quota.left_s(1000 + DAY_S) == 120
 
 
 def test_a_request_for_more_than_is_left_is_refused_and_xlarge_costs_double():

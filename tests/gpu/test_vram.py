@@ -244,7 +244,7 @@ def test_cached_memory_is_kept_when_idle_unless_asked(torch):
 
 @pytest.mark.parametrize(("other_mb", "counted_twice_mb"), [(None, 0), (0, 4000)])
 def test_placing_counts_a_calls_tensors_once_unless_they_may_be_anothers(torch, other_mb, counted_twice_mb):
-    """NVML's figure holds the tensors, and the reservation stands for them too."""
+    """NVML's reading includes the tensors, and so does the reservation."""
     manager = get_gpu_manager()
 
     def enter(stack, megabytes):

@@ -40,7 +40,7 @@ def names():
     return [name for name, _ in ran()]
 
 
-def shelf(name):
+def scripts_in(name):
     return sorted(path.name for path in (FOLDER / name).glob("*") if path.suffix != ".log")
 
 
@@ -48,7 +48,7 @@ def log(path):
     return (FOLDER / f"{path}.log").read_text()
 
 
-def test_scripts_run_by_priority_then_age_and_end_on_a_shelf_with_a_log_and_a_record(machine):
+def test_scripts_run_by_priority_then_age_and_end_in_done_or_failed_with_a_log_and_a_record(machine):
     machine.has(SMALL, SEALED)
     drop("new.sh", body="echo out; echo err >&2; exit 3", age_s=10)
     drop("old.sh", age_s=9999)
@@ -59,7 +59,7 @@ def test_scripts_run_by_priority_then_age_and_end_on_a_shelf_with_a_log_and_a_re
 
     assert (done.returncode, done.stdout) == (1, "")
     assert ran() == [[name, SMALL.uuid] for name in ("urgent", "old", "new")]
-    assert (shelf("done"), shelf("failed"), shelf("running")) == (
+    assert (scripts_in("done"), scripts_in("failed"), scripts_in("running")) == (
         ["last one.py", "old.sh", "urgent.sh"],
         ["new.sh"],
         [],
@@ -85,7 +85,7 @@ def test_jobs_share_a_card_as_far_as_their_memory_allows_and_a_small_one_cannot_
     ).returncode
 
     Path("go").touch()
-    assert runner.wait(60) == 0 and len(shelf("done")) == 4
+    assert runner.wait(60) == 0 and len(scripts_in("done")) == 4
 
 
 def test_jobs_that_cannot_run_or_run_too_long_fail_with_the_reason(machine):
@@ -114,10 +114,10 @@ def test_a_half_written_script_is_not_started(machine):
         print("echo first half >> ran", file=half, flush=True)
         drop("whole.sh")
         runner = machine.start("jobs", FOLDER)
-        eventually(lambda: shelf("done") == ["whole.sh"], timeout=60)
+        eventually(lambda: scripts_in("done") == ["whole.sh"], timeout=60)
         assert (FOLDER / "half.sh").exists()
         print("echo second half >> ran", file=half)
-    eventually(lambda: len(shelf("done")) == 2)
+    eventually(lambda: len(scripts_in("done")) == 2)
 
     assert names() == ["whole", "first", "second"] and runner.poll() is None
 
@@ -142,10 +142,10 @@ def test_after_a_crash_no_job_is_lost_or_run_twice(machine):
 
     second = machine.start("jobs", FOLDER, "--once")
     eventually(lambda: "waiter.sh waits" in second.said(), timeout=60)
-    assert shelf("failed") == ["taken.sh", "victim.sh"] and not victim.script.alive()
+    assert scripts_in("failed") == ["taken.sh", "victim.sh"] and not victim.script.alive()
     Path("go").touch()
     assert second.wait(60) == 1
-    assert sorted(names()) == ["survivor", "victim", "waiter"] and shelf("done") == [
+    assert sorted(names()) == ["survivor", "victim", "waiter"] and scripts_in("done") == [
         "survivor.sh",
         "waiter.sh",
     ]
@@ -182,7 +182,7 @@ def test_a_signal_stops_the_running_jobs_and_leaves_the_waiting_ones(machine):
     runner.terminate()
 
     assert runner.wait(30) == 143
-    assert shelf("failed") == ["first.sh"] and (FOLDER / "second.sh").exists()
+    assert scripts_in("failed") == ["first.sh"] and (FOLDER / "second.sh").exists()
 
 
 def test_an_idle_card_is_held_for_the_next_job(machine):
@@ -221,7 +221,7 @@ def test_scripts_with_windows_line_ends_run_and_are_kept_as_they_were(machine):
         drop_executable(name, content)
 
     assert machine.run("jobs", FOLDER, "--once").returncode == 0
-    assert {name: (FOLDER / "done" / name).read_bytes() for name in shelf("done")} == files
+    assert {name: (FOLDER / "done" / name).read_bytes() for name in scripts_in("done")} == files
     assert all(b"\nran\n" in (FOLDER / f"done/{name}.log").read_bytes() for name in files)
 
 
@@ -248,7 +248,7 @@ def test_a_file_with_the_name_of_a_folder_of_ours_is_renamed_and_misfiles_no_job
     done = machine.run("jobs", FOLDER, "--once")
 
     assert done.returncode == 0 and "done is renamed to done.2" in done.stderr
-    assert shelf("done") == ["done.2", "good.sh", "running.2"]
+    assert scripts_in("done") == ["done.2", "good.sh", "running.2"]
     assert sorted(names()) == ["done", "good", "running"] and (FOLDER / "failed.2").read_text() == "notes"
 
 

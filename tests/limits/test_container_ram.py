@@ -1,12 +1,12 @@
 """The guard reads files that stand for the kernel's. Each test writes the usage that it wants seen."""
 
-import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
+from support.clock import wait_for_watchdogs
 from support.waiting import eventually, everything_comes_back, outcomes, states
 from support.work import MB
 
@@ -53,7 +53,7 @@ def test_the_newest_call_of_the_lowest_priority_is_stopped_and_its_record_says_s
         finally:
             use(100)
 
-    # A killed worker cannot lower the figure, which has to fall before its call is released.
+    # A killed worker cannot lower the usage, which has to fall before its call is released.
     end = parent.RemoteCall._end
     monkeypatch.setattr(parent.RemoteCall, "_end", lambda *arguments: (use(100), end(*arguments)))
 
@@ -65,7 +65,7 @@ def test_the_newest_call_of_the_lowest_priority_is_stopped_and_its_record_says_s
             for priority, function, name in calls:
                 results[name] = callers.submit(decorate(function, priority=priority, name=name))
                 eventually(lambda: states(manager) == ["running"] * len(results))
-            time.sleep(0.05)
+            wait_for_watchdogs()
             use(950)
             (record,) = eventually(lambda: manager.recent_calls()[-1:])
         finally:
@@ -103,7 +103,13 @@ def test_a_reading_taken_just_before_the_stopped_call_ends_stops_no_other(monkey
 
 
 def test_page_cache_stops_no_call(manager, decorate, use):
-    decorate(lambda: (time.sleep(0.05), use(1000, cache_mb=600), time.sleep(0.1)))()
+    with ThreadPoolExecutor(1) as caller:
+        caller.submit(decorate(hold))
+        eventually(lambda: states(manager) == ["running"])
+        wait_for_watchdogs()
+        use(1000, cache_mb=600)
+        wait_for_watchdogs()
+        Path("done").touch()
 
     assert outcomes(manager) == ["ok"]
 
@@ -112,7 +118,12 @@ def test_an_app_that_idles_close_to_its_limit_still_runs_calls_until_they_take_w
     manager, decorate, use
 ):
     use(960)
-    time.sleep(0.05)
-    decorate(lambda: time.sleep(0.1))()
-    with pytest.raises(MemoryLimitExceeded):
-        decorate(lambda: (time.sleep(0.1), use(990), hold()))()
+    wait_for_watchdogs()
+    with ThreadPoolExecutor(1) as caller:
+        result = caller.submit(decorate(hold))
+        eventually(lambda: states(manager) == ["running"])
+        wait_for_watchdogs()
+        assert states(manager) == ["running"]
+        use(990)
+
+    assert isinstance(result.exception(), MemoryLimitExceeded)

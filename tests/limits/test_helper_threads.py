@@ -1,16 +1,15 @@
 """A real `generate` on a thread of its own, written as in any Space."""
 
 import contextlib
-import os
 import queue
 import threading
-import time
 from functools import partial
 from pathlib import Path
 
 import pytest
+from support.clock import wait_for_watchdogs
 from support.waiting import eventually, everything_comes_back, outcomes
-from support.work import spin
+from support.work import block_in_c, spin, unblock
 
 from benchmarks import interrupts
 from gpu_dash import TimeLimitExceeded, zerogpu_decorator
@@ -42,14 +41,16 @@ def chat(model, start="target", threads=None, **options):
 
 @pytest.mark.parametrize("start", ["target", "lambda", "partial"])
 @pytest.mark.parametrize("ending", ["time_limit", "cancelled", "error"])
-def test_generate_ends_with_its_call(manager, model, start, ending):
+def test_generate_ends_with_its_call(manager, model, clock, start, ending):
     threads = []
 
-    @zerogpu_decorator(time_limit=0.5 if ending == "time_limit" else 60)
+    @zerogpu_decorator(time_limit=60)
     def reply():
         for count, piece in enumerate(chat(model, start, threads, **ENDLESS)):
             if ending == "error" and count == 3:
                 raise KeyError
+            if ending == "time_limit" and count == 3:
+                clock.jump(60)
             yield piece
 
     with contextlib.closing(reply()) as pieces, contextlib.suppress(TimeLimitExceeded, KeyError):
@@ -70,7 +71,7 @@ def test_a_call_that_only_joins_generate_ends_too(manager, model):
     with pytest.raises(TimeLimitExceeded):
         reply()
     everything_comes_back(manager)
-    assert manager.recent_calls()[0].run_s < 30
+    assert manager.recent_calls()[0].run_s < 10
 
 
 @pytest.mark.everywhere
@@ -105,17 +106,18 @@ def test_a_stop_keeps_the_worker_warm(manager, decorate, model):
     assert outcomes(manager) == ["cancelled"] * 2 and not manager.recent_calls()[0].cold
 
 
-def test_a_thread_that_does_other_work_runs_on(manager):
+def test_a_thread_that_does_other_work_runs_on(manager, clock):
     go_on = threading.Event()
 
     def upload():
+        Path("uploading").touch()
         eventually(go_on.is_set)
         Path("uploaded").touch()
 
-    with pytest.raises(TimeLimitExceeded):
+    with clock.skipping(0.1, once=Path("uploading").exists), pytest.raises(TimeLimitExceeded):
         zerogpu_decorator(lambda: (threading.Thread(target=upload).start(), spin()), time_limit=0.1)()
     everything_comes_back(manager)
-    time.sleep(0.1)
+    wait_for_watchdogs()
     go_on.set()
     eventually(Path("uploaded").exists)
 
@@ -166,19 +168,15 @@ def test_a_call_that_tries_generate_again_succeeds(manager, model):
 @pytest.mark.everywhere
 def test_an_error_reaches_the_caller_while_generate_is_in_a_long_step(manager, decorate):
     def generate():
-        Path("generating").touch()
-        with open("gate") as gate:
-            gate.read()
+        block_in_c()
 
     @decorate(time_limit=60)
     def reply():
         threading.Thread(target=generate).start()
-        eventually(Path("generating").exists)
-        time.sleep(0.1)
+        eventually(Path("ready").exists)
         raise ValueError("ValueError")
 
-    os.mkfifo("gate")
     with pytest.raises(Exception, match="ValueError"):
         reply()
-    os.close(os.open("gate", os.O_RDWR))
+    unblock()
     everything_comes_back(manager)

@@ -21,7 +21,7 @@ from gpu_dash.limits import safe_points
 
 @pytest.fixture
 def long_hold(monkeypatch):
-    """However slow the machine, no hold runs out."""
+    """However slow the machine, an interrupt waits for clean-up code to finish."""
     monkeypatch.setattr(safe_points, "HOLD_S", 60)
 
 
@@ -173,12 +173,12 @@ def comprehension():
 
 
 @pytest.mark.parametrize("work", [endless_finally, loop_of_with_lines])
-def test_a_hold_is_brief(manager, work):
+def test_clean_up_code_cannot_delay_an_interrupt_for_ever(manager, work):
     stop(work, manager)
 
 
 @pytest.mark.parametrize("work", [spin, endless_except, loop_on_one_line, comprehension])
-def test_other_code_is_not_held(manager, long_hold, work):
+def test_other_code_does_not_delay_an_interrupt(manager, long_hold, work):
     stop(work, manager)
 
 

@@ -4,17 +4,18 @@ import contextlib
 import ctypes
 import gc
 import math
-import os
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gradio as gr
 import pytest
 from gradio_client import Client
 from gradio_client.exceptions import AppError
+from support.clock import wait_for_watchdogs
 from support.waiting import eventually, everything_comes_back, outcomes, states
-from support.work import fill, grow, spin
+from support.work import block_in_c, fill, grow, spin, unblock
 
 from gpu_dash import MemoryLimitExceeded, TimeLimitExceeded
 
@@ -61,6 +62,87 @@ def test_a_call_that_runs_too_long_is_stopped_and_the_next_one_works(manager, de
     assert manager.recent_calls()[1].run_s >= 0.3
 
 
+@pytest.fixture
+def start(manager, decorate, clock):
+    """Stop the clock, start a call with a 30 s limit, and return its future once the file `ready` exists."""
+
+    def start(function, **options):
+        result = callers.submit(decorate(function, time_limit=30, **options))
+        eventually(Path("ready").exists)
+        return result
+
+    clock.stop()
+    with ThreadPoolExecutor(1) as callers:
+        yield start
+        clock.resume()
+        manager.cleanup_all()
+
+
+def test_a_call_is_stopped_within_a_millisecond_of_its_limit_and_no_sooner(manager, start, clock):
+    result = start(lambda: (Path("ready").touch(), spin()))
+
+    clock.advance(29.999)
+    assert states(manager) == ["running"]
+    clock.advance(0.002)
+
+    assert isinstance(result.exception(20), TimeLimitExceeded)
+    everything_comes_back(manager)
+    assert manager.recent_calls()[0].run_s == pytest.approx(30.001)
+
+
+def test_a_call_that_swallows_its_interrupt_gets_another_after_a_quarter_of_a_second(manager, start, clock):
+    def work():
+        with contextlib.suppress(BaseException):
+            Path("ready").touch()
+            spin()
+        try:
+            Path("swallowed").touch()
+            spin()
+        finally:
+            Path("interrupted again").touch()
+
+    result = start(work)
+    clock.advance(30.001)
+    eventually(Path("swallowed").exists)
+    clock.advance(0.251)
+
+    assert isinstance(result.exception(20), TimeLimitExceeded)
+    everything_comes_back(manager)
+    assert Path("interrupted again").exists()
+
+
+def test_a_thread_that_cannot_be_stopped_keeps_its_slot_and_a_worker_is_killed_in_half_a_second(
+    manager, start, clock, runner
+):
+    result = start(block_in_c, memory_mb=77)
+
+    clock.advance(30.001 if runner == "thread" else 30.501)
+
+    assert isinstance(result.exception(20), TimeLimitExceeded)
+    if runner == "thread":
+        assert states(manager) == ["overdue"]
+        assert manager.get_statistics()["total_memory_used_mb"] == 77
+        unblock()
+    everything_comes_back(manager)
+
+
+@pytest.mark.fake_gpu
+def test_a_call_is_stopped_by_the_first_reading_over_its_memory_limit(manager, decorate, clock):
+    @decorate(memory_mb=100)
+    def grow_in_steps():
+        held = []
+        for _ in range(10):
+            held.append(fill(60))
+            wait_for_watchdogs()
+
+    clock.stop()
+    with pytest.raises(MemoryLimitExceeded):
+        grow_in_steps()
+
+    everything_comes_back(manager)
+    assert 100 < manager.recent_calls()[0].peak_memory_mb < 150
+
+
 def test_the_record_says_where_the_function_was(manager, decorate):
     with pytest.raises(TimeLimitExceeded):
         decorate(sleep, time_limit=0.2)()
@@ -71,7 +153,7 @@ def test_the_record_says_where_the_function_was(manager, decorate):
 
 
 @pytest.mark.parametrize("pause", [0, 0.01])
-def test_an_endless_stream_is_stopped_after_its_items(manager, decorate, pause):
+def test_an_endless_stream_is_stopped_after_its_items(manager, decorate, clock, pause):
     @decorate(time_limit=0.4, memory_mb=100)
     def count():
         number = 0
@@ -80,15 +162,15 @@ def test_an_endless_stream_is_stopped_after_its_items(manager, decorate, pause):
             time.sleep(pause)
 
     received = []
-    with pytest.raises(TimeLimitExceeded):
+    with clock.skipping(0.4, once=lambda: len(received) > 20), pytest.raises(TimeLimitExceeded):
         received.extend(count())
 
-    assert received and received == list(range(1, len(received) + 1))
+    assert len(received) > 20 and received == list(range(1, len(received) + 1))
     everything_comes_back(manager)
     assert outcomes(manager) == ["time_limit"]
 
 
-def test_an_abandoned_stream_is_freed_at_its_limit(manager, decorate):
+def test_an_abandoned_stream_is_freed_at_its_limit(manager, decorate, clock):
     @decorate(time_limit=0.3)
     def tick():
         try:
@@ -97,8 +179,10 @@ def test_an_abandoned_stream_is_freed_at_its_limit(manager, decorate):
         finally:
             Path("closed").touch()
 
+    clock.stop()
     stream = tick()
     next(stream)
+    clock.advance(0.301)
     everything_comes_back(manager)
 
     assert Path("closed").exists()
@@ -150,7 +234,7 @@ def test_weights_loaded_earlier_are_not_the_calls_memory(manager, decorate):
     @decorate(memory_mb=100)
     def use():
         work = fill(50)
-        time.sleep(0.1)
+        wait_for_watchdogs()
         return weights.count(b"x") + len(work)
 
     assert use() == 350 * 2**20
@@ -162,7 +246,7 @@ def test_equal_calls_measure_alike_though_malloc_keeps_freed_pages(manager, deco
     @decorate()
     def small_pieces():
         held = [b"x" * 50_000 for _ in range(3000)]
-        time.sleep(0.1)
+        wait_for_watchdogs()
         return bytearray(len(held) * 20)  # Allocated last, so that it pins the top of the heap.
 
     gc.collect()  # Earlier tests' garbage, if freed during a call, would be credited to it.
@@ -177,7 +261,7 @@ def test_a_call_is_charged_for_pages_that_the_result_of_the_last_one_freed(manag
     @decorate()
     def small_pieces():
         held = [b"x" * 50_000 for _ in range(1100)]
-        time.sleep(0.1)
+        wait_for_watchdogs()
         return held
 
     gc.collect()
@@ -187,8 +271,7 @@ def test_a_call_is_charged_for_pages_that_the_result_of_the_last_one_freed(manag
     assert [record.peak_memory_mb for record in manager.recent_calls()] == [pytest.approx(52, abs=10)] * 3
 
 
-def test_helper_threads_see_that_the_call_was_stopped(manager, decorate):
-    @decorate(time_limit=0.2)
+def test_helper_threads_see_that_the_call_was_stopped(start, clock):
     def with_helper(gpu_context):
         def helper():
             eventually(lambda: gpu_context.cancelled)
@@ -197,12 +280,15 @@ def test_helper_threads_see_that_the_call_was_stopped(manager, decorate):
         thread = threading.Thread(target=helper)
         thread.start()
         try:
+            Path("ready").touch()
             spin()
         finally:
             thread.join()
 
-    with pytest.raises(TimeLimitExceeded):
-        with_helper()
+    result = start(with_helper)
+    clock.advance(30.001)
+
+    assert isinstance(result.exception(20), TimeLimitExceeded)
     eventually(Path("noticed").exists)
 
 
@@ -211,23 +297,6 @@ def test_no_limit_can_be_asked_for(manager, decorate, runner):
 
     assert 80 < remaining_s < 90 if runner == "zerogpu" else remaining_s == math.inf  # Its reservation.
     assert manager._engine.history.store().latest_calls(1)[0].time_limit_s is None
-
-
-def test_a_thread_that_cannot_be_stopped_keeps_its_slot_and_a_worker_is_killed(manager, decorate, runner):
-    os.mkfifo("gate")
-
-    @decorate(time_limit=0.2, memory_mb=77)
-    def stuck():
-        os.close(os.open("gate", os.O_RDONLY))
-
-    with pytest.raises(TimeLimitExceeded):
-        stuck()
-
-    if runner == "thread":
-        assert states(manager) == ["overdue"]
-        assert manager.get_statistics()["total_memory_used_mb"] == 77
-        os.close(os.open("gate", os.O_WRONLY))
-    everything_comes_back(manager)
 
 
 @pytest.mark.fake_gpu

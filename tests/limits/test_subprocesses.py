@@ -21,6 +21,18 @@ FAMILY = "sleep 60 & echo $$ $! > pids.new; mv pids.new pids; echo started; wait
 """A shell that waits for a child of its own."""
 
 
+@pytest.fixture
+def past_its_limit(clock):
+    """A block whose call reaches its 0.5 s time limit once it has made the file `pids`."""
+
+    @contextlib.contextmanager
+    def block():
+        with clock.skipping(0.5, once=Path("pids").exists), pytest.raises(TimeLimitExceeded):
+            yield
+
+    return block()
+
+
 def family_has_ended():
     pids = [int(pid) for pid in Path("pids").read_text().split()]
     return len(pids) == 2 and eventually(lambda: not any(map(alive, pids)), timeout=10)
@@ -62,8 +74,8 @@ async def await_it():
 
 @pytest.mark.everywhere
 @pytest.mark.parametrize("wait", [run, capture, poll, system, read_a_pipe, run_with_a_timeout])
-def test_a_program_that_the_call_waits_for_ends_with_its_children(manager, decorate, wait):
-    with pytest.raises(TimeLimitExceeded):
+def test_a_program_that_the_call_waits_for_ends_with_its_children(manager, decorate, past_its_limit, wait):
+    with past_its_limit:
         decorate(wait, time_limit=0.5)()
 
     assert family_has_ended()
@@ -84,8 +96,10 @@ def slow_watchdogs(monkeypatch):
 
 
 @pytest.mark.everywhere
-def test_no_child_is_left_when_the_worker_ends_before_its_watchdog_is_done(decorate, slow_watchdogs):
-    with pytest.raises(TimeLimitExceeded):
+def test_no_child_is_left_when_the_worker_ends_before_its_watchdog_is_done(
+    decorate, past_its_limit, slow_watchdogs
+):
+    with past_its_limit:
         decorate(run_with_a_timeout, time_limit=0.5)()
 
     assert family_has_ended()
@@ -110,7 +124,9 @@ def test_no_child_is_left_when_both_watchdogs_stop_the_call(manager, slow_watchd
 
 
 @pytest.mark.parametrize("seconds", [0, 0.1, 0.35])
-def test_no_child_is_left_when_the_calls_own_cleanup_kills_the_program(manager, slow_watchdogs, seconds):
+def test_no_child_is_left_when_the_calls_own_cleanup_kills_the_program(
+    manager, past_its_limit, slow_watchdogs, seconds
+):
     """The watchdog looks at the programs every 0.2 s. The call ends after one look, or during a later one."""
 
     @zerogpu_decorator(time_limit=0.5)
@@ -122,16 +138,16 @@ def test_no_child_is_left_when_the_calls_own_cleanup_kills_the_program(manager, 
             program.kill()
             time.sleep(seconds)
 
-    with pytest.raises(TimeLimitExceeded):
+    with past_its_limit:
         kill_it()
 
     assert family_has_ended()
 
 
 @pytest.mark.parametrize("wait", [await_it, await_a_thread])
-def test_a_program_that_a_coroutine_awaits_ends_too(manager, wait):
+def test_a_program_that_a_coroutine_awaits_ends_too(manager, past_its_limit, wait):
     async def main():
-        with pytest.raises(TimeLimitExceeded):
+        with past_its_limit:
             await zerogpu_decorator(wait, time_limit=0.5)()
         assert await asyncio.to_thread(family_has_ended)
 
@@ -151,18 +167,19 @@ def test_a_program_that_a_closed_stream_was_reading_ends_too(manager, decorate):
     everything_comes_back(manager)
 
 
-def test_a_program_that_the_app_keeps_or_has_let_go_stays(manager):
+def test_a_program_that_the_app_keeps_or_has_let_go_stays(manager, past_its_limit):
     kept, let_go = {"deep": []}, []
 
     def start_servers(older):
         server = subprocess.Popen(["sleep", "60"])
         kept["deep"].append(server)
         let_go.append(psutil.Process(subprocess.Popen(["sleep", "60"]).pid))
+        Path("pids").touch()
         spin()
 
     with subprocess.Popen(["sleep", "60"]) as older:
         try:
-            with pytest.raises(TimeLimitExceeded):
+            with past_its_limit:
                 zerogpu_decorator(start_servers, time_limit=0.5)(older)
             everything_comes_back(manager)
             assert [alive(program.pid) for program in (older, *kept["deep"], *let_go)] == [True] * 3

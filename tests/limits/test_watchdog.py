@@ -2,6 +2,7 @@ import asyncio
 import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.waiting import eventually, outcomes
@@ -36,12 +37,12 @@ def test_a_steady_call_is_checked_less_often_but_a_new_call_or_a_near_cap_ends_t
     finally:
         watchdog.meters.unwatch(tick)
         monkeypatch.undo()
-        for thread in (watchdog, watchdog.meters):  # This wakes each from its long doze.
+        for thread in (watchdog, watchdog.meters):  # This wakes each from its long sleep.
             thread.watch(tick)
             thread.unwatch(tick)
 
 
-def test_a_meter_that_hangs_delays_no_deadline(manager, monkeypatch):
+def test_a_meter_that_hangs_delays_no_deadline(manager, monkeypatch, clock):
     read, is_hanging, go_on = host.process_mb, threading.Event(), threading.Event()
 
     def hang():
@@ -52,15 +53,17 @@ def test_a_meter_that_hangs_delays_no_deadline(manager, monkeypatch):
 
     def work():
         monkeypatch.setattr(host, "process_mb", hang)
-        is_hanging.wait(20)
         spin()
 
-    try:
-        with pytest.raises(TimeLimitExceeded):
-            zerogpu_decorator(work, time_limit=0.3)()
-        assert is_hanging.is_set() and manager.recent_calls()[0].run_s < 30
-    finally:
-        go_on.set()
+    clock.stop()
+    with ThreadPoolExecutor(1) as caller:
+        try:
+            result = caller.submit(zerogpu_decorator(work, time_limit=30))
+            assert is_hanging.wait(20)
+            clock.jump(30.001)
+            assert isinstance(result.exception(20), TimeLimitExceeded)
+        finally:
+            go_on.set()
     eventually(lambda: not manager._engine.calls())
     assert outcomes(manager) == ["time_limit"]
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -20,7 +21,7 @@ from support.work import MB, fill, spin
 
 from gpu_dash import GPUDashError, MemoryLimitExceeded, SettingsError, TimeLimitExceeded, zerogpu_decorator
 from gpu_dash.devices import cuda
-from gpu_dash.runners.workers import child_loop, fork, parent
+from gpu_dash.runners.workers import child_loop, fork
 
 isolated = zerogpu_decorator(isolate=True)
 
@@ -88,13 +89,14 @@ def test_a_stream_does_not_run_far_ahead_of_a_slow_caller(manager):
     assert sum(1 for _ in stream) == 999
 
 
-def test_the_programs_that_a_stopped_call_started_end_with_it(manager):
+def test_the_programs_that_a_stopped_call_started_end_with_it(manager, clock):
     def run_a_program():
         program = subprocess.Popen(["sleep", "600"])
         Path("pid").write_text(str(program.pid))
+        Path("ready").touch()
         program.wait()
 
-    with pytest.raises(TimeLimitExceeded):
+    with clock.skipping(0.3, once=Path("ready").exists), pytest.raises(TimeLimitExceeded):
         zerogpu_decorator(run_a_program, isolate=True, time_limit=0.3)()
 
     eventually(lambda: not alive(int(Path("pid").read_text())))
@@ -190,12 +192,21 @@ def test_an_interrupt_never_splits_a_long_message_to_the_visitor(manager):
     everything_comes_back(manager)
 
 
-def test_a_worker_that_hangs_after_its_function_was_stopped_is_killed(manager, monkeypatch):
-    monkeypatch.setattr(parent, "_KILL_AFTER_END_S", 0.1)
-    monkeypatch.setattr(child_loop, "_flush", lambda: time.sleep(600))
+def test_a_worker_that_hangs_after_its_function_was_stopped_is_killed_in_five_seconds(
+    manager, monkeypatch, clock
+):
+    monkeypatch.setattr(child_loop, "_flush", lambda: (Path("hanging").touch(), time.sleep(600)))
+    work = zerogpu_decorator(lambda: (Path("ready").touch(), spin()), isolate=True, time_limit=30)
 
-    with pytest.raises(TimeLimitExceeded):
-        zerogpu_decorator(spin, isolate=True, time_limit=0.05)()
+    clock.stop()
+    with ThreadPoolExecutor(1) as caller:
+        result = caller.submit(work)
+        eventually(Path("ready").exists)
+        clock.advance(30.001)
+        eventually(Path("hanging").exists)
+        clock.advance(5.001)
+
+    assert isinstance(result.exception(), TimeLimitExceeded)
     everything_comes_back(manager)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import gradio as gr
 import pytest
+from support.clock import wait_for_watchdogs
 from support.processes import alive
 from support.stats import words
 from support.waiting import eventually, everything_comes_back, outcomes, states
@@ -83,7 +84,7 @@ def test_a_call_that_outlasts_it_keeps_its_last_stack_and_loses_its_programs(man
     everything_comes_back(manager)
 
 
-def test_a_call_that_the_platform_lets_run_on_is_not_stopped(manager, monkeypatch):
+def test_a_call_that_the_platform_lets_run_on_is_not_stopped(manager, monkeypatch, clock):
     from spaces.zero.api import APIClient
 
     schedule = APIClient.schedule
@@ -93,8 +94,16 @@ def test_a_call_that_the_platform_lets_run_on_is_not_stopped(manager, monkeypatc
 
     @zerogpu_decorator(duration=1)
     def late(gpu_context):
-        time.sleep(3)
+        eventually(Path("done").exists)
+        wait_for_watchdogs()
         return gpu_context.remaining_time, gpu_context.cancelled
 
-    assert late() == (0, False)
+    with ThreadPoolExecutor(1) as caller:
+        result = caller.submit(late)
+        eventually(lambda: states(manager) == ["running"])
+        for _ in range(3):
+            clock.advance(1)
+        Path("done").touch()
+
+    assert result.result() == (0, False)
     assert outcomes(manager) == ["ok"]

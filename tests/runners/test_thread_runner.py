@@ -1,14 +1,15 @@
 import contextvars
 import gc
 import threading
-import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
+from support.clock import wait_for_watchdogs
 from support.processes import python
 from support.waiting import eventually, everything_comes_back, outcomes
-from support.work import fill
+from support.work import block_in_c, fill, unblock
 
 from gpu_dash import ResourcesUnavailable, TimeLimitExceeded, zerogpu_decorator
 
@@ -99,7 +100,7 @@ def test_growth_while_calls_overlap_is_charged_to_neither(manager):
     def overlap(megabytes):
         together.wait()
         held = fill(megabytes)
-        time.sleep(0.1)
+        wait_for_watchdogs()
         filled.wait()
         return len(held)
 
@@ -148,8 +149,7 @@ def test_a_forked_child_gets_working_limits_of_its_own():
     assert "child ['time_limit']" in output
 
 
-def test_a_stopped_stream_that_leaves_a_thread_running_is_warned_of(manager, monkeypatch, caplog):
-    monkeypatch.setattr("gpu_dash.limits.leaked_threads.GRACE_S", 0.05)
+def test_a_stopped_stream_that_leaves_a_thread_running_is_warned_of(manager, clock, caplog):
     done = threading.Event()
 
     @zerogpu_decorator
@@ -160,18 +160,18 @@ def test_a_stopped_stream_that_leaves_a_thread_running_is_warned_of(manager, mon
     stream = leaky_stream()
     next(stream)
     stream.close()
-    eventually(lambda: "leaky_stream was stopped, but a thread that it started runs on" in caplog.text)
+    warning = "leaky_stream was stopped, but a thread that it started runs on"
+    eventually(lambda: clock.advance(1) or warning in caplog.text)
     done.set()
 
 
-def test_a_refusal_says_when_stopped_calls_hold_the_slots(manager):
+def test_a_refusal_says_when_stopped_calls_hold_the_slots(manager, clock):
     manager.update_settings(max_concurrent=1, max_wait_s=0)
-    done = threading.Event()
-    with pytest.raises(TimeLimitExceeded):
-        zerogpu_decorator(done.wait, time_limit=0.05, name="stuck")(30)
+    with clock.skipping(0.05, once=Path("ready").exists), pytest.raises(TimeLimitExceeded):
+        zerogpu_decorator(block_in_c, time_limit=0.05, name="stuck")()
     with pytest.raises(ResourcesUnavailable, match="have not ended: 1, such as stuck"):
         zerogpu_decorator(len)("")
-    done.set()
+    unblock()
 
 
 def test_a_peak_reads_at_most_64_mb_low_when_malloc_is_left_to_itself():

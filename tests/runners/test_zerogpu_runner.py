@@ -12,6 +12,7 @@ from pathlib import Path
 import gradio as gr
 import psutil
 import pytest
+from support.clock import wait_for_watchdogs
 from support.shapes import blocks
 from support.visitor import Visit
 from support.waiting import eventually, everything_comes_back, outcomes, scheduler_state, states
@@ -59,14 +60,15 @@ def test_one_request_is_made_for_the_reservation_that_is_recorded(
     assert (asked, record.requested_s, record.size) == ([requested_s], requested_s, size)
 
 
-def test_a_worker_is_retired_after_an_interrupt_with_its_helper_threads(manager):
+def test_a_worker_is_retired_after_an_interrupt_with_its_helper_threads(manager, clock):
     @zerogpu_decorator(time_limit=0.2)
     def overrun():
         Path("pid").write_text(str(os.getpid()))
         threading.Thread(target=spin).start()
+        Path("ready").touch()
         spin()
 
-    with pytest.raises(TimeLimitExceeded):
+    with clock.skipping(0.2, once=Path("ready").exists), pytest.raises(TimeLimitExceeded):
         overrun()
 
     eventually(lambda: not psutil.pid_exists(int(Path("pid").read_text())))
@@ -119,7 +121,7 @@ def test_no_gpu_is_told_from_quota_though_it_carries_the_same_title(manager):
 def test_an_expired_reservation_is_told_from_a_crash(manager):
     def crash():
         held = fill(60)
-        time.sleep(0.1)
+        wait_for_watchdogs()
         os._exit(len(held) and 1)
 
     for function in (zerogpu_decorator(spin, duration=1), zerogpu_decorator(crash)):
@@ -195,7 +197,7 @@ def test_a_gpu_is_released_when_the_client_fails_without_releasing_it(manager, m
     with pytest.raises(OSError, match="no more processes"):
         zerogpu_decorator(len)("")
 
-    assert outcomes(manager) == ["error"]
+    assert outcomes(manager) == ["platform_error"]
     everything_comes_back(manager)
 
 

@@ -1,4 +1,4 @@
-"""Weights on `cuda`, which are hollow in ZeroGPU's web process."""
+"""Weights on `cuda`, which hold no data in ZeroGPU's web process."""
 
 import io
 import threading

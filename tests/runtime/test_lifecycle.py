@@ -10,8 +10,7 @@ from support.machine import LARGE, SMALL
 from support.waiting import eventually, everything_comes_back, outcomes, states
 
 from gpu_dash import GPUResourceManager, ResourcesUnavailable, Settings, TimeLimitExceeded, zerogpu_decorator
-from gpu_dash.core.call import TRANSITIONS, Call, State
-from gpu_dash.core.call_state import CallSpec
+from gpu_dash.core.call import Call
 from gpu_dash.devices import cuda
 
 
@@ -120,18 +119,3 @@ def test_a_released_call_keeps_no_argument_alive(manager):
         eventually(lambda: reference() is None, timeout=5)
     finally:
         gc.enable()
-
-
-@pytest.mark.parametrize("start", State)
-@pytest.mark.parametrize("target", State)
-def test_only_the_listed_transitions_are_made(start, target):
-    call = Call(CallSpec("f", "normal", "cpu", 1, None), "python", lambda *_: None)
-    call.state = start
-
-    if start is State.RELEASED:
-        assert not call.move_to(target) and call.released
-    elif target in TRANSITIONS[start]:
-        assert call.move_to(target) and call.state is target
-    else:
-        with pytest.raises(RuntimeError, match=f"from {start.name} to {target.name}"):
-            call.move_to(target)

@@ -88,7 +88,7 @@ def test_a_change_is_checked_against_the_card_that_it_chooses(machine):
         manager.update_settings(device_id=0, max_memory_gb=None)
 
 
-def test_what_was_amiss_before_does_not_bar_another_change():
+def test_a_setting_that_was_already_unusable_does_not_block_another_change():
     manager = GPUResourceManager(False, settings=Settings(cuda_graphs=True))
     assert manager.update_settings(max_wait_s=1).cuda_graphs
 

@@ -5,13 +5,13 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from pathlib import Path
 
 import gradio as gr
 import pytest
+from support.clock import wait_for_watchdogs
 from support.processes import environment as variables
 from support.processes import script
 from support.shapes import blocks
@@ -66,9 +66,9 @@ def test_stop_ends_a_running_call(manager, decorate, launch, function):
 
 
 @everywhere
-@pytest.mark.parametrize("line", ["ours", "ZeroGPU's"] if environment.is_emulated() else ["ours"])
-def test_stop_takes_a_waiting_call_out_of_the_line_and_it_never_runs(launch, line):
-    manager = own_manager(max_concurrent=2 if line == "ours" else None)
+@pytest.mark.parametrize("queue", ["ours", "ZeroGPU's"] if environment.is_emulated() else ["ours"])
+def test_stop_takes_a_waiting_call_out_of_the_queue_and_it_never_runs(launch, queue):
+    manager = own_manager(max_concurrent=2 if queue == "ours" else None)
     hold = zerogpu_decorator(plain, manager=manager)
     url = launch(blocks(zerogpu_decorator(lambda text: Path("ran").touch(), manager=manager)))
     with ThreadPoolExecutor(2) as callers:
@@ -78,7 +78,7 @@ def test_stop_takes_a_waiting_call_out_of_the_line_and_it_never_runs(launch, lin
             eventually(lambda: states(manager) == ["running"] * 2)
             visit = Visit(url, "run", "hi")
             eventually(
-                lambda: "waiting" in states(manager) if line == "ours" else scheduler_state()["waiting"]
+                lambda: "waiting" in states(manager) if queue == "ours" else scheduler_state()["waiting"]
             )
 
             visit.stop()
@@ -144,7 +144,7 @@ def test_work_that_is_meant_to_outlive_its_request_is_left_alone(manager, launch
             raise gr.Error("no")
 
     Visit(launch(blocks(start_in_background)), "run", "hi").seen()
-    time.sleep(0.3)
+    wait_for_watchdogs()
     Path("done").touch()
 
     eventually(lambda: outcomes(manager) == ["ok"])
@@ -160,7 +160,7 @@ def test_a_visitor_who_leaves_stops_the_call_only_if_that_is_set(launch, setting
 
     visit.leave()
     eventually(lambda: not any(event.alive for job in demo._queue.active_jobs for event in job or ()))
-    time.sleep(0.3)
+    wait_for_watchdogs()
     Path("done").touch()
 
     eventually(lambda: outcomes(manager) == [outcome])
@@ -198,8 +198,8 @@ def test_ctrl_c_frees_the_gpu(manager):
 @pytest.mark.parametrize("isolate", [False, True])
 def test_ctrl_c_in_a_script_ends_the_call(isolate):
     app = script(f"""
-        import pathlib, signal
-        from support.waiting import everything_comes_back, outcomes
+        import pathlib, signal, sys, threading
+        from support.waiting import eventually, everything_comes_back, outcomes
         from support.work import spin
         from gpu_dash import get_gpu_manager, zerogpu_decorator
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
@@ -209,6 +209,11 @@ def test_ctrl_c_in_a_script_ends_the_call(isolate):
                 spin()
             finally:
                 pathlib.Path("cleaned").touch()
+        def say_when_the_caller_waits(caller):
+            waits_in = ("mailbox.py", "channel.py")
+            eventually(lambda: sys._current_frames()[caller].f_code.co_filename.endswith(waits_in))
+            pathlib.Path("waiting").touch()
+        threading.Thread(target=say_when_the_caller_waits, args=[threading.get_ident()]).start()
         try:
             zerogpu_decorator(work, isolate={isolate})()
         except KeyboardInterrupt:
@@ -217,8 +222,7 @@ def test_ctrl_c_in_a_script_ends_the_call(isolate):
     """)
     with subprocess.Popen([sys.executable, app], env=variables()) as process:
         try:
-            eventually(Path("running").exists)
-            time.sleep(0.3)  # Until the caller is in its wait.
+            eventually(lambda: Path("running").exists() and Path("waiting").exists())
             process.send_signal(signal.SIGINT)
             process.wait(30)
         finally:

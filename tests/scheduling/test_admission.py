@@ -49,7 +49,7 @@ def play(sizes, script):
 
 @seeded
 @given(pools, steps)
-def test_it_is_never_over_its_slots_its_memory_or_its_line(sizes, script):
+def test_it_is_never_over_its_slots_its_memory_or_its_queue_length(sizes, script):
     for admission, present in play(sizes, script):
         for device, pool in admission.pools.items():
             holders = [r for r in present if r.granted == device]
@@ -140,7 +140,7 @@ def test_the_count_of_a_plan_is_what_admission_lets_in():
     assert counted == [let_in, 1, 0] and let_in == 4
 
 
-def test_a_line_of_no_length_admits_or_refuses_at_once():
+def test_a_queue_of_length_zero_admits_or_refuses_at_once():
     admission = one_device(max_waiting=0)
     admission.arrive(request())
 
@@ -148,7 +148,7 @@ def test_a_line_of_no_length_admits_or_refuses_at_once():
         admission.arrive(request("high"))
 
 
-def test_a_large_request_is_held_a_place_once_the_process_that_was_in_its_way_has_left():
+def test_a_large_request_is_not_overtaken_if_it_would_fit_the_idle_card():
     admission = one_device(slots=3)
     admission.pools["gpu"].idle_occupancy = Occupancy(400, has_others=True)
     small, large, later = (request(memory_mb=mb, must_fit=True) for mb in (200, 800, 200))

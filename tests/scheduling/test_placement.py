@@ -216,19 +216,21 @@ def test_the_apps_own_process_does_not_make_a_card_shared(machine):
     assert block(machine.manager(), 7000) == "cuda:0"
 
 
-def test_a_card_that_hangs_does_not_keep_the_caller(machine, monkeypatch):
+def test_a_card_that_hangs_does_not_keep_the_caller(machine, clock):
     machine.has(SMALL)
-    monkeypatch.setattr("gpu_dash.scheduling.placement._CARD_WAIT_S", 0.05)
-    torch, answer = torch_that_fails_on(), Event()
-    torch.empty = lambda *_, **__: answer.wait(30)
+    torch, asked, answer = torch_that_fails_on(), Event(), Event()
+    torch.empty = lambda *_, **__: (asked.set(), answer.wait(30))
     manager = machine.manager(torch)
-    with pytest.raises(ResourcesUnavailable, match="no answer from cuda:0"):
+    with (
+        clock.skipping(60, once=asked.is_set),
+        pytest.raises(ResourcesUnavailable, match="no answer from cuda:0"),
+    ):
         where(manager)()
     answer.set()
     everything_comes_back(manager)
 
 
-def test_a_mig_slice_is_not_given_the_figures_of_its_card(machine):
+def test_a_mig_slice_is_not_given_the_memory_readings_of_its_card(machine):
     machine.has(LARGE)
     (reading, _) = machine.manager(torch_that_sees("bbbb-2222", 5000))._engine.readings()
     assert (reading.total_mb, reading.free_mb) == (5000, None)

@@ -1,6 +1,7 @@
 """The tab in each kind of app, and by each way of serving one."""
 
 import shutil
+import socket
 import sys
 import time
 from contextlib import closing
@@ -66,11 +67,16 @@ def shows_its_call(page, url):
     assert httpx.get(f"{url}gradio_api/gpu-dash/health").text == "healthy"
 
 
+def accepts_connections(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 def test_mounted_under_a_path(page):
     port = free_port()
     mount = f"    uvicorn.run(gr.mount_gradio_app(fastapi.FastAPI(), demo, '/a/b', **options), port={port})"
     with serving([sys.executable, script(_APP + mount)]):
-        time.sleep(0.5)
+        eventually(lambda: accepts_connections(port))
         shows_its_call(page, f"http://127.0.0.1:{port}/a/b/")
 
 

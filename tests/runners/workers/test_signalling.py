@@ -64,7 +64,7 @@ def test_ids_under_two_are_never_signalled(recorded):
 
 
 @pytest.mark.parametrize("role", ["keeper", "script"])
-def test_a_note_that_names_process_one_fails_its_job_and_signals_nothing(machine, recorded, role):
+def test_a_jobs_file_that_names_process_one_fails_its_job_and_signals_nothing(machine, recorded, role):
     machine.has(SMALL)
     machine.manager()
     job = take_job("true")

@@ -202,13 +202,14 @@ def the_programs_end():
 
 
 @pytest.mark.parametrize("pause_s", [0.01, 60], ids=["interrupted", "killed"])
-def test_a_workers_programs_and_their_children_end_with_it(manager, pause_s):
+def test_a_workers_programs_and_their_children_end_with_it(manager, clock, pause_s):
     def work():
         start_programs()
+        Path("ready").touch()
         while True:
             time.sleep(pause_s)
 
-    with pytest.raises(TimeLimitExceeded):
+    with clock.skipping(1, once=Path("ready").exists), pytest.raises(TimeLimitExceeded):
         in_worker(work, time_limit=1)()
 
     assert the_programs_end()

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import logging
 import os
+import select
 import signal
 import subprocess
 import threading
@@ -17,11 +18,11 @@ import psutil
 import pytest
 from support.processes import alive
 from support.visitor import Visit
-from support.waiting import eventually, everything_comes_back, outcomes
+from support.waiting import eventually, everything_comes_back, outcomes, states
 
 from gpu_dash import GPUDashError, WorkerDied, zerogpu_decorator
 from gpu_dash.core import environment
-from gpu_dash.runners.workers.parent import KILL_AFTER_S
+from gpu_dash.runners.workers.parent import KILL_AFTER_S, START_LIMIT_S
 
 pytestmark = pytest.mark.everywhere
 
@@ -61,10 +62,10 @@ def test_a_value_that_cannot_cross_is_named_and_leaves_nothing_held(manager, mak
     everything_comes_back(manager)
 
 
-def test_the_argument_is_named_even_if_finding_it_outlasts_the_wait_before_a_kill(manager):
+def test_the_argument_is_named_even_if_finding_it_outlasts_the_wait_before_a_kill(manager, clock):
     class Slow(Unloadable):
         def __reduce__(self):
-            time.sleep(KILL_AFTER_S + 0.3)
+            clock.advance(KILL_AFTER_S + 0.3)
             return super().__reduce__()
 
     with pytest.raises(GPUDashError, match="Argument payload"):
@@ -149,7 +150,7 @@ def test_logging_works_in_a_worker_though_another_thread_held_the_streams_lock_a
         # More than the pipe takes, so the thread stays inside the write until someone reads.
         blocked = threading.Thread(target=log.error, args=("x" * 200_000,))
         blocked.start()
-        time.sleep(0.1)
+        assert select.select([pipe], [], [], 20)[0]
 
         def drain():
             eventually(Path("forked").exists)
@@ -241,9 +242,12 @@ def test_two_cold_starts_never_fork_at_once(manager, monkeypatch):
 
 
 @pytest.mark.parametrize("streams", [False, True], ids=["plain", "stream"])
-def test_a_worker_that_hangs_as_it_starts_is_killed_and_the_next_call_works(manager, monkeypatch, streams):
+def test_a_worker_that_hangs_as_it_starts_is_killed_and_the_next_call_works(
+    manager, monkeypatch, clock, streams
+):
     def hang(*arguments):
         Path("pid").write_text(str(os.getpid()))
+        Path("hanging").touch()
         time.sleep(600)
 
     def items():
@@ -255,11 +259,13 @@ def test_a_worker_that_hangs_as_it_starts_is_killed_and_the_next_call_works(mana
         if environment.is_emulated()
         else "gpu_dash.runners.workers.child_loop.serve"
     )
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patch, ThreadPoolExecutor(1) as caller:
         patch.setattr(first_step, hang)
-        patch.setattr("gpu_dash.runners.workers.parent.START_LIMIT_S", 2)
-        with pytest.raises(WorkerDied, match="had not started it after 2 s"):
-            list(work())
+        result = caller.submit(lambda: list(work()))
+        eventually(Path("hanging").exists)
+        eventually(lambda: clock.advance(100) or result.done())
+    with pytest.raises(WorkerDied, match="had not started it after 300 s"):
+        result.result()
 
     eventually(lambda: not alive(int(Path("pid").read_text())))
     everything_comes_back(manager)
@@ -267,7 +273,11 @@ def test_a_worker_that_hangs_as_it_starts_is_killed_and_the_next_call_works(mana
     assert outcomes(manager) == ["worker_died", "ok"]
 
 
-def test_the_limit_on_starting_does_not_cut_a_call_that_has_started(manager, monkeypatch):
-    monkeypatch.setattr("gpu_dash.runners.workers.parent.START_LIMIT_S", 2)
+def test_the_limit_on_starting_does_not_cut_a_call_that_has_started(manager, clock):
+    with ThreadPoolExecutor(1) as caller:
+        result = caller.submit(in_worker(lambda: eventually(Path("done").exists), time_limit=600))
+        eventually(lambda: states(manager) == ["running"])
+        clock.advance(START_LIMIT_S + 1)
+        Path("done").touch()
 
-    assert in_worker(lambda: time.sleep(2.3) or "fine")() == "fine"
+    assert result.result() and outcomes(manager) == ["ok"]
