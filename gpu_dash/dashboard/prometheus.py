@@ -17,7 +17,7 @@ from ..insights.health import VerdictWord
 from ..runtime.engine import Engine
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-MOST_FUNCTIONS = 50
+MAX_FUNCTIONS = 50
 OTHER = "(other)"
 
 _SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 30, 60, 120, 300, 600)
@@ -74,7 +74,7 @@ class Metrics:
     def _label(self, function: str) -> str:
         """Return a function's label. Beyond a limit, new functions share one, to bound the series."""
         if function not in self._functions:
-            if len(self._functions) >= MOST_FUNCTIONS:
+            if len(self._functions) >= MAX_FUNCTIONS:
                 return OTHER
             self._functions.add(function)
             for outcome in OUTCOMES:  # A series that began at 1 would hide its first failure from rate().

@@ -52,6 +52,8 @@ class Database:
                 raise
 
     def _prepare(self) -> None:
+        if self._db.execute("PRAGMA journal_mode").fetchall() == [("wal",)]:
+            self._db.execute("PRAGMA synchronous = NORMAL")  # So that no fork waits for a migration's fsync.
         self._db.set_progress_handler(self._lock.let_forks_through, _INSTRUCTIONS_BETWEEN_FORKS)
         migrations.migrate(self._db)
         self._db.set_progress_handler(None, 0)

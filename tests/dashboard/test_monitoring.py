@@ -103,7 +103,7 @@ def test_the_metric_the_tab_and_the_advice_agree_on_the_time_held(manager):
 
 def test_labels_are_bounded_and_promtool_finds_no_fault(get):
     call("1", name='a "quoted"\nname \\ {x="y"}')
-    for number in range(prometheus.MOST_FUNCTIONS + 9):
+    for number in range(prometheus.MAX_FUNCTIONS + 9):
         call("1", name=f"function {number}")
 
     response = get("metrics")

@@ -24,9 +24,9 @@ WAIT, COLD, RUN = "#a7b0bb", SERIES[1], SERIES[0]
 _GREY = "#8a8f98"
 
 
-def text(name: str, most: int = 200) -> str:
+def text(name: str, max_chars: int = 200) -> str:
     """Return a name shortened and escaped for a chart. Plotly renders links and other tags in any label."""
-    return escape(name if len(name) <= most else f"{name[: most - 1]}…", quote=False)
+    return escape(name if len(name) <= max_chars else f"{name[: max_chars - 1]}…", quote=False)
 
 
 def figure(traces: list[Figure], unit: str, when_empty: str, **layout: Any) -> Figure:

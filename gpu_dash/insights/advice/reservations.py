@@ -152,16 +152,21 @@ def _lockout(usage: Usage, requests: list[int], scale: float) -> Advice | None:
     )
 
 
-def _lockout_fix(usage: Usage, most: int, scale: float) -> tuple[str | None, str]:
-    """Return the line that limits the duration to `most`, and its effect. No line if it would stop calls."""
+def _lockout_fix(usage: Usage, max_duration: int, scale: float) -> tuple[str | None, str]:
+    """Return the line that limits the duration, and its effect. There is no line if it would stop calls."""
     finished = [call for call in usage.runs if call.outcome in ("ok", *bounds.CUT_SHORT)]
     if usage.plan.conditions.duration_kind == "auto":
-        limit_s = most - _LIMIT_TO_DURATION_S
+        limit_s = max_duration - _LIMIT_TO_DURATION_S
         paste, longer = f"time_limit={limit_s}", sum((call.run_s or 0) > limit_s for call in finished)
-        effect = f"Its default, for while it learns and for new inputs, would be {most * scale:.0f} s."
+        effect = (
+            f"Its default, for while it learns and for new inputs, would be {max_duration * scale:.0f} s."
+        )
     else:
-        paste, longer = f"duration={most}", sum(held_s(call) > most * scale for call in finished)
-        effect = f"It would reserve {most * scale:.0f} s, the most that lets them in, once."
+        paste, longer = (
+            f"duration={max_duration}",
+            sum(held_s(call) > max_duration * scale for call in finished),
+        )
+        effect = f"It would reserve {max_duration * scale:.0f} s, the most that lets them in, once."
     if longer > _MAX_CUT_SHARE * len(finished):
         stopped = f"{longer:,} of its last {len(finished):,} calls"
         return None, f"Only quicker work would let them in: {paste} would have stopped {stopped}."
