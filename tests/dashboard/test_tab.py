@@ -1,5 +1,6 @@
-"""The tab's server side, asked over HTTP as any client could ask it."""
+"""The tab's server side, asked as any client could ask it."""
 
+import asyncio
 import html
 import json
 import re
@@ -105,16 +106,29 @@ def test_the_handler_is_unqueued_and_unlisted(serve):
 
 
 @pytest.fixture
-def show(launch):
-    """Gives the tab's answer to a maintainer, for a manager."""
+def show():
+    """Gives the tab's answer to a maintainer, for a manager. It calls the handler without a server."""
+    loop = asyncio.new_event_loop()
+    (thread := threading.Thread(target=loop.run_forever)).start()
 
-    def show(manager, **query):
+    def show(manager):
         with gr.Blocks() as demo:
             stats_tab(manager=manager)
-        ask = asker(demo, launch(demo))
-        return lambda **more: ask({"token": (manager.settings.home / "token").read_text(), **query, **more})
+        manager._engine.start()
+        (handler,) = (each.fn for each in demo.fns.values() if str(each.api_name).startswith("gpu_dash_"))
+        token = (manager.settings.home / "token").read_text()
 
-    return show
+        def ask(**query):
+            answer = asyncio.run_coroutine_threadsafe(handler({"token": token, **query}, None), loop)
+            return json.loads(json.dumps(answer.result(30), allow_nan=False))
+
+        return ask
+
+    yield show
+    asyncio.run_coroutine_threadsafe(loop.shutdown_default_executor(), loop).result(30)
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join()
+    loop.close()
 
 
 def test_every_figure_is_valid_plotly_whether_empty_or_full(manager, show):

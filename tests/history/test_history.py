@@ -137,7 +137,8 @@ def test_a_stalled_disk_delays_no_call_and_what_overflows_is_counted(manager, mo
         ("max_page_count = 1", "max_page_count = 9999", "full"),
     ],
 )
-def test_records_wait_out_a_read_only_or_full_disk(manager, spoil, cure, why):
+def test_records_wait_out_a_read_only_or_full_disk(manager, monkeypatch, spoil, cure, why):
+    monkeypatch.setattr(recorder, "WRITE_EVERY_S", 0.01)
     history = manager._engine.history
     store = history.store()
     store.query(f"PRAGMA {spoil}")

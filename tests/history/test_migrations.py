@@ -159,7 +159,7 @@ def test_format_1_code_that_has_the_store_open_can_neither_add_calls_nor_archive
         assert ("ours",) not in old.execute("SELECT id FROM calls WHERE NOT archived").fetchall()
 
 
-def test_kill_9_before_any_statement_of_an_upgrade_loses_and_doubles_nothing():
+def test_kill_9_before_any_write_of_an_upgrade_loses_and_doubles_nothing():
     output = python("""
         import itertools, os, signal, sqlite3
         from contextlib import closing
@@ -179,15 +179,18 @@ def test_kill_9_before_any_statement_of_an_upgrade_loses_and_doubles_nothing():
                 failures = store.query("SELECT * FROM failures ORDER BY 1, 2, 3, 4, 5, 6")
                 return ids(store), whole.call_count(), failures, store.query("PRAGMA integrity_check")
 
-        def die_before_statement(number):
+        def die_before_write(number):
             counter = itertools.count()
+
+            def count(statement):
+                is_read = statement.startswith(("SELECT", "BEGIN")) or statement.endswith("user_version")
+                if not is_read and next(counter) == number:
+                    os.kill(os.getpid(), signal.SIGKILL)
 
             def traced(*args, **kwargs):
                 connection = connect(*args, **kwargs)
                 connection.execute("PRAGMA cache_size = 1")  # So that unfinished writes reach the file.
-                connection.set_trace_callback(
-                    lambda _: next(counter) == number and os.kill(os.getpid(), signal.SIGKILL)
-                )
+                connection.set_trace_callback(count)
                 return connection
 
             sqlite3.connect = traced
@@ -197,7 +200,7 @@ def test_kill_9_before_any_statement_of_an_upgrade_loses_and_doubles_nothing():
         for number in itertools.count():
             copy_format_1_store(path := Path(f"{number}/history.sqlite3"))
             if (pid := os.fork()) == 0:
-                die_before_statement(number)
+                die_before_write(number)
                 upgrade(path)
                 os._exit(0)
             status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
@@ -207,7 +210,7 @@ def test_kill_9_before_any_statement_of_an_upgrade_loses_and_doubles_nothing():
         print(number)
     """)
 
-    assert int(output.split()[-1]) > 50
+    assert int(output.split()[-1]) > 25
 
 
 def test_two_processes_may_create_or_upgrade_a_store_at_the_same_moment(tmp_path):
