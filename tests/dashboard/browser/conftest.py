@@ -2,8 +2,8 @@ import pytest
 
 
 @pytest.fixture(scope="module")
-def browser(chromium):
-    """A browser that can reach nothing but loopback.
+def window(chromium):
+    """A browser window that can reach nothing but loopback.
 
     It lasts for one module, because Playwright keeps an event loop running, and `asyncio.run` refuses that.
     """
@@ -12,21 +12,24 @@ def browser(chromium):
     expect.set_options(timeout=60_000)
     offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=[*offline, "--disable-gpu"])
-        yield browser
+        browser = playwright.chromium.launch(executable_path=chromium, args=offline)
+        window = browser.new_context(viewport={"width": 1440, "height": 1000}, timezone_id="Asia/Tokyo")
+        window.new_page()  # The window would close with its last page, and a new one takes a second of CPU.
+        yield window
         browser.close()
 
 
 @pytest.fixture
-def page(browser, launch):
-    """A page with its own cookies and storage. An error in the tab's scripts fails the test.
+def page(window, launch):
+    """A new page. An error in the Stats tab's scripts fails the test.
 
     It closes before the apps of `launch`, which would wait for its connections.
     """
-    page = browser.new_page(viewport={"width": 1440, "height": 1000}, timezone_id="Asia/Tokyo")
+    page = window.new_page()
     page.set_default_timeout(60_000)
     errors = []
     page.on("pageerror", lambda error: errors.append(error.stack))
     yield page
-    page.context.close()
+    page.close()
+    window.clear_cookies()  # Other storage is kept by port, and each app has its own.
     assert not [error for error in errors if "startTab" in error or "Plotly" in error or "poll" in error]
