@@ -65,7 +65,7 @@ def test_the_reference_lists_each_name_and_no_other(title, names):
 
 def test_it_has_every_public_name_and_statistic_and_other_pages_every_outcome_and_advice(manager):
     for name in [*gpu_dash.__all__, *manager.get_statistics()]:
-        assert f"`{name}" in REFERENCE
+        assert re.search(rf"`{name}\b", REFERENCE), name
     assert first_cells((ROOT / "docs/failures.md").read_text()) >= set(OUTCOMES) - {"ok"}
     assert first_cells((ROOT / "docs/quota.md").read_text()) >= set(KINDS)
 

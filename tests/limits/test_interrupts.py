@@ -9,10 +9,11 @@ import io
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support.waiting import eventually, everything_comes_back
+from support.waiting import eventually, everything_comes_back, states
 from support.work import spin
 
 from gpu_dash import GPUResourceManager, Settings, TimeLimitExceeded, zerogpu_decorator
@@ -175,6 +176,36 @@ def comprehension():
 @pytest.mark.parametrize("work", [endless_finally, loop_of_with_lines])
 def test_clean_up_code_cannot_delay_an_interrupt_for_ever(manager, work):
     stop(work, manager)
+
+
+def test_clean_up_code_delays_an_interrupt_by_four_tenths_of_a_second(manager, clock, monkeypatch):
+    looked_at, applies = set(), safe_points.Hold.applies
+
+    def note_the_time(hold, frames, now):
+        is_held = applies(hold, frames, now)
+        looked_at.add(now)
+        return is_held
+
+    def work():
+        try:
+            pass
+        finally:
+            ready.set()
+            spin()
+
+    monkeypatch.setattr(safe_points.Hold, "applies", note_the_time)
+    ready = threading.Event()
+    clock.stop()
+    with ThreadPoolExecutor(1) as caller:
+        caller.submit(zerogpu_decorator(work, time_limit=30))
+        assert ready.wait(20)
+        for seconds in (30.001, 0.09, 0.09, 0.09, 0.09):
+            clock.advance(seconds)
+            eventually(lambda: clock.now() in looked_at)
+        assert states(manager) == ["overdue"]
+        clock.advance(0.05)
+
+    everything_comes_back(manager)
 
 
 @pytest.mark.parametrize("work", [spin, endless_except, loop_on_one_line, comprehension])
