@@ -57,13 +57,13 @@ def stats_tab(
     overviews = Overviews(
         engine.history, engine.registry.specs, lambda: bool(engine.gpus), Adviser(engine.app, engine.learners)
     )
-    app = LiveApp(
+    live_app = LiveApp(
         lambda maintainer: live.panels(engine, maintainer, overviews.last_success_at),
         manager.cancel,
         lambda: settings.panels(engine),
         lambda asked: settings.change(engine, asked),
     )
-    tab = attach(blocks, label, View(access, engine.history, overviews, app))
+    tab = attach(blocks, label, View(access, engine.history, overviews, live_app))
 
     def launched(app: Any) -> None:
         if not engine.settings.disable:
