@@ -43,12 +43,11 @@ test-cuda: $(CUDA_VENV)/.dev
 	$(MAKE) $(if $(findstring jobserver,$(MAKEFLAGS)),,--jobs 2) --keep-going --output-sync --no-print-directory $(CUDA_RUNS)
 
 # With QUICK=yes, it leaves out the tests that start the most workers and never touch the card.
-TEST_FILES := $(filter-out tests/test_on_emulator.py,$(shell find tests -name 'test_*.py'))
 CARDLESS := tests/test_shapes.py tests/test_stress.py
 
 test-cuda-zerogpu: $(CUDA_VENV)/.dev $(CARDLESS)
 	$(STAND_IN) -- $(CUDA_PYTEST) tests/test_on_emulator.py --emulate-on cuda -rfP \
-		-m 'not browser' $(if $(QUICK),$(filter-out $(CARDLESS),$(TEST_FILES)))
+		--numprocesses 2 --dist worksteal -m 'not browser' $(if $(QUICK),$(addprefix --ignore=,$(CARDLESS)))
 
 test-cuda-one-card: $(CUDA_VENV)/.dev
 	$(STAND_IN) -- $(CUDA_PYTEST) -m gpu $(ARGS)

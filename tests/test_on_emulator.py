@@ -1,6 +1,7 @@
 """Runs the tests marked `everywhere` and `zerogpu` under `gpu-dash emulate`, in shards that can run at once.
 
-Each shard has an emulator and a pytest of its own. It gets the outer pytest's `-m`, `-k` and other paths.
+Each shard has an emulator and a pytest of its own. The outer pytest's `-m`, `-k`, other paths and
+ignored files apply to it too.
 To run some tests directly: gpu-dash emulate <RULES> -m pytest -- tests/limits/test_limits.py
 """
 
@@ -19,9 +20,10 @@ SHARD_OF_FOLDER = {"runners": "runners", "limits": "limits-and-runtime", "runtim
 def chosen_tests(config):
     """Yield the other files and test ids that the command line names, or all files if it names no other."""
     others = [argument for argument in config.args if Path(__file__).name not in argument]
+    ignored = {(config.invocation_params.dir / path).resolve() for path in config.option.ignore or ()}
     for argument in others or [str(TESTS)]:
         path = (config.invocation_params.dir / argument).resolve()
-        yield from sorted(path.rglob("test_*.py")) if path.is_dir() else [path]
+        yield from sorted(set(path.rglob("test_*.py")) - ignored) if path.is_dir() else [path]
 
 
 def pytest_generate_tests(metafunc):

@@ -124,7 +124,7 @@ def test_a_worker_gets_the_card_that_cuda_visible_devices_names(seen):
     assert seen["cold"]["card"] == nvml.visible_cards()[-1].uuid
 
 
-def test_a_calls_figures_are_vram_and_leave_out_the_weights(seen, torch):
+def test_a_calls_memory_is_vram_and_leaves_out_the_weights(seen, torch):
     cold, warm = seen["calls"][:2]
 
     assert (cold["cold"], warm["cold"]) == (True, False)
