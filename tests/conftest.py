@@ -59,19 +59,20 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not runs_here(item)])
     items[:] = filter(runs_here, items)
-    start_the_emulators_first(items, getattr(config, "workerinput", {}).get("workercount", 1))
+    start_the_longest_first(items, getattr(config, "workerinput", {}).get("workercount", 1))
 
 
-def start_the_emulators_first(items, workers):
-    """Move each shard of the emulator's tests to the start of one worker's share, since they take longest.
+def start_the_longest_first(items, workers):
+    """Begin each worker's share with one shard of the emulator's tests, or with the browser tests.
 
     With `--dist worksteal`, the workers begin with consecutive shares of equal size, rounded down.
     """
-    shards = [item for item in items if item.path.name == "test_on_emulator.py"]
-    start, total = 0, len(items)
-    items[:] = [item for item in items if item not in shards]
-    for number, shard in enumerate(shards):
-        items.insert(start, shard)
+    groups = [[item] for item in items if item.path.name == "test_on_emulator.py"]
+    groups.append([item for item in items if item.get_closest_marker("browser")])
+    start, total, longest = 0, len(items), {item for group in groups for item in group}
+    items[:] = [item for item in items if item not in longest]
+    for number, group in enumerate(groups):
+        items[start:start] = group
         start += (total - start) // max(1, workers - number)
 
 

@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+from unittest import mock
 
 from gpu_dash import manager
 from gpu_dash.core import environment
 
 from .processes import free_port
+from .waiting import eventually
 
 RUNNERS = ["zerogpu"] if environment.is_emulated() else ["thread", "process"]
 """The runners that this process has."""
@@ -25,11 +27,18 @@ def use_own_settings(monkeypatch, folder):
 @contextlib.contextmanager
 def launching():
     """Give a function that serves a Blocks on loopback until the block ends, and returns its URL."""
+    from gradio import networking
+
+    def url_ok(url, once=networking.url_ok):
+        """Gradio gives up on its own server after one wait of 3 s, which a busy machine can exceed."""
+        return eventually(lambda: once(url), timeout=60)
+
     with contextlib.ExitStack() as stack:
 
         def launch(blocks, **options):
             stack.callback(blocks.close, verbose=False)
             address = {"server_name": "127.0.0.1", "server_port": free_port()}  # Suites may run side by side.
-            return blocks.launch(prevent_thread_lock=True, quiet=True, **address, **options)[1]
+            with mock.patch.object(networking, "url_ok", url_ok):
+                return blocks.launch(prevent_thread_lock=True, quiet=True, **address, **options)[1]
 
         yield launch
