@@ -16,18 +16,27 @@ from support.waiting import eventually, everything_comes_back, outcomes
 from support.work import fill, spin
 
 from gpu_dash import MemoryLimitExceeded, TimeLimitExceeded, zerogpu_decorator
+from gpu_dash.limits.subprocesses import Subprocesses
 
 FAMILY = "sleep 60 & echo $$ $! > pids.new; mv pids.new pids; echo started; wait"
 """A shell that waits for a child of its own."""
 
 
 @pytest.fixture
-def past_its_limit(clock):
-    """A block whose call reaches its 0.5 s time limit once it has made the file `pids`."""
+def past_its_limit(clock, monkeypatch):
+    """A block whose call reaches its 0.5 s time limit once the file `pids` exists and `Popen` has returned.
+
+    These tests do not cover a stop that comes while `Popen` is still starting the program.
+    """
+    add = Subprocesses.add
+    monkeypatch.setattr(Subprocesses, "add", lambda *given: (add(*given), Path("popen returned").touch()))
+
+    def is_ready():
+        return Path("pids").exists() and Path("popen returned").exists()
 
     @contextlib.contextmanager
     def block():
-        with clock.skipping(0.5, once=Path("pids").exists), pytest.raises(TimeLimitExceeded):
+        with clock.skipping(0.5, once=is_ready), pytest.raises(TimeLimitExceeded):
             yield
 
     return block()
@@ -53,6 +62,7 @@ def poll():
 
 
 def system():
+    Path("popen returned").touch()  # It uses none.
     os.system(FAMILY)
 
 
