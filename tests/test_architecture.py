@@ -1,6 +1,7 @@
 """Imports point one way, and what belongs to other libraries stays in its own modules."""
 
 import ast
+import functools
 import re
 from pathlib import Path
 
@@ -37,17 +38,18 @@ USERS = {
 }
 
 
+@functools.cache
 def sources():
-    """Yield each source file's path inside the package, and its syntax tree."""
-    for path in PACKAGE.rglob("*.py"):
-        yield path.relative_to(PACKAGE), ast.parse(path.read_text(encoding="utf-8"))
+    """List each source file's path inside the package, and the nodes of its syntax tree."""
+    paths = PACKAGE.rglob("*.py")
+    return [(path.relative_to(PACKAGE), list(ast.walk(ast.parse(path.read_bytes())))) for path in paths]
 
 
 def imports():
     """Yield the importing package, the imported one, and whether that is ours."""
-    for path, tree in sources():
+    for path, nodes in sources():
         parts = path.with_suffix("").parts
-        for node in ast.walk(tree):
+        for node in nodes:
             if isinstance(node, ast.Import):
                 yield from ((parts[0], alias.name.partition(".")[0], False) for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
@@ -58,8 +60,8 @@ def imports():
 def files_that_call(name):
     return {
         path.as_posix()
-        for path, tree in sources()
-        for node in ast.walk(tree)
+        for path, nodes in sources()
+        for node in nodes
         if isinstance(node, ast.Call) and getattr(node.func, "attr", None) == name
     }
 
@@ -86,16 +88,15 @@ def test_every_fork_hook_is_in_the_one_list():
     listed = (PACKAGE / "runtime/fork_hooks.py").read_text(encoding="utf-8")
     resetting = [
         path.stem
-        for path, tree in sources()
-        if any(getattr(node, "name", None) == "reset_after_fork" for node in ast.walk(tree))
+        for path, nodes in sources()
+        if any(getattr(node, "name", None) == "reset_after_fork" for node in nodes)
     ]
     assert resetting and [name for name in resetting if f" {name}.reset_after_fork," not in listed] == []
 
 
 def test_other_libraries_are_patched_only_in_compat_and_the_emulator():
     patching = set()
-    for path, tree in sources():
-        nodes = list(ast.walk(tree))
+    for path, nodes in sources():
         libraries = {"torch", "gradio", "spaces"}
         libraries |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
         for node in nodes:
