@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
-    command = arguments.command[arguments.command[:1] == ["--"] :]
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command:
         parser.error("give the command after --")
     if shutil.which(command[0]) is None:  # Check now, rather than fail after hours of waiting.

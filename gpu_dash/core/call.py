@@ -125,7 +125,7 @@ class Call:
             raise RuntimeError(f"A call cannot go from {earlier.name} to {state.name}.")
         if state is not State.RELEASED:
             self.admitted = state is State.ADMITTED
-            if earlier is State.ADMITTED:  # The readings of the last attempt do not describe the next one.
+            if not self.admitted and earlier in (State.QUEUED, State.ADMITTED):  # Another attempt begins.
                 self.size = None
                 self.use_status(Status(), in_worker=False)
         self.state = state
@@ -168,12 +168,12 @@ class Call:
             return False
         failure = result.failure
         self._outcome = "ok" if failure is None else failure.outcome
+        if failure is not None and not self.status.stopping:
+            self.status.cancelled_at = clock.now()
         try:
             self._record(self, failure)
         except Exception:
             log.exception("A call of %s could not be recorded in full.", self.spec.name)
-        if failure is not None and not self.status.stopping:
-            self.status.cancelled_at = clock.now()
         self._result = result
         self._inbox.put(None)
         self.resume.put(None)

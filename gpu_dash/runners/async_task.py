@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import threading
 import types
 from collections.abc import Generator
 from types import FrameType
@@ -41,6 +42,9 @@ class _AwaitedCall:
         self._function = function
         self._job = job
         self._admitted = False
+        self._has_ended = False
+        self._admitting = threading.Lock()
+        """Makes sure that exactly one of `start` and `_end` reports the end of the work."""
         self._admission: Mailbox[None] = Mailbox()
         self._guard: Guard | None = None
         self._task = asyncio.get_running_loop().create_task(self._run())
@@ -48,10 +52,11 @@ class _AwaitedCall:
         watchdog.watch(self._check)
 
     def start(self, may_block: bool) -> None:
-        self._admitted = True
-        self._admission.put(None)
-        if self._task.done():
-            self._job.call.cancel("its event loop was stopped")
+        with self._admitting:
+            self._admitted = not self._has_ended
+        if self._admitted:
+            self._admission.put(None)
+        else:  # The call was cancelled while it waited, so it already has its result.
             self._job.on_end(CallResult())
 
     def _check(self, now: float) -> float:
@@ -120,6 +125,8 @@ class _AwaitedCall:
             call.set_result(CallResult.from_error(error))
             if guard is not None:
                 guard.end()
+        with self._admitting:
+            self._has_ended = True
         if self._admitted:
             result = (
                 CallResult()

@@ -76,7 +76,7 @@ class ZeroGPURunner:
             file_descriptors.connect()
             with self._running_with_weights(weights):
                 send = partial(self._send, job, remote_call)
-                result = remote_call.run(send, partial(_explain, call, remote_call, clock.now()))
+                result = remote_call.run(send, partial(_explain, call, clock.now()))
             file_descriptors.discard(call.id)
             if result.failure is not None or call.has_result:
                 serialization.remove_files(call.id)
@@ -237,9 +237,7 @@ def _retire(reason: BaseException, output: list[Payload]) -> Exception:
     )
 
 
-def _explain(
-    call: Call, remote_call: parent.RemoteCall, asked_at: float, error: Exception, report: Failure | None
-) -> CallResult:
+def _explain(call: Call, asked_at: float, error: Exception, report: Failure | None) -> CallResult:
     """Return the call's result for an error that the client raised.
 
     The worker's own `report` has priority.
@@ -263,9 +261,6 @@ def _explain(
             failure = failure._replace(
                 outcome="reservation_exceeded", message=why, traceback=overrun.last_stack(call.id)
             )
-        elif remote_call.has_new_worker and not reached_worker:
-            why = f"ZeroGPU's new worker died before {name} began."
-            failure = failure._replace(outcome="platform_error", message=why)
         else:
             why = f"The worker of {name} died. It crashed, or was killed for the RAM that it used."
             failure = failure._replace(message=why)

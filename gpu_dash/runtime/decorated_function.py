@@ -175,9 +175,9 @@ class DecoratedFunction:
     def _attempts(self, job: Job) -> tuple[Attempt, Attempt | None]:
         """Prepare the function's own work, and that of its fallback if it has one."""
         spec, wait_s = job.call.spec, self._engine.settings.max_wait_s
-        on_cpu = (
-            None if self._fallback is None else Attempt(self._fallback.prepare(job), FALLBACK_POOL, wait_s)
-        )
+        on_cpu = None
+        if self._fallback is not None:
+            on_cpu = Attempt(self._fallback.prepare(job), FALLBACK_POOL, wait_s, restarts_wait=True)
         pool = None if spec.is_placed else spec.device
         in_worker = isinstance(self._runner, ProcessRunner)
         return Attempt(self._runner.prepare(job), pool, wait_s, test_gpu=not in_worker), on_cpu

@@ -34,7 +34,9 @@ class Attempt(NamedTuple):
     pool: str | None
     """The dispatcher's pool to wait in, such as "cuda:0". `None` is for the GPU with most room."""
     wait_s: float
-    """How long the call may wait for room."""
+    """How long the call may wait for room, counted from when it was made."""
+    restarts_wait: bool = False
+    """Whether `wait_s` is counted from the start of this attempt instead."""
     test_gpu: bool = True
     """Whether this process tries an allocation on a GPU that it picks. If not, the call's worker does."""
 
@@ -47,7 +49,6 @@ class Lifecycle:
         self._call = call
         self._attempt: Attempt | None = None
         self._fallback: Attempt | None = None
-        self._attempt_began_at = call.made_at
         self._failed_gpus: tuple[str, ...] = ()
         self._has_claim = False
         """Whether other processes may have been told of memory that the call reserves."""
@@ -111,7 +112,7 @@ class Lifecycle:
 
     def _queue(self, attempt: Attempt, pools: tuple[str, ...]) -> None:
         if self._call.move_to(State.QUEUED):
-            give_up_at = self._attempt_began_at + attempt.wait_s
+            give_up_at = (clock.now() if attempt.restarts_wait else self._call.made_at) + attempt.wait_s
             self._engine.dispatcher.submit(self._call, self, pools, give_up_at, must_fit=attempt.pool is None)
 
     def _queue_for_any_gpu(self, attempt: Attempt) -> None:
@@ -153,7 +154,6 @@ class Lifecycle:
         call.fallback_reason = refusal.failure.outcome
         if (tuning := call.spec.tuning) is not None:  # Mixed precision is slower on most CPUs.
             call.spec = call.spec._replace(tuning=tuning._replace(mixed_precision=False))
-        self._attempt_began_at = clock.now()
         self._try(attempt)
 
     def _give_back_room(self) -> None:

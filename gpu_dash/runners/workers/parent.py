@@ -88,14 +88,6 @@ class RemoteCall:
             watchdog.unwatch(self._check)
             table.give_back(status)
 
-    @property
-    def has_new_worker(self) -> bool:
-        """Whether `set_start_deadline` was called.
-
-        On ZeroGPU, that means a worker was forked for this call.
-        """
-        return self._starting is not None
-
     def set_start_deadline(self, pid: int) -> None:
         """Give the worker `START_LIMIT_S` to start the function. The time limit begins only after that."""
         self._starting = pid, clock.now() + START_LIMIT_S
