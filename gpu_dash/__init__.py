@@ -49,4 +49,4 @@ __all__ = [
 
 fork_hooks.install()
 if environment.is_zerogpu():
-    spaces_internals.load()  # It has to patch torch before the app touches CUDA.
+    spaces_internals.load()  # `spaces` has to patch torch before the app touches CUDA.

@@ -87,16 +87,16 @@ def zerogpu_decorator(
             means no limit.
         memory_mb: Working memory on top of what was loaded before the call: VRAM on a GPU, RAM on a CPU.
         duration: The ZeroGPU reservation in seconds, a callable that computes it from the same arguments,
-            or "auto" to learn it from the calls so far.
-        size: The ZeroGPU size, as for `spaces.GPU`.
-        device: On dedicated GPUs, a GPU's index, or "auto" for the GPU with most room. The function
-            must use `gpu_context.device`, since its weights are not moved for it.
+            or "auto" to predict it from the run times of earlier calls.
+        size: The size of the GPU on ZeroGPU, as for `spaces.GPU`.
+        device: On dedicated GPUs, a GPU's index, or "auto" for the GPU with the most free memory. The
+            function must use `gpu_context.device`, since gpu_dash does not move its weights there.
         check: Is called with the same arguments before a GPU is requested. It raises to reject them.
         fallback: Is called with the same arguments, on the CPU, when no GPU is available. It needs its own
-            copy of the weights.
+            copy of the weights, which stays on the CPU.
         isolate: Off ZeroGPU, run in a forked worker that can be killed, instead of on a thread.
-        name: The label in the stats, in place of the function's qualified name.
-        manager: The manager to use, in place of the shared one.
+        name: The label in the Stats tab and the history, in place of the function's qualified name.
+        manager: The manager to use, in place of `get_gpu_manager()`.
         enable_queue: Ignored, as `spaces.GPU` ignores it.
     """
     options = Options.checked(
@@ -226,9 +226,10 @@ def _wrap_async_generator(decorated: DecoratedFunction) -> Callable[..., Any]:
 
 
 class _cancel_on_error:
-    """Sets `gpu_context.cancelled` when an inline call raises or is closed, for its helper threads to see.
+    """Sets `gpu_context.cancelled` when an inline call raises or is closed, so its helper threads can stop.
 
-    A nested call uses the outer call's context, which is left alone.
+    An inline call runs directly on its caller's thread, with no queue or limits of its own. If it is nested
+    in another call, it uses the outer call's context, which is not changed.
     """
 
     def __init__(self, context: GPUContext) -> None:

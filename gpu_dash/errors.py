@@ -7,7 +7,7 @@ GPUDashError
 ├── ResourcesUnavailable
 ├── CallCancelled
 ├── WorkerDied
-└── Unpicklable (not exported: catch GPUDashError or pickle.PicklingError)
+└── Unpicklable (not in `gpu_dash.__all__`: catch GPUDashError or pickle.PicklingError)
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ class MemoryLimitExceeded(GPUDashError):
 
 
 class ResourcesUnavailable(GPUDashError):
-    """No slot or memory became free in time, or the call needs more than the device has."""
+    """No slot or memory became free while the call was queued, or it needs more than the device has."""
 
 
 class CallCancelled(GPUDashError):
@@ -61,7 +61,8 @@ def make_user_error(kind: type[GPUDashError], message: str, title: str, toast: s
     if gradio_error is None:
         return kind(message)
     error = _gradio_subclass(kind, gradio_error)(message)  # type: ignore[arg-type]
-    # Escape the toast, as it renders markup. Hide the traceback, which would show only gpu_dash's frames.
+    # Escape the toast, because Gradio renders it as HTML. Hide the traceback, which would show only
+    # gpu_dash's frames.
     vars(error).update(message=html.escape(toast, quote=False), title=title, print_exception=False)
     return error
 

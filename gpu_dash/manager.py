@@ -21,13 +21,13 @@ from .runtime.engine import Engine
 
 
 class GPUResourceManager:
-    """Admits calls, enforces their limits and keeps their records.
+    """Decides when each call may start, enforces its limits, and records it in the history.
 
-    Most apps never make one: decorators and the Stats tab share `get_gpu_manager()`.
+    Most apps never create a manager: decorators and the Stats tab share `get_gpu_manager()`.
 
     Args:
         enable_gpu: With `False`, everything runs on the CPU.
-        auto_cleanup: Interrupt an `acquire_resources` block that outlasts its priority's time limit.
+        auto_cleanup: Interrupt an `acquire_resources` block that runs past its priority's time limit.
         max_concurrent: How many calls can run at once on each device. It overrides the setting.
     """
 
@@ -50,10 +50,10 @@ class GPUResourceManager:
         return self._engine.settings
 
     def update_settings(self, **changes: object) -> Settings:
-        """Change settings while the app runs, and return the new ones. `None` restores a default.
+        """Change settings while the app runs, and return the new `Settings`. `None` restores a default.
 
-        The changes are checked against this machine's devices and the decorated functions. If one is invalid,
-        SettingsError is raised and none is applied. They last until the process ends.
+        The changes are checked against this machine's devices and the decorated functions. If any change is
+        invalid, SettingsError is raised and no change is applied. Changes last until the process ends.
 
             manager.update_settings(max_concurrent=2, functions={"render": {"time_limit": 30}})
         """
@@ -68,10 +68,10 @@ class GPUResourceManager:
         wait: float = 0,
         cpu_fallback: bool = True,
     ) -> AbstractContextManager[GPUContext]:
-        """Reserve `memory_required` MB for a `with` block, on the GPU with most room.
+        """Reserve `memory_required` MB for a `with` block, on the GPU with the most free memory.
 
-        If no GPU has room within `wait` seconds the block gets the CPU or, without `cpu_fallback`,
-        ResourcesUnavailable is raised. Inside a decorated call it yields that call's context.
+        If no GPU has room within `wait` seconds, the block runs on the CPU. With `cpu_fallback=False`,
+        ResourcesUnavailable is raised instead. Inside a decorated call, the block gets that call's context.
 
             with manager.acquire_resources("high", 4096) as context:
                 model.to(context.device)
@@ -95,14 +95,14 @@ class GPUResourceManager:
         return self._engine.default_device if context is None else context.device
 
     def cancel(self, call_id: str) -> bool:
-        """Stop a waiting or running call, whose caller gets CallCancelled. Return False if it has ended."""
+        """Stop a queued or running call. Its caller gets CallCancelled. Return False if it has ended."""
         calls = self._engine.calls()
         return any(call.cancel("the manager was told to stop it") for call in calls if call.id == call_id)
 
     def cleanup_all(self) -> None:
-        """Cancel every call, and hand the VRAM that torch has cached back to the device."""
+        """Cancel every call, and free the VRAM that torch has cached."""
         calls = self._engine.calls()
-        for call in reversed(calls):  # Cancel waiting calls first, or they would take the freed slots.
+        for call in reversed(calls):  # Cancel queued calls first, or they would take the freed slots.
             call.cancel("cleanup_all() was called")
         deadline = time.monotonic() + 1
         for call in calls:

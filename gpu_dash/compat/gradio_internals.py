@@ -1,7 +1,7 @@
 """Every use of Gradio's private names.
 
 A test fails when one of these names moves. At run time, a missing name turns off only the feature that needs
-it, with a warning. Nothing here imports Gradio if the app has not.
+it, with a warning. Nothing here imports Gradio unless the app has already imported it.
 """
 
 from __future__ import annotations
@@ -36,7 +36,10 @@ def _context_value(name: str, feature: str) -> Any:
 
 
 def request_source() -> Source:
-    """Return who made the current request. The client reports this itself, so use it only as a label."""
+    """Return where the current request came from: a browser, the API, MCP or Python code.
+
+    The client reports this in a header and could fake it, so use it only as a label.
+    """
     request = _context_value("request", "the source of calls")
     if request is None:
         return "python"
@@ -56,8 +59,8 @@ class Event:
     def was_stopped(self) -> bool:
         """Return whether the visitor pressed Stop.
 
-        A stopped event leaves the running jobs with no `process_time`. An event that finishes gets that time
-        first.
+        Gradio removes a stopped event from its running jobs without setting `process_time`. For an event that
+        finishes normally, Gradio sets `process_time` first.
         """
         if self._task is not None:
             return bool(self._task.cancelled())
@@ -95,7 +98,8 @@ def current_event() -> Event | None:
 def _task_of(queue: Any, event_id: str) -> Any:
     """Return the asyncio task that processes the event.
 
-    Background work needs it, because only the task tells a Stop apart from a handler that raised.
+    A call on a background thread needs the task. Only the task shows whether the event ended because of Stop
+    or because its handler raised.
     """
     return next((t for t in reversed(list(queue._asyncio_tasks)) if t.get_name().endswith(event_id)), None)
 
@@ -143,7 +147,7 @@ class _Relay:
 
 
 def relay_to(send: Callable[..., None]) -> None:
-    """In a worker, pass progress and toasts to `send`. The parent gives the same arguments to `replay`."""
+    """In a worker, pass progress and toasts to `send`. The parent then delivers them with `replay`."""
     if (variable := _context_variable("blocks", "progress and toasts")) is not None:
         variable.set(_Relay(send))
 
@@ -193,7 +197,8 @@ def on_launch(blocks: Any, callback: Callable[[Any], None]) -> None:
         return
 
     async def launched() -> None:
-        # A Blocks that is rendered inside another passes its events up, and only the outermost is launched.
+        # A Blocks that is rendered inside another passes its startup events to the outer Blocks, and only the
+        # outermost Blocks is launched.
         get_instances = private_name("gradio", "Blocks.get_instances", "the app's address in the Stats link")
         apps = [
             app
@@ -218,7 +223,10 @@ def enable_sign_in() -> None:
 
 
 def follows_other_content(blocks: Any) -> bool:
-    """Return whether a tab added now would stand alone below the app, and so be open for every visitor."""
+    """Return whether a tab added now would follow content that is not a tab.
+
+    Such a tab would be the only one in its group, so it would be open for every visitor.
+    """
     gradio = sys.modules["gradio"]
     parent = private_name("gradio.context", "Context.block", "folding a lone Stats tab") or blocks
     siblings = getattr(parent, "children", [])

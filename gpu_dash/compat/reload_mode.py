@@ -1,7 +1,8 @@
 """Keeps one copy of the package in Gradio's reload mode (`gradio app.py`).
 
-At each save, Gradio removes the modules in the app's folder from `sys.modules`. If gpu_dash lies there, the
-app would import it again, and get a second engine while the health route stayed on the first.
+At each save, Gradio removes the modules in the app's folder from `sys.modules`. If gpu_dash is located in
+that folder, the app would import it again and create a second `Engine`. New calls would then go to the second
+engine, while the health route still reported on the first engine.
 """
 
 from __future__ import annotations
@@ -10,11 +11,14 @@ import sys
 from types import ModuleType
 
 _HOLDER = "_gpu_dash_first_import"
-"""A module with no file, which Gradio therefore leaves in `sys.modules`."""
+"""The name of a module that holds the first import. It has no file, so Gradio never removes it."""
 
 
 def keep_first_import(package_name: str) -> None:
-    """Put the modules of the package's first import back. Call this before the package imports any more."""
+    """If the package was imported before, put the modules of that first import back in `sys.modules`.
+
+    Call this before the package imports its other submodules.
+    """
     package = sys.modules[package_name]
     holder = sys.modules.setdefault(_HOLDER, ModuleType(_HOLDER))
     first = vars(holder).setdefault(str(package.__file__), package)
@@ -25,7 +29,7 @@ def keep_first_import(package_name: str) -> None:
 def _restore(module: ModuleType) -> None:
     """Put a module and its submodules back in `sys.modules`.
 
-    Each submodule is an attribute of its package.
+    The submodules can still be found, because each is an attribute of its package.
     """
     sys.modules[module.__name__] = module
     for name, value in list(vars(module).items()):

@@ -40,8 +40,8 @@ def gpu(function: Callable[..., Any], duration: Callable[..., int | None], size:
     cache = private_name("spaces.zero.decorator", "decorated_cache", "freeing per-request functions")
     if cache is not None:
         with optional("freeing per-request functions"):
-            # The cache would keep every function alive. At launch, the client checks only that it is not
-            # empty, so one dummy entry is enough.
+            # The cache would keep every function alive. At launch, the client checks only that the cache is
+            # not empty, so one dummy entry is enough.
             cache[load] = load
             cache.pop(function, None)
             cache.pop(decorated, None)
@@ -56,7 +56,8 @@ def in_worker() -> bool:
 def cuda_placeholders() -> Any:
     """Return a mapping from each placeholder tensor on `cuda` to its real values.
 
-    The values become `None` at launch, when the client packs them to disk.
+    A placeholder is the empty tensor that `spaces` returns for `.to("cuda")` outside a worker. The values
+    become `None` at launch, when the client packs them to disk.
     """
     if "torch" not in sys.modules:
         return {}
@@ -79,7 +80,10 @@ def torch_modes() -> list[Any]:
 
 
 def in_torch_modes() -> bool:
-    """Return whether this thread is in the client's torch modes. The thread that imported `spaces` is."""
+    """Return whether the client's torch modes are active on this thread.
+
+    They are always active on the thread that imported `spaces`.
+    """
     with contextlib.suppress(Exception):
         stack = torch_internals.function_modes()
         return bool(stack) and any(mode in stack for mode in torch_modes())
@@ -89,7 +93,7 @@ def in_torch_modes() -> bool:
 class Request:
     """Tracks one call's request to ZeroGPU's scheduler.
 
-    The client does not expose this, so hooks fill it in.
+    The `spaces` client does not expose a request's progress, so our patches of the client set these fields.
     """
 
     def __init__(self, is_wanted: Callable[[], bool]) -> None:
@@ -114,7 +118,7 @@ class Request:
         """Give the GPU back, if the client has failed without doing so."""
         release = private_name("spaces.zero.client", "release", "releasing a GPU that the client forgot")
         if self.token is not None and not self.released and release is not None:
-            with contextlib.suppress(Exception):  # The platform takes it back when the reservation ends.
+            with contextlib.suppress(Exception):  # The platform takes the GPU back when the reservation ends.
                 release(self.token, fail=True, allow_404=True)
 
 
@@ -122,9 +126,9 @@ _request: ContextVar[Request | None] = ContextVar("gpu_dash_request", default=No
 
 
 def follow_request(is_wanted: Callable[[], bool]) -> Request:
-    """Track the next request that this context makes.
+    """Track the next ZeroGPU request that is made in the current `contextvars` context.
 
-    It leaves ZeroGPU's queue once `is_wanted()` is false.
+    The request leaves ZeroGPU's queue once `is_wanted()` is false.
     """
     with _hooking:
         _hook_scheduling()
@@ -136,7 +140,10 @@ def follow_request(is_wanted: Callable[[], bool]) -> Request:
 
 
 class _Connection:
-    """Wraps the Gradio event that the client polls while it queues, so that `alive` also follows our call."""
+    """Wraps the Gradio event whose `alive` the client polls while it waits in ZeroGPU's queue.
+
+    Here `alive` also turns false when our call is stopped, so the client leaves the queue.
+    """
 
     def __init__(self, request: Request, event: Any) -> None:
         self._request, self._event = request, event
@@ -154,7 +161,10 @@ _idle_apis: list[Any] = []
 
 
 def _replace_in_client(**hooks: Callable[..., Any]) -> None:
-    """Replace functions of the client. Each hook must only pass its arguments on for an untracked request."""
+    """Replace functions of the client.
+
+    For a request that gpu_dash does not track, each hook must call the original with unchanged arguments.
+    """
     vars(sys.modules["spaces.zero.client"]).update(hooks)
 
 
@@ -195,7 +205,7 @@ def _hook_scheduling() -> None:
 
 @functools.cache
 def _hook_api() -> None:
-    """Make the client reuse its HTTP clients, which cost more to create than the rest of the decorator.
+    """Make `spaces` reuse its HTTP clients. Creating one takes longer than all the decorator's other work.
 
     Each request still opens a new connection.
     """
@@ -221,8 +231,8 @@ def _hook_api() -> None:
         return make_api(*args, **kwargs)
 
     with optional("its quicker requests"):
-        # Create the workers' client now. In a worker, that could hang on an OpenSSL lock that was held at the
-        # fork.
+        # Create the workers' HTTP client now. Creating it in a worker could hang on an OpenSSL lock that was
+        # held at the fork.
         workers_api = make_api()
         _replace_in_client(api_client=reuse_api)
 
@@ -255,8 +265,8 @@ def default_size() -> str | None:
 
 
 def requested_seconds(duration_s: int | None, size: str | None) -> int | None:
-    """Return the seconds that the client really requests, after its default and its factor for the GPU."""
-    with contextlib.suppress(Exception):  # The function is new in 0.51.
+    """Return the seconds that the client really requests, after it applies its default and scale factor."""
+    with contextlib.suppress(Exception):  # `get_duration_seconds` is new in spaces 0.51.
         scale = sys.modules["spaces.zero.client"].get_duration_seconds
         return round(float(scale(None if duration_s is None else timedelta(seconds=duration_s), size)))
     return _requested_by_config(duration_s, size)
@@ -291,7 +301,8 @@ def card() -> str:
 
 
 _REFUSALS: tuple[tuple[str, Outcome], ...] = (
-    # The first match wins: a queue timeout without a visitor token carries the quota title.
+    # The first match wins, so order matters: without a visitor token, a queue timeout also has the title
+    # "ZeroGPU quota exceeded".
     ("No GPU was available", "no_gpu"),
     ("ZeroGPU quota exceeded", "quota_exceeded"),
     ("ZeroGPU pending credits exceeded", "quota_exceeded"),
@@ -308,7 +319,8 @@ _TOAST_OPTIONS = ("duration", "visible", "title")
 def outcome_of(error: Exception, reached_worker: bool) -> Outcome:
     """Return the outcome for an error that the client raised. Its refusals differ only in their text.
 
-    Until the call has `reached_worker`, none of the app's code has run, so an unknown error is ZeroGPU's.
+    Until the call has `reached_worker`, none of the app's code has run, so an unknown error is blamed on
+    ZeroGPU.
     """
     text = f"{getattr(error, 'title', '')} {getattr(error, 'message', error)}"
     if (refusal := next((outcome for mark, outcome in _REFUSALS if mark in text), None)) is not None:
@@ -319,15 +331,15 @@ def outcome_of(error: Exception, reached_worker: bool) -> Outcome:
 
 
 def is_from_worker(error: Exception) -> bool:
-    """Return whether the client raised this in place of an exception in its worker."""
+    """Return whether the client raised `error` to report an exception in its worker."""
     return getattr(error, "title", None) == WORKER_ERROR_TITLE
 
 
 def make_quiet_error(output: list[Any] | None = None) -> Exception:
     """Return an error that makes the client drop the worker, with no traceback in the log.
 
-    Pass `output` if the call itself succeeded. It reaches the parent, as the client delivers a `gr.Error`
-    with its attributes.
+    Pass `output` if the call itself succeeded. The output travels to the parent as an attribute of the error,
+    because the client keeps the attributes of a `gr.Error`.
     """
     import gradio
 
@@ -344,8 +356,8 @@ def output_of(error: Exception) -> list[Any] | None:
 def make_sendable(error: BaseException) -> Exception:
     """Return `error`, or a substitute for it that `spaces` can deliver from a worker.
 
-    The client hangs with the GPU held, or ends a stream as a success, if it cannot format, change or unpickle
-    an error, or if the error is not an `Exception`.
+    The client cannot deliver an error that is not an `Exception`, or that it cannot format, change or
+    unpickle. It then hangs with the GPU held, or ends a stream as a success.
     """
     import gradio
 

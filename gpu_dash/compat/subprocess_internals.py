@@ -23,5 +23,8 @@ def add_start_hook(hook: Callable[[Any, bool], None]) -> None:
 
 
 def is_abandoned(popen: Any) -> bool:
-    """Return whether the app has dropped a `Popen`. `subprocess` keeps those in a list until they end."""
+    """Return whether the app has dropped its last reference to a `Popen` whose process still runs.
+
+    `subprocess` keeps such objects in a private list until their processes end.
+    """
     return popen in (getattr(subprocess, "_active", None) or ())

@@ -1,7 +1,8 @@
 """The one patch of `threading.Thread.start`, through which gpu_dash learns of each new thread.
 
-Python does not tell a new thread who started it, and gives it none of that thread's context. The patch is
-applied when the first hook is added, and never removed.
+Python does not tell a new thread which thread started it, and does not copy that thread's context variables.
+Without the patch, a thread could not be linked to its call. The patch is applied when the first hook is
+added, and never removed.
 """
 
 from __future__ import annotations
@@ -13,7 +14,10 @@ from typing import Any
 
 Run = Callable[[], None]
 StartHook = Callable[[threading.Thread], Callable[[], None] | None]
-"""A function that is called with each thread before it starts. It may return an undo for a failed start."""
+"""A function that is called with each thread before it starts.
+
+It may return another function, which undoes its work and is called if the thread fails to start.
+"""
 
 _hooks: list[StartHook] = []
 _adding = threading.Lock()
@@ -35,7 +39,8 @@ def wrap_run(thread: threading.Thread, wrapper: Callable[[Run], None]) -> None:
 
     def wrapped() -> None:
         if not was_replaced:
-            vars(thread).pop("run", None)  # It would keep the thread and its arguments in a cycle.
+            # This attribute makes a reference cycle, which would keep the thread's arguments alive.
+            vars(thread).pop("run", None)
         wrapper(run)
 
     thread.run = wrapped  # type: ignore[method-assign]

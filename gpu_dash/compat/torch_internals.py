@@ -1,6 +1,6 @@
 """The private names of torch that gpu_dash uses, and its one patch of torch.
 
-Nothing here imports torch: the app has done so by the time any of these functions is called.
+Nothing here imports torch: the app has already imported it by the time any of these functions is called.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ def memory_snapshot() -> list[dict[str, Any]]:
 
 @functools.cache
 def _skip_compiler_import(torch: Any) -> None:
-    """Keep our snapshots from importing `torch._inductor`, which takes seconds.
+    """Keep our CUDA memory snapshots from importing `torch._inductor`, which takes seconds.
 
     A snapshot asks torch for that module in order to name compiled frames, and torch imports it on request.
     """
@@ -45,14 +45,15 @@ def _skip_compiler_import(torch: Any) -> None:
 
 
 def is_recording_stacks() -> bool:
-    """Return whether the allocator records a stack for each allocation, for us or for the app."""
+    """Return whether torch's CUDA allocator records a stack for each allocation, for us or for the app."""
     return bool(sys.modules["torch"]._C._cuda_isHistoryEnabled())
 
 
 def start_recording_stacks() -> None:
-    """Make the allocator keep the Python stack of each live block."""
+    """Make torch's CUDA allocator keep the Python stack that allocated each live block of memory."""
     record = sys.modules["torch"].cuda.memory._record_memory_history
-    # Without this option, newer versions leave a callback on this thread that no other thread can remove.
+    # Without this option, newer versions of torch leave a callback on this thread that no other thread can
+    # remove.
     options = {_GLOBAL: True} if _GLOBAL in inspect.signature(record).parameters else {}
     record("state", context="state", stacks="python", **options)
 
@@ -77,7 +78,7 @@ def untyped_storage(storage: Any) -> Any:
 
 
 def device_type_of(storage: Any) -> str:
-    """Return `"cpu"` or `"cuda"` for a storage of either kind, with no deprecation warning."""
+    """Return `"cpu"` or `"cuda"` for a typed or untyped storage, with no deprecation warning."""
     return str(getattr(storage, "_untyped_storage", storage).device.type)
 
 

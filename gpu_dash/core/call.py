@@ -1,4 +1,4 @@
-"""One call in flight. Its caller, its runner and anything that may stop it all share this object."""
+"""Defines `Call`, the object that one call's caller, runner and watchdogs all share until the call ends."""
 
 from __future__ import annotations
 
@@ -20,14 +20,20 @@ from .records import Outcome, Source
 log = logging.getLogger("gpu_dash")
 
 _RELEASE_WAIT_S = {"time_limit": 0.01, "cancelled": 0.02, "memory_limit": 0.5}
-"""How long a stopped call's caller waits for its release, so that the next call usually finds room."""
+"""How long a stopped call's caller waits for the slot and memory to be released, by outcome.
+
+The wait means that the caller's next call usually finds them free.
+"""
 _POLL_S = 0.001
 _LONGEST_GRACE_S = 1.0
-"""At least as long as any grace period that a stopped call gets. See `Call.stop_at_once`."""
+"""An upper bound on the time that a stopped call gets to end by itself. See `Call.stop_at_once`."""
 
 
 def restart_ids() -> None:
-    """Count ids up from a new random number. That keeps them unique across processes, and cheap to index."""
+    """Restart the counter of call ids at a new random number.
+
+    The random start keeps ids unique across processes. Consecutive ids are cheap for a database to index.
+    """
     global _ids
     _ids = itertools.count(int.from_bytes(os.urandom(8), "big") >> 1)
 
@@ -37,14 +43,14 @@ restart_ids()
 
 
 class State(enum.Enum):
-    """What a call holds. `runtime/lifecycle.py` makes every change of state."""
+    """The stages of a call, and what it holds in each. `runtime/lifecycle.py` makes every change of state."""
 
     NEW = enum.auto()
-    """The call holds nothing yet. Its `check` runs, and its arguments are prepared."""
+    """The call holds nothing yet. The user's `check` function runs, and its arguments are prepared."""
     PLACING = enum.auto()
-    """Any GPU will do for the call, and the GPUs are being read."""
+    """The call can run on any GPU, and gpu_dash is reading the GPUs' free memory to choose one."""
     QUEUED = enum.auto()
-    """The call is waiting for a slot and memory."""
+    """The call is queued for memory and a slot (one of its device's `max_concurrent` places)."""
     ADMITTED = enum.auto()
     """The call holds a slot and memory, and its work is starting or running."""
     RELEASED = enum.auto()
@@ -58,7 +64,7 @@ TRANSITIONS: dict[State, tuple[State, ...]] = {
     State.ADMITTED: (State.PLACING, State.QUEUED, State.RELEASED),
     State.RELEASED: (),
 }
-"""A call goes back to PLACING to try another GPU, and back to QUEUED to run its fallback."""
+"""A call goes back to PLACING to try another GPU, and back to QUEUED to run its CPU `fallback`."""
 
 
 class Item(NamedTuple):
@@ -81,10 +87,11 @@ class CallResult(NamedTuple):
 
 
 class Call:
-    """A call gets one result, which wakes its caller. That can happen in any state.
+    """One call of a function. It gets exactly one result, in any state, and that result wakes its caller.
 
     For example, a call whose thread will not stop gets its result at the time limit, but stays ADMITTED.
-    `record` is called once, with the call and its failure, when the result is set.
+    `record`, which writes the call to the history, is called once, with the call and its failure, when the
+    result is set.
     """
 
     def __init__(
@@ -113,11 +120,14 @@ class Call:
         self._result = CallResult()
         self._outcome: Outcome | None = None
         self._result_lock = threading.Lock()
-        """The first `set_result` acquires this lock, and nothing releases it."""
+        """The first `set_result` acquires this lock and never releases it, so only one result is set."""
         self._record = record
 
     def move_to(self, state: State) -> bool:
-        """Change state. Return `False` if the call has already been released, as by an interrupted caller."""
+        """Change the call's state. Return `False` if the call has already been released.
+
+        For example, a caller that is interrupted releases its call while another thread may still move it.
+        """
         earlier = self.state
         if earlier is State.RELEASED:
             return False
@@ -141,7 +151,7 @@ class Call:
 
     @property
     def display_state(self) -> str:
-        """The word for the call in `get_statistics()`, the metrics and the Stats tab."""
+        """The call's state, as shown in `get_statistics()`, the metrics and the Stats tab."""
         if self.has_result:
             return "overdue"
         if not self.admitted:
@@ -151,7 +161,7 @@ class Call:
     def use_status(self, status: Status, in_worker: bool) -> None:
         """Replace the call's status, for example with a status in memory that is shared with a worker."""
         self.status, self.in_worker = status, in_worker
-        if self.has_result:  # The stop was written to the old status.
+        if self.has_result:  # The call was stopped, but only the old status says so.
             status.cancelled_at = clock.now()
 
     def emit(self, value: Any) -> None:
@@ -162,7 +172,8 @@ class Call:
     def set_result(self, result: CallResult) -> bool:
         """Record the call and wake its caller. Return `False` if the call already has a result.
 
-        This never waits for a lock, since the garbage collector can close a stream on any thread.
+        This never waits for a lock, which could deadlock: the garbage collector can close a stream, and so
+        call this, on a thread that already holds the lock.
         """
         if not self._result_lock.acquire(blocking=False):
             return False
@@ -199,7 +210,11 @@ class Call:
         return None
 
     async def await_item(self) -> Item | None:
-        """The async version of `receive`. It also waits for the release, in place of `take_result`."""
+        """The async version of `receive`.
+
+        For a stopped call, it also waits briefly for the release. `take_result` can then skip that wait,
+        which would block the event loop.
+        """
         import asyncio
 
         await self._inbox.wait_for_item()
@@ -213,9 +228,9 @@ class Call:
         return None
 
     def wait_for_release(self, until: float) -> None:
-        """Wait until the call is released, or until this `time.monotonic()`.
+        """Wait until the call is released, or until `time.monotonic()` reaches `until`.
 
-        It polls, since few calls wait here and an Event would cost every call.
+        It polls, since few calls wait here and creating a `threading.Event` would slow down every call.
         """
         while not self.released and time.monotonic() < until:
             time.sleep(_POLL_S)
@@ -234,10 +249,14 @@ class Call:
         try:
             raise error
         finally:
-            del error  # This frame is in its traceback, and a cycle would keep the call's tensors alive.
+            # The error's traceback holds this frame. That cycle would keep the call's tensors alive.
+            del error
 
     def _was_stopped(self) -> bool:
-        """Return whether unread items should be dropped, so that a slow caller hears of the stop at once."""
+        """Return whether the call timed out or was cancelled.
+
+        Its unread items are then dropped, so that a slow caller gets the error at once.
+        """
         return self._outcome in ("time_limit", "cancelled")
 
     def _release_wait_s(self) -> float:

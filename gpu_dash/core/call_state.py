@@ -11,7 +11,8 @@ from .records import Priority
 class Tuning(NamedTuple):
     """The settings that apply where the function runs.
 
-    They are sent with each call, because a worker's own copy of the settings would go out of date.
+    They are sent with each call, because a worker's own copy of the settings would miss any change made after
+    the fork.
     """
 
     budget_mb: float | None = None
@@ -34,18 +35,18 @@ class CallSpec(NamedTuple):
     memory_advice: str = "Raise it with memory_mb=… on the decorator."
     tuning: Tuning | None = None
     is_placed: bool = False
-    """Whether gpu_dash picks the GPU (`device="auto"`), and so can try another if the first one fails."""
+    """Whether gpu_dash picks the GPU (`device="auto"`). If so, it can try another GPU when one fails."""
 
 
 class Conditions(NamedTuple):
-    """Facts about a call that its record lacks. The advice and `duration="auto"` need them."""
+    """Facts about a call that are not in its `CallRecord`, but that duration advice and prediction need."""
 
     setup: str | None = None
     """A fingerprint of the function's code, the GPU model and the ZeroGPU size."""
     duration_kind: str | None = None
-    """`default`, `fixed`, `callable` or `auto`."""
+    """How the `duration` was given: `default`, `fixed`, `callable` or `auto`."""
     duration_scale: float | None = None
-    """What ZeroGPU's client multiplies a duration by."""
+    """The factor by which `spaces`, the ZeroGPU client, multiplies a `duration`."""
     queue_size: int | None = None
     """The `max_size` of Gradio's queue, if it has one."""
     figures: str | None = None
@@ -54,7 +55,7 @@ class Conditions(NamedTuple):
 
 
 class ReservationPlan(NamedTuple):
-    """What is known about a function's ZeroGPU reservations before it is called."""
+    """The GPU size and the seconds that a function will request from ZeroGPU, as known before any call."""
 
     conditions: Conditions
     size: str | None
@@ -79,7 +80,7 @@ class Status:
     """When gpu_dash gave up waiting for a stopped call to end. Its slot can then go to another call."""
     pid: float | None = None
     forked_at: float | None = None
-    """Set only on a worker's first call."""
+    """When the call's worker was forked. It is set only on a worker's first call."""
     used_mb: float | None = None
     peak_mb: float | None = None
     shared: float | None = None
@@ -100,7 +101,7 @@ class Status:
         self.failed_at = now
 
     def allowed_s(self, time_limit: float) -> float:
-        """Return how long the function may run: to its time limit or its reservation's end, if sooner."""
+        """Return `time_limit`, or the seconds from the call's start to its reservation's end if fewer."""
         until, started = self.reserved_until, self.started_at
         return time_limit if until is None or started is None else min(time_limit, max(0.0, until - started))
 

@@ -1,6 +1,7 @@
-"""The clock behind deadlines, a call's timings and the schedule of the background threads.
+"""The clock for deadlines, a call's timings and the schedule of the background threads.
 
-Always call these through the module, as `clock.now()`. Tests replace both functions to make time pass.
+Always call `now` and `wait` through the module, as in `clock.now()`. Tests replace both functions to make
+time pass, and a name imported directly would not be replaced.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""What a running function can know about its own call."""
+"""Defines `GPUContext`, which tells a running function its call's device, limits and remaining time."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class GPUContext:
 
     @property
     def device(self) -> str:
-        """The device in torch's spelling: `"cuda:0"` or `"cpu"`."""
+        """The device as torch names it: `"cuda:0"` or `"cpu"`."""
         return self._spec.device
 
     @property
@@ -89,7 +89,8 @@ class GPUContext:
     def graphed(self, function: F) -> F:
         """Return a version of `function` that replays a CUDA graph.
 
-        Unless the setting `cuda_graphs` is on and the GPU is dedicated, this returns `function` itself.
+        Unless the setting `cuda_graphs` is on and the GPU is dedicated (not ZeroGPU), this returns `function`
+        itself.
 
             with torch.inference_mode():
                 logits = gpu_context.graphed(model)(batch)
@@ -110,10 +111,10 @@ def current_context() -> GPUContext | None:
 
 
 def enclosing_context() -> GPUContext | None:
-    """Return the context of the running call that encloses this code, if any. Nested calls run in it.
+    """Return the context of the running call that encloses this code, if any. Nested calls reuse it.
 
-    Unlike `current_context`, this ignores a call that has ended: a copied context variable can outlive its
-    call.
+    Unlike `current_context`, this ignores a call that has ended: a thread or task that copied the context
+    variables can still be running after the call.
     """
     if _worker_context is not None:
         return _worker_context
@@ -124,8 +125,8 @@ def enclosing_context() -> GPUContext | None:
 class use_context:
     """Makes a context the current one during a `with` block.
 
-    This is a class because `contextmanager` sets attributes on an exception that passes through it, and some
-    exceptions are frozen.
+    This is a class because `contextmanager` sets attributes on an exception that passes through it, and that
+    fails if the exception is a frozen dataclass.
     """
 
     def __init__(self, context: GPUContext) -> None:

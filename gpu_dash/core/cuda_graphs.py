@@ -40,7 +40,8 @@ class _Graph:
         args, kwargs = self._inputs[: len(args)], dict(zip(kwargs, self._inputs[len(args) :], strict=True))
         side = torch.cuda.Stream()
         side.wait_stream(torch.cuda.current_stream())
-        # The outer block restores the thread's stream, which `graph` does not when a capture fails.
+        # The outer `with` restores the thread's CUDA stream. `torch.cuda.graph` does not restore it when a
+        # capture fails.
         with torch.cuda.stream(side):
             for _ in range(_WARM_UPS):
                 function(*args, **kwargs)
@@ -81,7 +82,7 @@ def replaying(
 
 
 def _shape_of(value: Any, device: str) -> object:
-    """Return the part of a graph's cache key for one argument, or `None` if a graph cannot take it."""
+    """Return the part of a graph's cache key for one argument, or `None` if it cannot be a graph input."""
     if torch.is_tensor(value):
         return (value.shape, value.dtype) if value.device == torch.device(device) else None
     return (type(value), value) if isinstance(value, _SCALAR_TYPES) else None
@@ -90,7 +91,7 @@ def _shape_of(value: Any, device: str) -> object:
 def _owner(function: Callable[..., Any]) -> Any:
     """Return the object under which a function's graphs are cached.
 
-    For a method that is its instance, because a bound method is a new object at each lookup.
+    For a method, this is the method's instance, because a bound method is a new object at each lookup.
     """
     return getattr(function, "__self__", function) if hasattr(function, "__func__") else function
 
@@ -113,7 +114,8 @@ def _graph_for(
         return None
     if addresses != (current_addresses := _weight_addresses(owner)):
         _graphs[owner] = current_addresses, (known := {})
-    # During a capture, some releases of torch raise if another thread draws random numbers.
+    # During a capture, some releases of torch raise if another thread draws random numbers. That is why
+    # `may_capture` is false while another call is running.
     if key in known or len(known) >= _MAX_GRAPHS or not may_capture:
         return known.get(key)
     # Turn off autocast's cache, whose tensors would be freed while the graph still uses them.

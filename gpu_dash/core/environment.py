@@ -12,7 +12,7 @@ Platform = Literal["zerogpu", "space", "local"]
 
 
 def is_zerogpu() -> bool:
-    """Return whether this is ZeroGPU. The accepted values are the same as in `spaces`."""
+    """Return whether this is ZeroGPU. `SPACES_ZERO_GPU` is read exactly as `spaces` reads it."""
     return os.environ.get("SPACES_ZERO_GPU", "").lower() in ("1", "t", "true")
 
 

@@ -1,4 +1,7 @@
-"""Describes why a call failed, as plain data that a worker can send, and builds the caller's error."""
+"""Defines `Failure`, which says why a call failed, and builds the exception that the caller gets.
+
+A `Failure` is plain data, so a worker process can send it to its parent.
+"""
 
 from __future__ import annotations
 
@@ -26,14 +29,14 @@ _ERROR_CLASSES: dict[Outcome, tuple[type[errors.GPUDashError], str]] = {
 """The exception class and the toast title for each outcome that gpu_dash itself raises."""
 
 Subtype = Literal["budget", "container", "card"]
-"""The cause, where an outcome has several: `max_memory_gb`, the container's RAM, or a faulty GPU."""
+"""The cause, for an outcome with several causes: `max_memory_gb`, the container's RAM, or a faulty GPU."""
 
 _RECORDED_TYPES: dict[Subtype | None, str] = {
     "budget": "MemoryLimitExceeded (budget)",
     "container": "MemoryLimitExceeded (container)",
     "card": "ResourcesUnavailable (card)",
 }
-"""How a record's `error_type` spells each subtype. Stored history and users' programs rely on these."""
+"""The `error_type` text that is stored for each subtype. Stored history and users' programs rely on it."""
 
 
 class Failure(NamedTuple):
@@ -44,13 +47,16 @@ class Failure(NamedTuple):
     message: str
     traceback: str | None = None
     toast: str | None = None
-    """The message for the visitor. If it is set, the caller gets a gpu_dash error, and not the original."""
+    """The message for the visitor.
+
+    If it is set, the caller gets a gpu_dash error in place of any exception that the function raised.
+    """
 
     subtype: Subtype | None = None
 
     @property
     def recorded_type(self) -> str | None:
-        """The `error_type` of the call's record."""
+        """The `error_type` of the call's `CallRecord`."""
         return _RECORDED_TYPES.get(self.subtype, self.error_type)
 
     def as_error(self) -> errors.GPUDashError:
@@ -131,7 +137,8 @@ _OUT_OF_MEMORY = (
     "CUDA out of memory",
     "CUDA error: out of memory",
     "CUBLAS_STATUS_ALLOC_FAILED",
-    "NVML_SUCCESS == r",  # On MIG, torch fails this assertion while it builds the out-of-memory message.
+    # On a MIG slice of a GPU, torch fails this assertion while it builds the out-of-memory message.
+    "NVML_SUCCESS == r",
     "DefaultCPUAllocator: can't allocate memory",
 )
 

@@ -24,7 +24,10 @@ class Mailbox(Generic[T]):
         self._waiter: asyncio.Future[None] | None = None
 
     def put(self, item: T) -> None:
-        """Add an item. This takes no lock, so it is safe on any thread and inside the garbage collector."""
+        """Add an item.
+
+        This takes no lock, so it cannot deadlock on any thread, even when the garbage collector calls it.
+        """
         self._queue.put(item)
         if (waiter := self._waiter) is not None:
             with contextlib.suppress(RuntimeError):  # The reader's event loop has been closed.

@@ -1,4 +1,4 @@
-"""A model of a visitor's daily GPU quota, as ZeroGPU appears to count it. Callers pass the time in."""
+"""A model of a visitor's daily GPU quota, as ZeroGPU appears to count it. It reads no clock."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 TIERS = {"anonymous": 120, "free": 300, "pro": 2400}
-"""The daily quota of each kind of visitor, in seconds."""
+"""The daily quota of each tier of visitor (anonymous, free or PRO), in GPU seconds."""
 DAY_S = 86_400
 PLATFORM_DURATION_S = 60
 """The default `duration` of `spaces.GPU`."""
@@ -15,7 +15,10 @@ COLD_START_S = 10
 
 
 class Quota:
-    """One visitor's quota. A call may request at most what is left, and is charged the time that it held."""
+    """One visitor's quota.
+
+    A call may request at most the seconds that are left. It is charged for the time that it held the GPU.
+    """
 
     def __init__(self, daily_s: float) -> None:
         self._daily_s = daily_s
@@ -51,14 +54,15 @@ def duration_for(need_s: float, scale: float) -> int:
 
 
 def runs_a_day(daily_s: float, requested_s: float, held_s: Sequence[float]) -> float:
-    """Return how many calls a visitor can expect to make before the first refusal.
+    """Return how many calls a visitor can expect to make in one day, before ZeroGPU refuses a call.
 
-    `requested_s` and the samples in `held_s` are in seconds of quota, that is, already multiplied by `price`.
+    `requested_s` is what each call requests, and `held_s` has samples of how long calls held the GPU. Both
+    are in seconds of quota, that is, already multiplied by `price`.
     """
     if requested_s > daily_s:
         return 0
     total = max(sum(held_s), 1e-3 * len(held_s))
-    # Calls succeed until less than `requested_s` is left. On average, the last call goes this far past that
-    # point.
+    # Calls succeed until less than `requested_s` is left. On average, the last call uses `overshoot_s`
+    # seconds beyond that point.
     overshoot_s = sum(held * held for held in held_s) / (2 * total)
     return max(1, (daily_s - requested_s + overshoot_s) * len(held_s) / total)

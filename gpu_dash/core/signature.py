@@ -20,7 +20,7 @@ Kwargs = dict[str, Any]
 
 
 class UserFunction:
-    """A callable of the user's, with its signature and its kind: plain or async, streaming or not."""
+    """The user's callable, with its signature and its kind: plain or async, streaming or not."""
 
     def __init__(self, target: Callable[..., Any]) -> None:
         self.target = target
@@ -30,7 +30,7 @@ class UserFunction:
         self.streams = inspect.isgeneratorfunction(code) or inspect.isasyncgenfunction(code)
         try:
             self._signature: inspect.Signature | None = inspect.signature(target)
-        except ValueError:  # Some built-ins have none.
+        except ValueError:  # Some built-ins have no signature.
             self._signature = None
         parameters = [] if self._signature is None else list(self._signature.parameters.values())
         self._visible = [p for p in parameters if p.name != PARAMETER]
@@ -79,7 +79,8 @@ class UserFunction:
     def arguments_with_defaults(self, args: Args, kwargs: Kwargs) -> Kwargs:
         """Return the value of every parameter by name, including defaults.
 
-        Undeclared keywords are grouped under "kwargs", because a visitor may have chosen their names.
+        Undeclared keywords are grouped under "kwargs", because a visitor may have chosen their names, which
+        must not become the names of stored features.
         """
         known = {key: value for key, value in kwargs.items() if key in self._defaults}
         others = {key: kwargs[key] for key in sorted(kwargs) if key not in known and key != PARAMETER}
@@ -90,7 +91,7 @@ class UserFunction:
         target = self.target
         functools.update_wrapper(wrapper, target, updated=("__dict__",) if inspect.isroutine(target) else ())
         if not hasattr(target, "__name__"):
-            # Use the API name that it would get with spaces.GPU, which depends on the platform.
+            # Use the API name that the callable would get with spaces.GPU. That name depends on the platform.
             name = "gradio_handler" if environment.is_zerogpu() else type(target).__name__
             wrapper.__name__ = wrapper.__qualname__ = name
         wrapper.__annotations__ = self._hints()
@@ -103,7 +104,7 @@ class UserFunction:
         hints = {k: hint for k, hint in getattr(source, "__annotations__", {}).items() if k != PARAMETER}
         if source is target:
             return hints
-        try:  # Resolve the hints here: a callable object has no globals in which Gradio could do so.
+        try:  # Resolve the type hints here. Gradio cannot, because a callable object has no `__globals__`.
             return typing.get_type_hints(types.SimpleNamespace(__annotations__=hints, __wrapped__=source))
         except Exception:
             return {}

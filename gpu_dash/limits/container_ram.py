@@ -1,7 +1,7 @@
-"""Stops one call when the container is almost out of RAM, before the kernel kills the whole app.
+"""Stops one call when the container is almost out of RAM, before Linux kills the whole app.
 
-RAM cannot be traced to a call, so the choice is a guess: the newest call of the lowest priority. No other
-limit stops a call on a guess.
+There is no way to tell which call uses the RAM, so the call to stop is a guess: the newest call of the lowest
+priority. No other limit stops a call on a guess.
 """
 
 from __future__ import annotations
@@ -19,7 +19,10 @@ from ..devices.ram_meter import FASTEST_MB_PER_S
 from . import watchdog
 
 _MARGIN = 0.1
-"""A call is stopped when less than this share of the limit is free, up to `_MAX_MARGIN_BYTES`."""
+"""A call is stopped when less than this fraction of the container's RAM limit is free.
+
+The margin is never more than `_MAX_MARGIN_BYTES`.
+"""
 _MAX_MARGIN_BYTES = 1024 * MB
 
 
@@ -47,14 +50,15 @@ class _ContainerGuard:
             return math.inf
         watchdog.meters.watch(self.check)
         if self._stopped is not None and self._stopped[0].released:
-            # Do this before the reading, which could otherwise still count that call's RAM.
+            # Check this before reading the free RAM. An earlier reading could still count the released call's
+            # RAM.
             self._stopped = None
         spare = math.inf
         for group in self.groups:
             margin = int(min(group.limit * _MARGIN, _MAX_MARGIN_BYTES))
             free = group.free(exact_below=2 * margin)
-            # An app that is near its limit even when idle must still run calls, so also compare with the best
-            # reading.
+            # An app that is near its limit even when idle must still run calls, so a call is stopped only if
+            # free RAM is also below half of the highest reading.
             best = self._best_free[group] = max(free, self._best_free.get(group, 0))
             if free < min(margin, best / 2):
                 self._stop_one(calls, group.limit, free)
@@ -78,7 +82,7 @@ _sources: set[weakref.ref[_HasCalls]] = set()
 
 
 def include(source: _HasCalls) -> None:
-    """Watch this dispatcher's calls too. The calls of all managers compete for the same RAM."""
+    """Add a manager's calls to those that may be stopped. All managers' calls compete for the same RAM."""
     _sources.add(weakref.ref(source, _sources.discard))
 
 

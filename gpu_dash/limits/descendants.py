@@ -51,8 +51,8 @@ def kill_descendants(process: psutil.Process) -> None:
 def killing(processes: Iterable[psutil.Process]) -> Iterator[None]:
     """Suspend these processes and kill their descendants, then kill the processes when the block ends.
 
-    So code that waits for one of the processes keeps waiting during the block, and no descendant becomes an
-    orphan.
+    With this order, code that waits for one of the processes keeps waiting during the block. Also, no
+    descendant loses its parent, which would make it impossible to find.
     """
     processes = list(processes)
     try:

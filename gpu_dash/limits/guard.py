@@ -30,7 +30,7 @@ CLOSE_GRACE_S = 0.25
 """How long a cancelled stream gets to reach a `yield`, where it can be closed without an interrupt."""
 
 _SUBPROCESS_POLL_S = 0.2
-"""How often to look for subprocesses to kill, since a stopped call may go on to wait for another one."""
+"""How often to look for subprocesses to kill, since a stopped call may start to wait for a new subprocess."""
 _HURRY_S = 1.0
 """A call that has not ended this long after its stop is checked less often."""
 _POLL_S = 0.001
@@ -42,9 +42,9 @@ log = logging.getLogger("gpu_dash")
 class Guard:
     """Runs one function under its limits, and writes any failure to `status`.
 
-    Create the guard on the thread that runs the function. A watchdog calls `on_breach` as soon as a limit is
-    exceeded, while the function may still be running. An `isolated` call has its own process, so the kernel
-    can be told to refuse RAM far over the limit.
+    Create the `Guard` on the thread that runs the function. A watchdog thread calls `on_breach` as soon as a
+    limit is exceeded, while the function may still be running. An `isolated` call has its own process, so the
+    operating system can also be told to refuse allocations of RAM far over the limit.
     """
 
     def __init__(
@@ -68,7 +68,7 @@ class Guard:
         self._failure_lock = threading.Lock()
         self._interrupt_lock = threading.RLock()
         self._memory_lock = threading.Lock()
-        """Held while the memory meter is read. The deadline check never takes it."""
+        """Held while memory is read. The deadline check never takes it, so a slow read cannot delay it."""
         self._memory: MemoryLimit | None = None
         self._deadline = self._grace_s = self._next_subprocess_poll = 0.0
         self._stuck_timer: StuckTimer | None = None
@@ -121,7 +121,7 @@ class Guard:
     def note(self, error: BaseException) -> None:
         """Record an exception that the function raised as the call's failure, unless the call is stopping."""
         if isinstance(error, Exception) and self.helpers.error is not None:
-            # The helper thread failed first, and that cut the function's stream short.
+            # The helper thread failed first, and that ended the function's stream early.
             error = self.helpers.error
         failure = None if isinstance(error, Interrupt) or self._status.stopping else self._failure_for(error)
         with self._failure_lock:
@@ -132,7 +132,8 @@ class Guard:
                 self._status.fail(failure, clock.now())
         self._sample_now()
         if failure is None or failure.outcome != "error":
-            traceback.clear_frames(error.__traceback__)  # Their locals hold the call's memory.
+            # The frames' locals would keep the call's memory allocated.
+            traceback.clear_frames(error.__traceback__)
 
     def end(self) -> None:
         """Check the limits one last time, record any failure, and remove the limits."""
@@ -151,7 +152,8 @@ class Guard:
             watchdog.unwatch(self._check_time)
             status.ended_at = now
             self._lift_memory_limit()
-            # A watchdog may hold a `Popen`, which would look as if the app still held it.
+            # Wait for any interrupt in progress. Its watchdog may hold a reference to a `Popen`, and the
+            # subprocess would be kept as if the app still used it.
             with self._interrupt_lock:
                 self._subprocesses.end()
 
@@ -170,14 +172,17 @@ class Guard:
             descendants.kill_with_descendants(self._subprocesses.waited_for(self.interrupter))
 
     def take_value(self) -> Any:
-        """Return the function's value and forget it, since the watchdog keeps the guard a little longer."""
+        """Return the function's value, and drop this object's reference to it.
+
+        The watchdog holds this `Guard` a little longer, which would keep the value's memory from being freed.
+        """
         value, self.value = self.value, None
         return value
 
     def take_error(self) -> BaseException | None:
-        """Return the function's exception and forget it.
+        """Return the function's exception, and drop this object's reference to it.
 
-        Its traceback refers to the guard, making a cycle.
+        The traceback refers to this `Guard`. That reference cycle would keep the call's memory allocated.
         """
         error, self._error = self._error, None
         return error
@@ -241,7 +246,8 @@ class Guard:
 
     def _check_memory(self, now: float) -> float:
         if self._status.stuck_at is not None:
-            self._lift_memory_limit()  # Otherwise every later call would count as overlapping this one.
+            # If a stuck call stayed measured, every later call would count as overlapping it.
+            self._lift_memory_limit()
         with self._memory_lock:
             if (memory := self._memory) is None:
                 return math.inf
@@ -267,11 +273,11 @@ class Guard:
     def _interrupt(self, now: float) -> None:
         """Interrupt the call, and kill the subprocesses that it waits for.
 
-        Their descendants are killed first. The interrupt can end a subprocess, and then the worker, after
-        which those descendants could not be found.
+        The subprocesses' descendants are killed first. The interrupt can make a subprocess exit, and then the
+        worker too. Descendants are found through their parents, so they could not be found after that.
         """
         if not self._interrupt_lock.acquire(blocking=False):
-            return  # The other watchdog is already doing this, and its steps must stay in order.
+            return  # The other watchdog thread is already interrupting. Two threads would mix up the order.
         try:
             with descendants.killing(self._subprocesses_to_kill(now)):
                 self.interrupter.send()

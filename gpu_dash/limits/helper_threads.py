@@ -1,7 +1,8 @@
-"""Tracks the threads that a call starts, and stops the generating ones when the call is stopped.
+"""Tracks the threads that a call starts, and stops those that generate tokens when the call is stopped.
 
-A thread counts as generating if its target is `generate`, or if it is given a streamer. Any other thread may
-be meant to outlive the call, such as a server or an upload, so it is left to run.
+A thread counts as generating if its target is `generate`, or if it is given a streamer, such as transformers'
+`TextIteratorStreamer`. Any other thread may be meant to outlive the call, such as a server or an upload, so
+it is left to run.
 """
 
 from __future__ import annotations
@@ -47,14 +48,14 @@ class HelperThreads:
 
     def __init__(self, call_interrupter: Interrupter) -> None:
         self.error: BaseException | None = None
-        """What a thread raised while it fed a streamer. It becomes the call's error."""
+        """The exception of a thread that was writing to a streamer. It becomes the call's error."""
         self._call_interrupter = call_interrupter
         self._generating: set[_Helper] = set()
         self._call_has_ended = False
         self._outer: HelperThreads | None = None
 
     def begin(self) -> None:
-        """Adopt the threads that this thread starts from now on."""
+        """From now on, attach to this call every thread that the current thread starts."""
         threading_internals.add_start_hook(_adopt_into_current_call)
         self._outer = _CURRENT.get()
         _CURRENT.set(self)
@@ -72,7 +73,7 @@ class HelperThreads:
         return bool(self._generating)
 
     def stop(self) -> None:
-        """Interrupt the threads that generate, until they have ended. This does not wait."""
+        """Make the watchdog interrupt the generating threads until they end. This returns at once."""
         if self._generating:
             watchdog.watch(self._check)
             self._check(0)
@@ -100,7 +101,7 @@ class HelperThreads:
             fails_call = bool(helper.streamers) and not self._call_has_ended
             if fails_call:
                 self.error = self.error or error
-            helper.end_streamers()  # The call is waiting for the next token.
+            helper.end_streamers()  # Without this, the call would wait for ever for the next token.
             if not fails_call:
                 raise
         finally:

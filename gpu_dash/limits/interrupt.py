@@ -24,11 +24,14 @@ from . import safe_points
 from .line_hooks import LineHook
 
 RESEND_S = 0.25
-"""How long a thread that has caught an interrupt gets before the next one."""
+"""How long a thread that has caught an interrupt may run before it is interrupted again."""
 _EMPTY_LOOP_STEPS = 10
 """A loop such as `while True: pass` has no safe instruction, so raise anyway after this many steps."""
 _HOOK_BUDGET_S = 0.003
-"""A hooked thread runs many times slower. After this long in the hook, it runs freely until the next tick."""
+"""The most time that a thread spends in the line hook for each watchdog tick.
+
+The hook makes the thread many times slower, so after this long it is removed until the next tick.
+"""
 _REENTRANT_LOCK = type(threading.RLock())
 
 
@@ -54,7 +57,11 @@ class Interrupter:
         self.raised_at = -math.inf
         """When the thread last raised an exception from `send` or `throw`."""
         self.call = call
-        """The function that calls the user's code. The VRAM meter swaps in a copy with a unique name."""
+        """The function that calls the user's code.
+
+        On a GPU, it is replaced by a copy with a unique name. That name in an allocation's stack shows which
+        call owns the VRAM.
+        """
         self._pending: Callable[[], BaseException] | None = None
         self._resend_at = 0.0
         self._outermost: FrameType | None = None
@@ -81,7 +88,7 @@ class Interrupter:
 
     def throw(self, make_error: Callable[[], BaseException]) -> None:
         """Make the thread raise `make_error()` at its next safe point, if it is running the user's code."""
-        if self._lock.acquire(blocking=False):  # If it is held, the next tick tries again.
+        if self._lock.acquire(blocking=False):  # If the lock is held, the next tick tries again.
             try:
                 if self.armed and (make_error is Interrupt or not self.sent):
                     self.sent = self.sent or make_error is Interrupt
@@ -160,7 +167,7 @@ class Interrupter:
 def _release_stranded_locks() -> None:
     """Release the locks of the import system, logging and tqdm, if this thread still holds them.
 
-    That can happen when clean-up code takes so long that it is interrupted after all.
+    A lock can stay held when clean-up code runs longer than `safe_points.HOLD_S`, and is then interrupted.
     """
     handlers = [reference() for reference in list(getattr(logging, "_handlerList", ()))]
     locks = [getattr(logging, "_lock", None), *(getattr(handler, "lock", None) for handler in handlers)]

@@ -19,7 +19,8 @@ _warned: set[str] = set()
 def warn_if_leaked(function: str, earlier: list[threading.Thread]) -> None:
     """Warn if a thread that is not in `earlier` is still alive after `GRACE_S`.
 
-    Use this only for a call that ran alone. Otherwise the new threads could belong to another call.
+    Use this only for a call that ran alone. If calls overlapped, the new threads could belong to another
+    call.
     """
     new = (thread for thread in threading.enumerate() if thread not in earlier)
     # Count only plain, unnamed threads. A pool's thread or a library's subclass may be meant to keep running.

@@ -2,7 +2,7 @@
 
 An exception from the callback is raised in the thread at that line, so the callback knows exactly where it
 will be raised. `PyThreadState_SetAsyncExc` cannot promise that: its exception waits for the interpreter's
-next check, which is often the first step of an `__exit__`.
+next check, which is often the first step of an `__exit__`. That `__exit__` is then skipped.
 """
 
 from __future__ import annotations
@@ -100,11 +100,12 @@ else:
             self.callback = callback
             for frame in frames[-1:]:
                 if "JUMP" in dis.opname[frame.f_code.co_code[frame.f_lasti]]:
-                    frame.f_trace_opcodes = True  # `while True: pass` on one line never begins a new line.
+                    # Trace each instruction: a one-line `while True: pass` produces no line events.
+                    frame.f_trace_opcodes = True
             _set_trace(self._state, _IS_TRUE, self)
 
         def remove(self) -> None:
-            """Give the thread its own trace function back. Only that thread may call this."""
+            """Restore the thread's earlier trace function. Only the hooked thread may call this."""
             if self.callback is not None:
                 self.callback = None
                 sys.settrace(self._earlier_trace)
@@ -115,4 +116,8 @@ else:
             return False
 
         def __call__(self, *_: object) -> None:
-            """Do nothing, for code that saves `sys.gettrace()` and sets it again."""
+            """Do nothing. This method only makes the hook callable.
+
+            While the hook is installed, `sys.gettrace()` returns this object. Code that saves it and passes
+            it to `sys.settrace()` later makes Python call it as a trace function.
+            """

@@ -1,4 +1,4 @@
-"""The memory limit of one running call: when to read its meter, and when to stop the call."""
+"""The memory limit of one running call: when to measure its memory, and when to stop the call."""
 
 from __future__ import annotations
 
@@ -20,15 +20,21 @@ _STEADY_AFTER_S = 0.5
 _STEADY_WITHIN_MB = 16
 
 _READINGS_TO_REFUSE = 2
-"""Raise out-of-memory after this many readings over the limit. A brief workspace is gone by the second."""
+"""Raise `OutOfMemoryError` in the call after this many readings over the limit.
+
+One reading is not enough: it may include a temporary workspace, such as cuDNN's, which is soon freed.
+"""
 _READINGS_TO_RECOVER = 3
 """How many more readings a function gets to free memory after its out-of-memory error."""
 _REFUSE_WITHIN_S = 0.025
-"""Stop a call that has not raised its out-of-memory error after this long, for example as it is blocked."""
+"""How long a call gets to raise the `OutOfMemoryError` that was sent to it, before it is stopped.
+
+For example, a call that is blocked in C code cannot raise it.
+"""
 _REFUSE_ALONE_WITHIN_S = 1.0
-"""The same wait for a call that runs alone. It can be longer, since no other call needs the memory."""
+"""`_REFUSE_WITHIN_S` for a call that runs alone. It is longer, since no other call needs the memory."""
 _SMALLER_RETRY_SHARE = 0.9
-"""A call whose usage falls below this share of the refused amount is taken to be retrying with less."""
+"""A call counts as retrying with less memory if it uses under this fraction of the refused amount."""
 
 
 class MemoryLimit:
@@ -40,7 +46,7 @@ class MemoryLimit:
         self._status = status
 
     def sample(self, at_once: bool = False) -> None:
-        """Read the meter, and copy the reading to the call's status."""
+        """Measure the call's memory, and copy the reading to the call's status."""
         meter, status = self.meter, self._status
         try:
             status.used_mb, status.peak_mb = self._read(at_once)
@@ -96,7 +102,10 @@ class RamLimit(MemoryLimit):
         return (self._status.peak_mb or 0) > (self._spec.memory_mb or math.inf)
 
     def can_wait_s(self, now: float) -> float:
-        """Return 0 while usage is changing, and less time near the limit. RAM is only sampled."""
+        """Return the seconds until the next reading: 0 while usage changes, and fewer near the limit.
+
+        RAM is only sampled, so the next reading must come before the call could reach its limit.
+        """
         used_mb = self._status.used_mb or 0
         if self._level_since is None or abs(used_mb - self._level_mb) > _STEADY_WITHIN_MB:
             self._level_mb, self._level_since = used_mb, now
@@ -141,7 +150,10 @@ class VramLimit(MemoryLimit):
         return self.meter.used_mb, self.meter.peak_mb
 
     def is_over(self) -> bool:
-        """Use the current reading. The peak can include a workspace that cuDNN could have done without."""
+        """Return whether the latest reading, not the peak, is over the limit.
+
+        The peak can include a temporary cuDNN workspace that the call did not really need.
+        """
         return self.meter.readings_over > 0
 
     def must_stop(self, now: float) -> bool:

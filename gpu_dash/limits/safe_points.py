@@ -1,4 +1,4 @@
-"""Decides whether a thread can be interrupted where it is, without leaving a lock held or a mode set."""
+"""Decides whether a thread can be interrupted where it is, without leaving a lock held or a torch mode on."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ HOLD_S = 0.4
 IMPORT_HOLD_S = 60.0
 """How long an import can delay an interrupt. A half-imported package can break every later import of it."""
 _LONGEST_STEP_S = 0.1
-"""A wait in C code counts as no more than this, so that the clean-up after a slow step still runs."""
+"""The most that one step, such as a wait in C code, counts towards `HOLD_S`.
+
+Without this cap, one slow step would use up the time, and the clean-up after it would be interrupted.
+"""
 
 _CLEANUP_NAMES = {"__enter__", "__exit__", "__aenter__", "__aexit__", "__del__", "acquire", "release"}
 _UNSAFE_MODULES = {"threading", "queue", "logging", "weakref", "_weakrefset"}
@@ -33,7 +36,7 @@ class Hold:
         self._asked_at = 0.0
 
     def applies(self, frames: Iterable[FrameType], now: float) -> bool:
-        """Return whether any of these frames is in clean-up code that still has time left."""
+        """Return whether any of these frames is in clean-up code that may still delay an interrupt."""
         step_s, self._asked_at = min(now - self._asked_at, _LONGEST_STEP_S), now
         earlier = self._held_s
         self._held_s = {
@@ -69,7 +72,8 @@ def _cleanup_at(frame: FrameType) -> Iterator[Hashable]:
         blocks = _cleanup_lines(code)
         yield from ((code, lines) for lines in blocks if frame.f_lineno in lines)
         if not blocks and "acquire" in code.co_names and "release" in code.co_names:
-            yield code  # It takes a lock with no `finally` to release it, as tqdm does to draw its bars.
+            # This code takes a lock with no `finally` to release it, as tqdm does to draw its bars.
+            yield code
 
 
 @functools.lru_cache(maxsize=1024)
@@ -98,8 +102,9 @@ def _cleanup_lines(code: CodeType) -> set[range]:
 
 
 def _is_except_clause(steps: list[dis.Instruction]) -> bool:
-    """Return whether a handler is an `except` clause, which begins by dropping or matching the exception."""
-    if steps[0].opname in ("POP_TOP", "DUP_TOP", "END_ASYNC_FOR"):  # The last catches the end of a loop.
+    """Return whether a handler is an `except` clause. Those begin by dropping or matching the exception."""
+    # `END_ASYNC_FOR` catches the end of an `async for` loop.
+    if steps[0].opname in ("POP_TOP", "DUP_TOP", "END_ASYNC_FOR"):
         return True
     for step in steps:
         if step.opcode in _JUMPS or step.opname.startswith((*_ENDS_HANDLER, "CHECK_")):

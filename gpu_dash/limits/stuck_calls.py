@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from .interrupt import Interrupter
 
 WAITING_S = 3.0
-"""A stopped call that uses no CPU for this long counts as stuck, and loses its slot."""
+"""A stopped call that uses no CPU for this long counts as stuck. Its slot can go to another call."""
 COMPUTING_S = 120.0
 """A stopped call that still uses the CPU keeps its slot this long. Waiting for the GPU counts as CPU use."""
 _WAITING_SHARE = 0.05
-"""A call counts as waiting while it uses less than this share of one core."""
+"""A stopped call counts as using no CPU while it uses less than this fraction of one CPU core."""
 
 
 class StuckTimer:

@@ -47,10 +47,10 @@ class Subprocesses:
         self._started[weakref.ref(popen)] = by_asyncio
 
     def waited_for(self, thread: Interrupter) -> list[psutil.Process]:
-        """Return the subprocesses that a stopped call is blocked on, and remember its others for `end`.
+        """Return the subprocesses that a stopped call is blocked on. Save its other subprocesses for `end`.
 
-        Call this before the interrupt, which may end a subprocess. Its children could not be found after
-        that.
+        Call this before the interrupt, which may end a subprocess. The children of a subprocess cannot be
+        found once it has ended.
         """
         if not child_ram.may_exist():
             return []
@@ -71,7 +71,10 @@ class Subprocesses:
         return [process for process in map(_child, pids) if process is not None]
 
     def end(self) -> None:
-        """Kill the subprocesses that only the stopped call held, and the descendants of those that ended."""
+        """Kill the stopped call's subprocesses whose `Popen` nothing refers to any more.
+
+        For a subprocess that has already exited, kill the descendants that it left running.
+        """
         if _CURRENT.get() is self:
             _CURRENT.set(self._outer)
         for reference, family in self._held_at_stop.copy().items():
@@ -84,7 +87,8 @@ class Subprocesses:
 
 
 def _child(pid: int | None) -> psutil.Process | None:
-    with contextlib.suppress(OverflowError):  # A system call's argument may be an address.
+    # A system call's argument may be a memory address, too large for a pid.
+    with contextlib.suppress(OverflowError):
         return descendants.child(pid)
     return None
 
@@ -95,7 +99,7 @@ def _with_descendants(pid: int) -> list[psutil.Process]:
 
 
 def _popens_waited_for(thread: Interrupter) -> list[object]:
-    """Return the `Popen`s whose methods this thread is in, and those of any thread in `subprocess.run`."""
+    """Return each `Popen` that this thread is waiting on, or that any thread has in `subprocess.run`."""
     found: list[object] = []
     for thread_id, innermost in sys._current_frames().items():
         is_call_thread = thread_id == thread.thread_id and thread.armed

@@ -3,8 +3,8 @@
 The grad, inference and autocast modes are thread-local, so they are captured on the caller's thread and
 entered on the call's thread.
 
-The precision settings are `mixed_precision` and `tensor_cores`. While they are unset, they do not touch
-torch.
+The precision settings are `mixed_precision` and `tensor_cores`. While they are unset, gpu_dash does not
+change torch's precision.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _DEVICES = ("cpu", "cuda")
 _NO_AUTOCAST = nullcontext()
 
 _applied_tensor_cores: bool | None = None
-"""The value of `tensor_cores` that is in force, or `None` while the app's own TF32 flags are."""
+"""The value of `tensor_cores` that is applied now, or `None` while the app's own TF32 flags apply."""
 _app_tf32_flags: tuple[str, bool] = "highest", True
 """The app's own matmul precision and cuDNN `allow_tf32`, saved so that they can be restored."""
 
@@ -49,7 +49,7 @@ def enter(modes: Modes | None) -> AbstractContextManager[object]:
         return nullcontext()
     torch = sys.modules["torch"]
     if not modes.inference and not modes.autocast:
-        # Every call sets this mode, so there is no need to undo it.
+        # Every call sets the grad mode, so there is no need to undo it.
         if torch.is_grad_enabled() != modes.grad:
             torch.set_grad_enabled(modes.grad)
         return nullcontext()
@@ -76,7 +76,8 @@ def restore_modes(modes: Modes | None) -> None:
 def import_torch_for_precision(tuning: Tuning | None) -> None:
     """Import torch now if a precision setting needs it.
 
-    Otherwise a function that imports torch itself would run its first call without the setting.
+    The settings are applied before the function starts, and only if torch is already imported. So if torch
+    were first imported inside the function, the first call would run without them.
     """
     if tuning is not None and (tuning.mixed_precision or tuning.tensor_cores is not None):
         with contextlib.suppress(ImportError):
@@ -117,7 +118,7 @@ def set_tensor_cores(wanted: bool | None) -> None:
     sys.modules["torch"].set_float32_matmul_precision(matmul)
     cudnn = sys.modules["torch"].backends.cudnn
     cudnn.allow_tf32 = convolutions
-    # Otherwise they would inherit TF32 from torch's newer flags.
+    # Without this, convolutions and RNNs would inherit TF32 from torch's newer `fp32_precision` flags.
     if not convolutions and hasattr(cudnn, "conv"):
         cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
     _applied_tensor_cores = wanted
@@ -127,6 +128,7 @@ def _read_tf32_flags(torch: Any) -> tuple[str, bool]:
     backends = torch.backends
     try:
         return torch.get_float32_matmul_precision(), backends.cudnn.allow_tf32
-    except RuntimeError:  # The app has used the newer flags, after which only those can be read.
+    except RuntimeError:
+        # The app has set torch's newer `fp32_precision` flags, so reading the older flags raises.
         matmul = "high" if backends.cuda.matmul.fp32_precision == "tf32" else "highest"
         return matmul, backends.cudnn.conv.fp32_precision == "tf32"

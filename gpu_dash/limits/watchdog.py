@@ -1,7 +1,7 @@
 """The two threads that check every running call. They sleep while there are no calls.
 
-One thread enforces deadlines and stops calls. The other reads memory, which can be slow and must not delay a
-deadline.
+One thread enforces deadlines and stops calls. The other thread measures memory use, which can be slow and
+must not delay a deadline.
 """
 
 from __future__ import annotations
@@ -15,11 +15,14 @@ from ..core import clock
 
 TICK_S = 0.01
 DOZE_S = 0.05
-"""The interval while no check is urgent. Each tick takes the GIL, and perhaps a core, from the model."""
-_IDLE_TICKS = 100
-"""Idle ticks before the thread sleeps.
+"""The longer interval between ticks, used while no check is urgent.
 
-Waking it costs as much as a short call, so it does not sleep at once.
+Each tick takes the GIL, and perhaps a CPU core, from the model, so fewer ticks slow the model less.
+"""
+_IDLE_TICKS = 100
+"""How many ticks with no checks pass before the thread sleeps.
+
+Waking the thread takes as long as a short call, so it does not sleep at once.
 """
 
 log = logging.getLogger("gpu_dash")
@@ -64,7 +67,10 @@ class _Watchdog:
             self._sleep(set(), None)
 
     def _sleep(self, known: set[Check], seconds: float | None) -> bool:
-        """Sleep for `seconds`, or until a check that is not in `known` is added. Return whether one was."""
+        """Sleep for `seconds`, or until a check that is not in `known` is added.
+
+        Return whether such a check was added.
+        """
         self.awake.clear()
         was_woken = not self.checks.copy() <= known or clock.wait(self.awake, seconds)
         self.awake.set()

@@ -1,8 +1,8 @@
 """Runs an `async` function on its caller's event loop, where the objects that it awaits belong.
 
-The function is stopped in one of two ways. If it is waiting, its task is cancelled. If it is computing, its
-thread is interrupted. Interrupts are allowed only during the function's own steps, since other tasks share
-the thread.
+The function is stopped in one of two ways. If it is suspended at an `await`, its task is cancelled. If it is
+computing, its thread is interrupted. Interrupts are allowed only during the function's own steps, since other
+tasks share the thread.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ class AsyncTaskRunner:
 
 
 class _AwaitedCall:
-    """One async call. It has its own task, so the caller can return even if the function ignores a cancel."""
+    """Runs one async call in its own task, so the caller can return even if the function ignores a cancel."""
 
     def __init__(self, function: UserFunction, job: Job) -> None:
         self._function = function
@@ -56,7 +56,7 @@ class _AwaitedCall:
             self._admitted = not self._has_ended
         if self._admitted:
             self._admission.put(None)
-        else:  # The call was cancelled while it waited, so it already has its result.
+        else:  # The call was cancelled while it was queued, so it already has its result.
             self._job.on_end(CallResult())
 
     def _check(self, now: float) -> float:
@@ -120,7 +120,7 @@ class _AwaitedCall:
             return
         if task.cancelled() or not task.done():
             call.cancel("its event loop was stopped")
-        # An error in gpu_dash, since `_run` catches the function's errors.
+        # An exception here comes from gpu_dash itself, since `_run` catches the function's errors.
         elif (error := task.exception()) is not None:
             call.set_result(CallResult.from_error(error))
             if guard is not None:
@@ -154,7 +154,8 @@ class _TaskInterrupter(Interrupter):
                 self._task.get_loop().call_soon_threadsafe(self._task.cancel)
 
     def cpu_s(self) -> float | None:
-        return super().cpu_s() if self.armed else 0.0  # Other tasks use the thread meanwhile.
+        # While the coroutine is suspended, the thread's CPU time belongs to other tasks.
+        return super().cpu_s() if self.armed else 0.0
 
     def frames(self) -> list[FrameType]:
         if self.armed:
@@ -171,7 +172,8 @@ class _TaskInterrupter(Interrupter):
         step, value = steps.send, None
         while True:
             try:
-                with torch_state.autocast(self._spec):  # Step by step, as other tasks share the thread.
+                # Enter autocast for each step, so that it does not affect other tasks on this thread.
+                with torch_state.autocast(self._spec):
                     awaited = self.run(step, value)
             except StopIteration as end:
                 return end.value

@@ -19,16 +19,17 @@ class Job(NamedTuple):
     kwargs: Kwargs
     duration_s: int | None
     on_end: Callable[[CallResult], None]
-    """The runner calls this when the work has really ended, so that the call's room can be given back."""
+    """The runner calls this when the work has really ended, to free the call's slot and memory."""
 
 
 class Work(Protocol):
     """A call that a runner has prepared, and that can start once it is admitted."""
 
     def start(self, may_block: bool) -> None:
-        """Start the work of an admitted call. With `may_block`, this is the caller's thread, free to wait.
+        """Start the work of an admitted call. `may_block` means that this thread is the caller's.
 
-        The work emits a stream's items, stops when the call has a result, and then calls `Job.on_end`.
+        The caller waits anyway, so the work may block its thread. The work emits a stream's items, stops when
+        the call has a result, and then calls `Job.on_end`.
         """
 
 
@@ -68,7 +69,10 @@ class BlockingWork(NamedTuple):
         self.job.on_end(result)
 
     def _run_safely(self, caught: type[BaseException] = BaseException) -> CallResult:
-        """Turn an error in the runner itself into the call's result, or the caller would wait for ever."""
+        """Call `run`, and turn an error in the runner into the call's result.
+
+        Without a result, the caller would wait for ever.
+        """
         try:
             return self.run()
         except caught as error:

@@ -1,4 +1,4 @@
-"""Runs a call's fallback on the CPU, under the same limits, when no GPU is available."""
+"""Runs the user's `fallback` function on the CPU, under the same limits, when no GPU is available."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ REASONS: dict[Outcome | None, str] = {
     "busy": "The app is busy",
     "platform_error": "ZeroGPU could not start this request",
 }
-"""The outcomes that lead to a fallback, with the reason that the visitor is shown for each."""
+"""The outcomes that make the `fallback` function run, with the reason that the visitor is shown for each."""
 
 log = logging.getLogger("gpu_dash")
 
@@ -36,8 +36,8 @@ log = logging.getLogger("gpu_dash")
 class FallbackRunner(ThreadRunner):
     """Runs a fallback on a pooled thread.
 
-    The fallback's return value decides whether it is awaited or iterated, because a lambda hides the kind of
-    the function that it calls.
+    The fallback's return value decides whether it is awaited or iterated, because a lambda does not show
+    whether the function that it calls is async or a generator.
     """
 
     def __init__(self, fallback: UserFunction, streams: bool) -> None:

@@ -29,7 +29,7 @@ from .workers.fork import Fork
 from .workers.parent import KILL_AFTER_S, RemoteCall
 
 _MAX_ITEMS_AHEAD = 8
-"""After this many items, a stream waits for its caller. The socket's buffer can hold more."""
+"""How many items a stream may run ahead of its caller. The socket's buffer can hold more items."""
 _CUDA_BEFORE_FORK_WARNING = (
     "%s cannot use the GPU with isolate=True, as the app has touched CUDA, most likely by calling "
     "torch.cuda.is_available(). Use get_gpu_manager().get_device_string() in its place."
@@ -84,7 +84,7 @@ class ProcessRunner:
             except (EOFError, OSError):
                 how = worker.kill_and_wait()
                 if warm and call.status.started_at is None and not (call.has_result or call.status.stopping):
-                    continue  # The worker died while idle, before the function began. Try another.
+                    continue  # The worker died while idle, before the function began. Try another worker.
                 raise _WorkerDied(how) from None
             except BaseException as error:
                 try:
@@ -102,7 +102,8 @@ class ProcessRunner:
     def _listen(self, call: Call, worker: Fork) -> Any:
         """Yield the worker's output until the call ends.
 
-        The function's error is returned if the worker can be reused, and raised if it cannot.
+        If the function raised, its error is returned when the worker can be reused, and raised when it
+        cannot.
         """
         ahead = 0
         while True:
@@ -171,7 +172,10 @@ def _kill_all(workers: list[Fork]) -> None:
 
 
 def _explain(call: Call, error: Exception, report: Failure | None) -> CallResult:
-    """Return the call's result for an error that `_send` raised. `report` is the worker's own failure."""
+    """Return the call's result for an error that `_send` raised.
+
+    `report` is the failure that the worker wrote to the shared status, if any.
+    """
     if isinstance(error, _Raised) and report is not None:
         function_error = serialization.loads_error(error.args[0], f"{report.error_type}: {report.message}")
         if "CUDA in forked subprocess" in report.message:

@@ -1,4 +1,7 @@
-"""Runs a call on a thread of this process. This is the default, as weights on a GPU cannot be forked."""
+"""Runs a call on a thread of this process.
+
+This is the default, because a forked process cannot use weights that its parent has put on a GPU.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +41,7 @@ class ThreadRunner:
                 for item in guard.run(self._bind(job, guard.context), self._streams):
                     call.emit(item)
                     # Wait for the caller, as a plain generator does. Many functions yield a list and then
-                    # change it.
+                    # change it, so running ahead would change an item before the caller reads it.
                     call.resume.get()
         finally:
             if guard.interrupter.was_interrupted:

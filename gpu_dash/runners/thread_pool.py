@@ -1,7 +1,7 @@
 """A pool of threads that are reused from call to call.
 
-ThreadPoolExecutor does not fit: it joins its threads at exit, which a stuck call would block, and it never
-ends an idle thread.
+ThreadPoolExecutor is not used, for two reasons. It joins its threads at exit, so a stuck call would block the
+exit. And it never ends an idle thread.
 """
 
 from __future__ import annotations
@@ -62,8 +62,8 @@ def _serve(jobs: SimpleQueue[_Job]) -> None:
         try:
             if then is not None:
                 then(value)
-        except Exception:  # The thread is in the pool again, where a job may be waiting for it.
+        except Exception:  # Keep the thread alive: it is back in the pool, and may already have its next job.
             log.exception("A call could not be finished.")
         if is_retired:
             return
-        del work, then, value  # They hold the call's arguments and result.
+        del work, then, value  # An idle thread must not keep the call's arguments and result in memory.

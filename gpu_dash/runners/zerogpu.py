@@ -62,8 +62,8 @@ class ZeroGPURunner:
             reduced = weights.reduce(value)
             return tensors.reduce(value) if reduced is NotImplemented else reduced
 
-        # Match the client, which unpickles a result on its caller's thread, and a stream's items in its torch
-        # modes.
+        # Unpickle as `spaces` does. It unpickles a stream's items in its torch modes, and a plain result on
+        # the caller's thread, where those modes may be off.
         unpack = (
             _unpack_in_modes
             if self._function.streams or spaces_internals.in_torch_modes()
@@ -88,7 +88,8 @@ class ZeroGPURunner:
     def _running_with_weights(self, weights: zerogpu_weights.References) -> Iterator[None]:
         """Count a call as running for the block, after killing idle workers whose weights are out of date.
 
-        A worker is out of date if it was forked before these weights were moved to cuda, or changed.
+        A worker is out of date if it was forked before these weights were moved to cuda, or before their
+        values changed.
         """
         with self._lock:
             if not self._running and (not self._workers or self._inherited.lacks(weights)):
@@ -122,7 +123,8 @@ class ZeroGPURunner:
                 watch.heard_at = clock.now()
         except Exception as error:
             gpu_request.release()
-            # The client never reuses a worker that raised, but its helper threads may still be running.
+            # The client never reuses a worker that raised, but the worker's helper threads may still be
+            # running. So kill the worker.
             parent.kill(descendants.child(call.status.pid))
             subprocesses.kill()
             if (output := spaces_internals.output_of(error)) is not None:
@@ -189,7 +191,10 @@ def _kill_all(workers: dict[float, psutil.Process | None]) -> None:
 
 
 def _wait_for_exit(workers: dict[float, psutil.Process | None]) -> None:
-    """Wait for these workers to exit, and forget them. The client would send a call to a dying worker."""
+    """Wait for these workers to exit, and remove them from `workers`.
+
+    Without the wait, `spaces` could send the next call to a worker that is still exiting.
+    """
     until = time.monotonic() + _HUNG_AFTER_S
     while workers:
         process = workers.popitem()[1]
@@ -240,14 +245,15 @@ def _retire(reason: BaseException, output: list[Payload]) -> Exception:
 def _explain(call: Call, asked_at: float, error: Exception, report: Failure | None) -> CallResult:
     """Return the call's result for an error that the client raised.
 
-    The worker's own `report` has priority.
+    If the worker wrote its own failure, `report`, that failure is used instead.
     """
     name = call.spec.name
     if report is not None:
         return CallResult(report, error=error)
     if isinstance(error, _ReusedWorkerDied):
         return CallResult(failures.worker_died(name, "ended just as the call was sent to it"))
-    # `child.serve` sets the pid, after the client has started CUDA.
+    # `child.serve` sets the pid, after the client has started CUDA. So a pid means that the worker started
+    # successfully.
     reached_worker = call.status.pid is not None
     failure = failures.from_exception(error, spaces_internals.outcome_of(error, reached_worker))._replace(
         traceback=None

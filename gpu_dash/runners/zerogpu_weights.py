@@ -1,7 +1,8 @@
 """Handles the placeholder tensors that stand for weights on `cuda` in ZeroGPU's web process.
 
-Only a worker has the real values. Off the main thread, a placeholder reads as zeros with no error. So
-placeholders are sent to a worker by reference, and a fallback that uses one gets an error.
+Only a worker has the real values. In the web process, reading a placeholder outside the main thread gives
+zeros and no error. So a placeholder is sent to a worker as a reference to the worker's own copy, and a CPU
+`fallback` function that uses a placeholder gets an error.
 """
 
 from __future__ import annotations
@@ -28,15 +29,15 @@ _guarded = threading.local()
 
 
 class References:
-    """Pickles by reference the placeholder tensors in one call's arguments, such as a model in `self`."""
+    """Pickles each placeholder tensor in a call's arguments, such as a model in `self`, as a reference."""
 
     def __init__(self) -> None:
         self._placeholders = placeholders = spaces_internals.cuda_placeholders()
         self.at_startup = bool(placeholders) and spaces_internals.in_torch_modes()
-        """Whether the calling thread can change weights, which is possible until the launch packs them."""
+        """Whether the calling thread can still change weights. At launch, `spaces` packs them to disk."""
         self.newest = -1
         self.checksums: dict[int, int | None] = {}
-        # Number them all now, so that a worker forked now knows every placeholder.
+        # Number all the placeholders now, so that a worker forked now knows every placeholder.
         if len(placeholders) != len(_by_serial):
             for tensor in list(placeholders.keys()):
                 _serial_of(tensor)
@@ -57,7 +58,7 @@ class References:
 
 
 def _checksum(tensor: Any) -> int | None:
-    """Return a checksum of the tensor's values. Its version counter would miss a write through `.data`."""
+    """Return a checksum of the tensor's values. torch's version counter misses a write through `.data`."""
     with contextlib.suppress(Exception):  # A sparse or quantized tensor has no storage of its own.
         storage = tensor.untyped_storage()
         if storage.data_ptr():
@@ -78,7 +79,10 @@ class Inherited:
         return self._known is not None and (changed or wanted.newest > self._known)
 
     def renew(self, sent: References) -> None:
-        """Record this call's weights as the inherited ones. Call this when the function has no workers."""
+        """Record this call's weights as those that new workers inherit.
+
+        Call this when the function has no workers.
+        """
         self._known, self._checksums = sent.known, sent.checksums if sent.at_startup else None
 
 
@@ -125,7 +129,7 @@ def _guarding(mode: Any) -> Iterator[None]:
 def _mode_class() -> Any:
     """Return a torch mode class that raises when a placeholder tensor is used.
 
-    The client's own mode raises too, but it makes a model on the CPU several times slower.
+    The torch mode of `spaces` raises too, but it makes a model on the CPU several times slower.
     """
     import torch
 
@@ -153,9 +157,10 @@ def _mode_class() -> Any:
 
 
 def _guard_new_thread(thread: threading.Thread) -> None:
-    """Apply this thread's mode to a thread that it starts.
+    """Apply this thread's check for placeholder tensors, a torch mode, to a thread that it starts.
 
-    torch's modes are thread-local, and a streaming fallback uses a helper thread.
+    torch's modes are thread-local, so the helper thread of a streaming `fallback` would not be checked
+    without this.
     """
     if (mode := getattr(_guarded, "mode", None)) is None or threading_internals.is_gpu_dash_thread(thread):
         return

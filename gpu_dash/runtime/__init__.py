@@ -1,1 +1,1 @@
-"""The engine, which connects the other packages, and the path from a decorated function to it."""
+"""The `Engine`, which connects the other packages, and the code that submits each call to it."""

@@ -97,7 +97,8 @@ class Allocation:
     def _wait_for_room(self) -> None:
         """Return once the call is admitted, or raise the reason why it was not."""
         call, lifecycle, work = self._call, self._lifecycle, _WakeCaller(self._call)
-        # The CPU is the last resort, so the block waits for it at least as long as a decorated call would.
+        # The CPU is the last choice, and a refusal there is final. So the block waits for a CPU slot at least
+        # as long as a decorated call would.
         on_cpu = Attempt(work, "cpu", max(self._wait_s, self._engine.settings.max_wait_s))
         try:
             if self._engine.gpus:

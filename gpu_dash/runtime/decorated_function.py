@@ -1,4 +1,4 @@
-"""A decorated function: its options, its runner, and the steps from a call to its admission."""
+"""A decorated function: its options, its runner, and the steps that prepare and queue each call."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ class DecoratedFunction:
             )
 
     def adopt_settings(self) -> None:
-        """Work out the function's limits from the engine's current settings, and register the function."""
+        """Compute the function's limits from the engine's current settings, and register the function."""
         engine, settings = self._engine, self._engine.settings
         self._options = given = self._given.under(settings, self._name)
         self._reservations = Reservations(self._name, self.function, given, engine)
@@ -86,7 +86,7 @@ class DecoratedFunction:
         engine, device = self._engine, self._given.device
         if self._settings is not engine.settings:
             self.adopt_settings()
-        if not self._spec.device:  # Devices are first read for a call, not at decoration.
+        if not self._spec.device:  # The device is chosen at the first call, not at decoration.
             is_placed = device == "auto" and bool(engine.gpus) and not engine.on_zerogpu
             name = engine.gpu(device, "device") if isinstance(device, int) else engine.default_device
             self._spec = self._spec._replace(device=name, is_placed=is_placed)
@@ -100,7 +100,7 @@ class DecoratedFunction:
         if self.function.is_async:
             from ..runners.async_task import (
                 AsyncTaskRunner,
-            )  # Only async functions pay for importing asyncio.
+            )  # Only async functions need the slow asyncio import.
 
             return AsyncTaskRunner(self.function)
         return ThreadRunner(self.function)
@@ -108,7 +108,8 @@ class DecoratedFunction:
     def _wrap_option(self, option: str, target: Callable[..., object]) -> UserFunction:
         """Wrap a `check` or `fallback`, and raise now if it cannot take the function's arguments.
 
-        Otherwise a wrong `check` would reject every call, and that would look like bad input from visitors.
+        Without this test, a `check` with the wrong signature would reject every call, and that would look
+        like bad input from visitors.
         """
         if not self.function.accepts_same_argument_count(wrapped := UserFunction(target)):
             raise SettingsError(
@@ -124,8 +125,8 @@ class DecoratedFunction:
     def inline_context(self, args: Args, kwargs: Kwargs) -> GPUContext | None:
         """Return a context if this call should run inline, with no queue, limits or record of its own.
 
-        That applies inside another call, inside a `spaces.GPU` worker and, off ZeroGPU, with the setting
-        `disable`. The `check` of an inline call runs here.
+        A call runs inline in three cases: inside another call, inside a `spaces.GPU` worker, and off ZeroGPU
+        when the setting `disable` is on. The user's `check` function for an inline call runs here.
         """
         engine, context = self._engine, enclosing_context()
         if context is None and (
@@ -145,7 +146,7 @@ class DecoratedFunction:
         return self._engine.open(self._current_spec())
 
     def submit(self, call: Call, args: Args, kwargs: Kwargs) -> None:
-        """Start the call, or give it a result that says why not. Either way, its caller then waits for it."""
+        """Start the call, or set a result that says why it cannot start. The caller then waits as usual."""
         lifecycle = Lifecycle(self._engine, call)
         try:
             if self._check is not None:
@@ -173,7 +174,7 @@ class DecoratedFunction:
             lifecycle.begin(first, on_cpu)
 
     def _attempts(self, job: Job) -> tuple[Attempt, Attempt | None]:
-        """Prepare the function's own work, and that of its fallback if it has one."""
+        """Prepare the function's own work, and the work of its CPU `fallback` if it has one."""
         spec, wait_s = job.call.spec, self._engine.settings.max_wait_s
         on_cpu = None
         if self._fallback is not None:
@@ -185,7 +186,8 @@ class DecoratedFunction:
     def _cancel_on_stop(self, call: Call, event: gradio_internals.Event) -> None:
         """Cancel the call when its visitor presses Stop or, with `stop_on_disconnect`, leaves.
 
-        This has to poll, because Gradio's Stop only abandons the thread of a plain function.
+        This has to poll, because Gradio does not tell a plain function about Stop. It only stops waiting for
+        the function's thread.
         """
 
         def check(now: float) -> float:

@@ -1,7 +1,8 @@
 """Everything that gpu_dash does when the process forks, in order.
 
 A child gets a copy of the parent's memory, but only the thread that forked. So each module that keeps a
-thread, a lock or a measurement in a global variable has to reset it, and is listed here.
+thread, a lock or a measurement in a global variable has to reset that variable in the child. Those resets are
+listed here.
 """
 
 from __future__ import annotations
@@ -52,7 +53,7 @@ def install() -> None:
     """Register the hooks one by one, so that Python runs the others if one of them raises."""
     if not hasattr(os, "register_at_fork"):
         return
-    for hook in reversed(_BEFORE):  # Python runs these in reverse order.
+    for hook in reversed(_BEFORE):  # Python runs `before` hooks in reverse order.
         os.register_at_fork(before=hook)
     for hook in _IN_PARENT:
         os.register_at_fork(after_in_parent=hook)

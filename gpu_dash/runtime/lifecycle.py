@@ -1,11 +1,13 @@
-"""Moves one call through its states: admission, a retry on another GPU, the fallback, and release.
+"""Moves one call through its states: admission, a retry on another GPU, the CPU fallback, and release.
 
     NEW --> PLACING --> QUEUED --> ADMITTED --> RELEASED
 
-A call skips PLACING unless any GPU will do. If the chosen GPU cannot be used, it goes back to PLACING. If it
-gets no GPU and has a fallback, it goes back to QUEUED, for the CPU. It can be RELEASED from any state.
+A call goes through PLACING only if gpu_dash chooses its GPU. If the chosen GPU cannot be used, it goes back
+to PLACING. If it gets no GPU and has a fallback, it goes back to QUEUED, for the CPU. It can be RELEASED from
+any state.
 
-The dispatcher and the runners only report what happened, through the `on_…` methods. Every decision is here.
+The dispatcher, which keeps the queue, and the runners only report what happened, through the `on_…` methods.
+Every decision about the call's next step is made here.
 """
 
 from __future__ import annotations
@@ -28,17 +30,17 @@ log = logging.getLogger("gpu_dash")
 
 
 class Attempt(NamedTuple):
-    """One way to run a call: its first choice, or its fallback."""
+    """One way to run a call: its own function on its first choice of device, or its CPU fallback."""
 
     work: Work
     pool: str | None
-    """The dispatcher's pool to wait in, such as "cuda:0". `None` is for the GPU with most room."""
+    """The device's queue to wait in, such as "cuda:0". `None` means the GPU with the most free memory."""
     wait_s: float
     """How long the call may wait for room, counted from when it was made."""
     restarts_wait: bool = False
     """Whether `wait_s` is counted from the start of this attempt instead."""
     test_gpu: bool = True
-    """Whether this process tries an allocation on a GPU that it picks. If not, the call's worker does."""
+    """Whether this process tests a GPU that it picks, with an allocation. If not, the worker tests it."""
 
 
 class Lifecycle:
@@ -51,7 +53,7 @@ class Lifecycle:
         self._fallback: Attempt | None = None
         self._failed_gpus: tuple[str, ...] = ()
         self._has_claim = False
-        """Whether other processes may have been told of memory that the call reserves."""
+        """Whether the call's reserved memory may have been announced to other processes, as a claim."""
 
     def begin(self, first: Attempt, fallback: Attempt | None = None) -> None:
         """Submit the call's first attempt. Call this on the caller's thread, where the work may then run."""
@@ -59,9 +61,10 @@ class Lifecycle:
         self._try(first)
 
     def end(self, result: CallResult) -> None:
-        """Release the call, and give it this result unless it has one."""
+        """Release the call, and give it this result unless it already has a result."""
         self._give_back_room()
-        # An attempt's work refers to this object, and holds the arguments.
+        # An attempt's work refers to this object, and holds the arguments. Break that reference cycle, so
+        # that the arguments are freed.
         self._attempt = self._fallback = None
         self._call.move_to(State.RELEASED)
         self._call.set_result(result)
@@ -71,7 +74,7 @@ class Lifecycle:
         self.end(CallResult(failures.cancelled(self._call.spec.name, why)))
 
     def on_admitted(self, device: str, at_once: bool) -> None:
-        """Start the work, as the dispatcher has given the call room. `at_once` means that it did not wait."""
+        """Start the work, now that the call has a slot and memory. `at_once` means it did not queue."""
         call, attempt = self._call, self._attempt
         if device != call.spec.device:
             call.spec = call.spec._replace(device=device)
@@ -89,7 +92,7 @@ class Lifecycle:
             self.end(CallResult.from_error(error))
 
     def on_refused(self, failure: Failure) -> None:
-        """Fall back or fail, as there is no room for the call."""
+        """Run the CPU fallback, or fail the call, because the call got no slot or memory."""
         self._fall_back_or_end(CallResult(failure))
 
     def on_work_ended(self, result: CallResult) -> None:

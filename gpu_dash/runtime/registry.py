@@ -40,7 +40,7 @@ class FunctionRegistry:
         return [function for reference in self._all.valuerefs() if (function := reference()) is not None]
 
     def plans(self) -> dict[str, ReservationPlan | None]:
-        """Return each function's plan, by name.
+        """Return each function's `ReservationPlan` (what it requests from ZeroGPU), by function name.
 
         The plan is `None` if the function no longer exists, for example if it was decorated for one request.
         """

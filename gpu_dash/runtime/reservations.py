@@ -24,14 +24,16 @@ class Reservations:
         self._learns = given.duration == "auto" and not engine.settings.disable
         self._plans: dict[str | None, ReservationPlan] = {}
         if self._learns:
-            # Import it now: a later import could be half done when a worker is forked.
+            # Import `fitting` now. A later import could be half done at a fork, and the worker would inherit
+            # it in that state.
             from ..durations import fitting  # noqa: F401
 
     def plan(self) -> ReservationPlan:
-        """Return the function's reservation plan, which is computed on first use.
+        """Return the GPU size and the seconds that the function requests from ZeroGPU.
 
-        Decoration would be too early: the helpers that the function calls may be defined later, and ZeroGPU
-        chooses the default size at launch.
+        They are computed on first use. At decoration it is too early: the plan has a fingerprint of the
+        helpers that the function calls, which may be defined later. Also, ZeroGPU chooses its default GPU
+        size at launch.
         """
         engine = self._engine
         size = (self._options.size or spaces_internals.default_size()) if engine.on_zerogpu else None
@@ -48,14 +50,15 @@ class Reservations:
             conditions = Conditions(setup, kind or ("fixed" if self._fixed_s else "default"), scale)
             plan = self._plans[size] = ReservationPlan(conditions, size, requested_s)
             if self._learns:
-                # Create the learner now, so that it reads the history before the first forecast.
+                # Create the `Learner` for `duration="auto"` now, so that it reads the history before it
+                # predicts the first duration.
                 engine.learning.learner_for(self._name, setup)
         return plan
 
     def choose(self, call: Call, args: Args, kwargs: Kwargs, queue_size: int | None) -> int | None:
         """Return the call's `duration`, or `None` for the platform's default.
 
-        This also sets the call's conditions and, if `duration` is a callable, its time limit.
+        This also sets `call.conditions` and, if `duration` is a callable, its time limit.
         """
         given, settings = self._options, self._engine.settings
         duration_s = (
@@ -87,7 +90,8 @@ class Reservations:
 
     def _call_duration(self, duration: UserFunction, args: Args, kwargs: Kwargs) -> int | None:
         if not self._engine.on_zerogpu and self._options.time_limit is not None:
-            return None  # Off ZeroGPU, the duration would only set the default time limit.
+            # Off ZeroGPU, the duration only sets the default time limit, and `time_limit` overrides that.
+            return None
         try:
             value = duration.bind(args, kwargs, None)()
             return None if value is None else options.read("The duration", value, options.duration)

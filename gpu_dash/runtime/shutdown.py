@@ -36,7 +36,10 @@ class Engine(Protocol):
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 _inherited_histories: list[History] = []
-"""The parent's histories, in a forked child. They are kept so that garbage collection cannot close them."""
+"""The parent's histories, in a forked child. They are kept so that garbage collection does not close them.
+
+Closing them would touch the parent's database from the child.
+"""
 
 
 def include(engine: Engine, keeps_history: bool) -> None:
@@ -54,11 +57,14 @@ def _cancel_calls() -> list[Call]:
 
 
 def _stop_calls() -> None:
-    """Cancel every call and wait briefly for it. A thread that is inside torch at exit aborts the process."""
+    """Cancel every call, and wait briefly for the calls to end.
+
+    The wait is needed because the process aborts if a thread is still inside torch when Python exits.
+    """
     deadline = time.monotonic() + _EXIT_WAIT_S
     for call in _cancel_calls():
         call.wait_for_release(deadline)
-    _cancel_calls()  # Calls that began during the wait need a record too.
+    _cancel_calls()  # Calls that began during the wait must be recorded in the history too.
 
 
 @atexit.register
@@ -92,7 +98,7 @@ class _SigtermHandler:
     def __call__(self, number: int, frame: FrameType | None) -> None:
         # A handler that the app set later may call this one. The app then decides whether to exit.
         is_installed = signal.getsignal(number) is self
-        # Process 1 ignores the signal by default.
+        # A process with pid 1, as in a container, ignores SIGTERM by default.
         is_fatal = is_installed and self.earlier == signal.SIG_DFL and os.getpid() != 1
         try:
             # Use a thread, because the interrupted code may hold a lock that the callback needs.

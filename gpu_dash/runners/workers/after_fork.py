@@ -49,7 +49,7 @@ def release_parent_resources() -> None:
 
 def _redirect_to_devnull(descriptor: int) -> None:
     with open(os.devnull) as nothing:
-        # Unlike `close`, this keeps the number from being reused.
+        # Unlike `close`, this keeps the descriptor's number from being reused.
         os.dup2(nothing.fileno(), descriptor, inheritable=False)
 
 
@@ -72,7 +72,8 @@ def _reopened(stream: Any) -> Any:
             fresh = io.TextIOWrapper(
                 io.BufferedWriter(file), stream.encoding, stream.errors, line_buffering=True
             )
-            # Keep the old stream too: collecting it would write the parent's pending text a second time.
+            # Keep the old stream too: garbage-collecting it would write the parent's pending text a second
+            # time.
             _reopened_streams[id(stream)] = stream, fresh
     return _reopened_streams.get(id(stream), (None, stream))[1]
 
@@ -85,9 +86,9 @@ class _Socket(NamedTuple):
 
 
 def _sockets_to_close() -> list[int]:
-    """Return the sockets to close: the app's ports, its visitors and its requests to ZeroGPU.
+    """Return the app's listening sockets, and its connections to visitors and to ZeroGPU's scheduler.
 
-    The worker's copy would keep such a socket open after the parent has closed it.
+    The worker must close them. Its copy would keep such a socket open after the parent has closed it.
     """
     sockets = list(_network_sockets())
     served = {found.port for found in sockets if found.listens}
@@ -125,7 +126,8 @@ def _pipe_name(pid: int, descriptor: int) -> str | None:
 
 
 def _network_sockets() -> Iterator[_Socket]:
-    # With a default timeout, wrapping a descriptor would change the blocking mode that the parent shares.
+    # If a default timeout is set, creating a `socket` object changes the descriptor's blocking mode. The
+    # parent shares that mode, so it must not change.
     timeout = socket.getdefaulttimeout()
     socket.setdefaulttimeout(None)
     try:
@@ -145,12 +147,15 @@ def _describe_socket(descriptor: int, copy: socket.socket) -> _Socket:
 
 
 def request_seeds() -> None:
-    """Ask for new seeds for any worker that this context forks. On ZeroGPU, the client decides whether to."""
+    """Ask for new random seeds for any worker that is forked from the current `contextvars` context.
+
+    The seeds are drawn only at a fork, because on ZeroGPU it is `spaces` that decides whether to fork.
+    """
     _seeds_for_next_fork.set({})
 
 
 def apply_seeds() -> None:
-    """Seed the generators of this new worker. torch's seed covers the CPU and every GPU."""
+    """Seed the random generators of this new worker. torch's seed covers the CPU and every GPU."""
     if "numpy" in _inherited_seeds:
         sys.modules["numpy.random"].seed(_inherited_seeds["numpy"])
     if "torch" in _inherited_seeds:

@@ -24,8 +24,8 @@ def bind(
 ) -> Callable[[], Any]:
     """Bind the arguments, and return a plain callable even if the function is async.
 
-    A worker passes `keep_loop`, because a client made at module level stays tied to the first loop that uses
-    it.
+    A worker passes `keep_loop`, to reuse one event loop for all its calls. An async HTTP client that the app
+    creates at module level works only on the first loop that uses it.
     """
     bound = function.bind(args, kwargs, context)
     if not function.is_async:
@@ -44,7 +44,8 @@ def run(bound: Callable[[], Any], keep_loop: bool = False) -> Any:
 def stream(bound: Callable[[], Any], keep_loop: bool = False) -> Generator[Any, None, None]:
     """Yield the items of an async generator, pausing the event loop at each item.
 
-    One task runs the whole stream, because timeouts and task groups need that.
+    One task runs the whole stream, because an asyncio timeout or task group must start and end in the same
+    task.
     """
     import asyncio
 
@@ -61,7 +62,8 @@ def stream(bound: Callable[[], Any], keep_loop: bool = False) -> Generator[Any, 
 
     def stay_awake() -> None:
         nonlocal alarm
-        alarm = loop.call_later(TICK_S, stay_awake)  # The thread cannot be interrupted while the loop sleeps.
+        # Wake the loop at every tick, because the thread cannot be interrupted while the loop sleeps.
+        alarm = loop.call_later(TICK_S, stay_awake)
 
     def pause(_task: object) -> None:
         loop.stop()

@@ -45,11 +45,11 @@ class Channel:
 
     @contextlib.contextmanager
     def closing(self) -> Iterator[None]:
-        """Wake any reader or writer and wait for it to return, so that the block can close the socket."""
+        """Wake any reader or writer and wait for it to return, so the `with` body can close the socket."""
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
         with self._sending, self._receiving:
-            with contextlib.suppress(OSError):  # What was sent before the end can still be read.
+            with contextlib.suppress(OSError):  # What was sent before the shutdown can still be read.
                 while piece := self.socket.recv(_SHORT):
                     self._buffer += piece
             yield

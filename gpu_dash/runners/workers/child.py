@@ -1,4 +1,4 @@
-"""The part of a call that runs inside a forked worker. It touches no lock, log or file of the parent's."""
+"""The part of a call that runs inside a forked worker. It uses none of the parent's locks, logs or files."""
 
 from __future__ import annotations
 
@@ -92,7 +92,8 @@ def serve(
         with overrun.saving_stack(request.call_id, status, guard.interrupter):
             for item in guard.run(bound, function.streams):
                 yield from _pickled(dumps, item, request, status)
-        # An interrupt does not reach helper threads, and may have left any state half changed.
+        # An interrupt does not reach helper threads, and may have left any state half changed. So an
+        # interrupted worker is not reused.
         if guard.interrupter.sent:
             raise RetireWorker
         failure = status.failure()
@@ -108,11 +109,14 @@ def serve(
         if broke_cuda:
             raise CudaBroken
     finally:
-        # An idle worker's cached VRAM would count as used when its next call is placed.
+        # Free the cache, or the idle worker's cached VRAM would count as used when a GPU is chosen for its
+        # next call.
         if request.spec.is_placed or (request.spec.tuning and request.spec.tuning.frees_cache):
             with contextlib.suppress(RuntimeError):  # CUDA has failed, as the call's own error says.
                 cuda.free_cache()
-        status.detach()  # A helper thread may still hold the context after the slot has gone to another call.
+        # Stop using the shared slot: a helper thread may still use this status after the slot has gone to
+        # another call.
+        status.detach()
 
 
 def helpers_still_running(earlier: list[threading.Thread]) -> bool:
@@ -132,7 +136,9 @@ def _pickled(
 ) -> Iterator[bytes]:
     try:
         data = dumps(value)
-    except BaseException as error:  # A `__reduce__` can raise anything, and no signal reaches this thread.
+    except BaseException as error:
+        # A `__reduce__` can raise anything, and Ctrl-C never reaches this thread, so it is safe to catch
+        # everything.
         what = f"The result ({type(value).__name__})"
         status.fail(failures.unpicklable(request.spec.name, what, error), clock.now())
     else:

@@ -18,7 +18,7 @@ from .channel import Channel
 from .child import WorkerRequest
 
 ITEM, EVENT, RESULT, END, ERROR, LAST_END, LAST_ERROR, RETIRE = range(8)
-"""The kinds of message, in a meaningful order.
+"""The kinds of message that a worker sends to its parent. Their order matters.
 
 RESULT and every later kind end the call. LAST_END and every later kind also end the worker.
 """

@@ -20,13 +20,13 @@ _LASTING_ERRORS = (
 
 
 def is_broken(device: str, failure: Failure | None) -> bool:
-    """Return whether the call's failure names a lasting error, or CUDA reports one now."""
+    """Return whether the call's failure names a permanent CUDA error, or CUDA reports an error now."""
     if failure is not None and any(text in failure.message for text in _LASTING_ERRORS):
         return True
     if (torch := cuda.initialised_torch()) is None:
         return False
     try:
-        # Unlike `synchronize`, this does not wait for kernels that are still running.
+        # Unlike `synchronize`, this does not wait for CUDA kernels that are still running.
         torch.cuda.current_stream(None if device == "cpu" else device).query()
     except Exception:
         return True

@@ -1,7 +1,7 @@
 """Passes open files from ZeroGPU's workers to the web process, over one socket made before any fork.
 
-The kernel holds a file that has been sent. So the file arrives even if its worker has exited, unlike with
-`multiprocessing`, and nothing is left behind if both processes are killed.
+The operating system keeps a sent file open until it is received. So the file arrives even if its worker has
+exited, unlike with `multiprocessing`, and nothing is left behind if both processes are killed.
 """
 
 from __future__ import annotations
@@ -31,9 +31,10 @@ def connect() -> None:
 
 
 def is_spare(descriptor: int) -> bool:
-    """Return whether this descriptor's number shows that the process can afford to keep it open.
+    """Return whether the process has enough free file descriptors to keep this descriptor open.
 
-    Numbers are given out lowest first. Three quarters of them are left for the app's own files and sockets.
+    Descriptors are numbered lowest first, so a high number means that many are in use. Three quarters of the
+    limit are left for the app's own files and sockets.
     """
     return descriptor < os.sysconf("SC_OPEN_MAX") // 4
 

@@ -1,4 +1,7 @@
-"""Forks a worker and reaps it. The worker exits when it has been idle too long, or when its parent dies."""
+"""Forks a worker, and reaps it (collects its exit status) when it ends.
+
+The worker exits when it has been idle too long, or when its parent dies.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ from .channel import Channel
 
 IDLE_S = 60.0
 _SAFE_MARGIN_S = 5.0
-"""An idle worker exits this long after its parent would no longer reuse it."""
+"""An idle worker lives this much longer than `IDLE_S`, so its parent never reuses an exiting worker."""
 
 _parent_sockets: set[socket.socket] = set()
 _forking = threading.Lock()
@@ -28,7 +31,8 @@ _forking = threading.Lock()
 class Fork:
     """A forked worker process, as its parent sees it.
 
-    `serve` runs in the child on a new thread, because OpenMP hangs on the thread that forked.
+    `serve` runs in the child on a new thread, because OpenMP can hang on the thread that forked if that
+    thread used OpenMP in the parent.
     """
 
     def __init__(self, serve: Callable[[Channel], object]) -> None:
@@ -36,8 +40,9 @@ class Fork:
         self._parent = os.getpid()
         self._status: int | None = None
         self._may_signal = True
-        self._signalling = threading.RLock()  # A finalizer can call `kill` on a thread that holds it.
-        # Otherwise a worker forked at the same time would inherit these sockets, and keep them open.
+        # A finalizer can call `kill` on a thread that already holds this lock, so the lock is reentrant.
+        self._signalling = threading.RLock()
+        # Without the lock, a worker forked at the same time would inherit these sockets, and keep them open.
         with _forking:
             parent_end, child_end = socket.socketpair()
             lifeline, child_lifeline = socket.socketpair()
@@ -72,7 +77,8 @@ class Fork:
             if self._may_signal:
                 signalling.has_exited(self.pid)  # It raises if the app has reaped the worker itself.
                 signalling.signal_group(self.pid, signal.SIGKILL)
-                if not signalling.has_exited(self.pid):  # A new worker does not lead a group yet.
+                # A new worker may not have its own process group yet.
+                if not signalling.has_exited(self.pid):
                     signalling.signal_process(self.pid, signal.SIGKILL)
 
     def kill_and_wait(self) -> str:
@@ -107,7 +113,8 @@ def _close(*ends: socket.socket) -> None:
 def _run_child(serve: Callable[[Channel], object], channel: Channel, lifeline: socket.socket) -> NoReturn:
     """Run the worker, and exit when it is idle or when the parent's end of `lifeline` closes."""
     try:
-        # Leave Ctrl-C to the parent. A new process group is not enough, as a terminal could suspend it.
+        # Start a new session, so that Ctrl-C reaches only the parent. A new process group is not enough, as
+        # the terminal could suspend that group.
         os.setsid()
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -137,15 +144,16 @@ def _serve(serve: Callable[[Channel], object], channel: Channel) -> NoReturn:
 
 
 def _die_with_parent(lifeline: socket.socket) -> None:
-    """Make the kernel kill this process group when the parent's end of `lifeline` closes.
+    """Make Linux kill this process group when the parent's end of `lifeline` closes.
 
     This works even while C code holds the GIL. PR_SET_PDEATHSIG is no use here, because it fires when the
-    thread that forked ends.
+    thread that forked ends, even if the parent process is still running.
     """
     if sys.platform == "linux":
         import fcntl
 
-        with contextlib.suppress(OSError):  # Some sandboxes lack it. The main thread watches too.
+        # Some sandboxes do not support this. The worker's main thread also watches `lifeline`.
+        with contextlib.suppress(OSError):
             fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
             fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
             fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)

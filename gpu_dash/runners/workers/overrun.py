@@ -1,7 +1,8 @@
-"""Saves the stack and the subprocesses of a call that may outlast its ZeroGPU reservation.
+"""Saves the stack and the list of subprocesses of a call that may run past its ZeroGPU reservation.
 
-The platform kills the worker with no warning, when the reservation ends or some time later. So both are saved
-repeatedly, starting shortly before that end. Nothing here stops the call, which may still finish.
+The platform kills the worker with no warning, when the reservation ends or some time later. So the stack and
+the list are saved repeatedly, starting shortly before the reservation ends. The stack shows where the call
+was, and the list says which subprocesses to kill. Nothing here stops the call, which may still finish.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from ...limits.interrupt import Interrupter
 from . import serialization
 
 GRANT_LAG_S = 1.0
-"""A reservation starts at the scheduler, and this process learns of it at most this much later."""
+"""The longest delay between ZeroGPU's scheduler starting a reservation and this process learning of it."""
 _SUBPROCESS_POLL_S = 0.25
 
 

@@ -26,11 +26,12 @@ from .serialization import Payload, Reducer
 KILL_AFTER_S = 0.5
 """How long a stopped call gets to end before its worker is killed."""
 _KILL_AFTER_END_S = 5.0
-"""The same wait once the function has ended. It is longer, because the worker may be sending its result."""
+"""`KILL_AFTER_S` for a function that has ended. It is longer, as the worker may be sending its result."""
 START_LIMIT_S = 300.0
 """How long a worker gets to start the function. This is far more than a cold start takes.
 
-A new worker can hang, because a fork copies the locks that other threads hold.
+A new worker can hang, because a fork copies the locks that other threads hold, and nothing in the worker
+releases them.
 """
 
 
@@ -159,8 +160,8 @@ class RemoteCall:
         if failure.toast is None:  # The function's own exception is lost with the worker.
             how = f"hung after its function had failed with {failure.error_type}: {failure.message}"
             failure = failures.worker_died(self._call.spec.name, how)._replace(traceback=failure.traceback)
-        # If the worker refused the call, leave the result to `run`, which names the bad argument or lets
-        # another GPU be tried.
+        # If the worker failed before the function started, leave the result to `run`, which names the bad
+        # argument or lets another GPU be tried.
         if status.started_at is not None or status.failed_at is None:
             self._call.fail(failure)
         kill(worker)
@@ -180,6 +181,6 @@ class RemoteCall:
 
 def kill(worker: psutil.Process | None) -> None:
     """Kill a worker of this process, and every subprocess that it has started."""
-    with contextlib.suppress(psutil.Error):  # psutil also notices an id that has been reused.
+    with contextlib.suppress(psutil.Error):  # psutil also notices a pid that has been reused.
         if worker is not None and worker.ppid() == os.getpid():
             descendants.kill_with_descendants([worker])

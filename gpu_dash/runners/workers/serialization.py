@@ -1,8 +1,8 @@
 """Serializes the arguments, results and errors that go to and from a worker.
 
 `spaces` hangs, with the GPU still held, if a value fails to unpickle or if the worker is killed while it
-sends one. So values are pickled here, and a large one goes in a temporary file. The pipe then carries only
-messages that are short enough to be written atomically.
+sends a value. So values are pickled here, and a large pickle goes in a temporary file. The pipe then carries
+only messages that are short enough to be written atomically.
 """
 
 from __future__ import annotations
@@ -48,8 +48,8 @@ class _Pickler(pickle.Pickler):
 def dumps_error(error: BaseException) -> bytes:
     """Pickle as much of an exception as will unpickle, so that `except` clauses and toasts still work.
 
-    An exception whose constructor takes custom arguments is rebuilt without calling the constructor, as the
-    nearest class that can be imported.
+    An exception whose constructor takes custom arguments is rebuilt without calling the constructor. If its
+    class cannot be imported, the nearest importable base class is used.
     """
     kinds = [kind for kind in type(error).__mro__ if issubclass(kind, Exception) and kind is not Exception]
     for form in (error, *(_Rebuilt(kind, error) for kind in kinds)):
@@ -96,7 +96,7 @@ def pack(data: bytes, call_id: str) -> Payload:
         return data
     try:
         return write(data, call_id)
-    except OSError:  # A full disk must not fail the call.
+    except OSError:  # A full disk must not fail the call, so send the pickle through the pipe.
         return data
 
 

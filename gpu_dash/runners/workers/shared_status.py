@@ -1,7 +1,7 @@
 """A table in shared memory, made before any fork, in which workers write the status of their calls.
 
-It needs no lock and no messages. So the parent can read a running call's status, and still has the last
-values after a worker is killed.
+The parent reads the table directly, with no lock and no messages. So it can read a running call's status, and
+still has the last values after a worker is killed.
 """
 
 from __future__ import annotations
@@ -23,7 +23,10 @@ _UNSET = struct.pack("d", math.nan) * len(_FIELDS)
 _CELL_BYTES = len(_UNSET)
 _LENGTH = struct.Struct("I")
 _MAX_TRACEBACK = 6000
-"""In characters. With a clipped message, the longest failure fits its slot even at six bytes a character."""
+"""The most characters of a traceback that are kept.
+
+With this limit and the limit on the message, a failure fits its slot even at six bytes a character.
+"""
 
 
 class SharedStatus(Status):

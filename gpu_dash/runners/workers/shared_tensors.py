@@ -27,7 +27,7 @@ _serials = itertools.count()
 
 
 def _reduce_storage(value: Any, share: Callable[[Any], Any]) -> Any:
-    """Return how to pickle a CPU storage: with `share` if possible, or else as a copy.
+    """Return how to pickle a CPU storage: in shared memory, through `share`, if possible, or else as a copy.
 
     torch pickles the rest of the tensor, so views stay views.
     """
@@ -78,13 +78,15 @@ def bytes_of(storage: Any) -> memoryview:
 def _storage_from_file(descriptor: int, size: int) -> Any:
     """Return a storage with this file's bytes.
 
-    The file is mapped if descriptors are plentiful, since a mapping keeps one open. Otherwise it is copied.
+    The file is memory-mapped only if many file descriptors are free, since a mapping keeps a descriptor open.
+    If few are free, the bytes are copied.
     """
     import torch
 
     with contextlib.suppress(Exception):
         os.close(probe := os.dup(descriptor))
-        if file_descriptors.is_spare(probe // 2):  # The files that are being loaded are still open too.
+        # Halve the number: each file being loaded also has a temporary descriptor open.
+        if file_descriptors.is_spare(probe // 2):
             return torch_internals.storage_from_file(descriptor, size)
     storage, done = torch.UntypedStorage(size), 0
     while done < size:
@@ -95,7 +97,7 @@ def _storage_from_file(descriptor: int, size: int) -> Any:
 
 
 class Arguments:
-    """Pickles the tensors in one call's arguments, and keeps their shared memory alive while it exists."""
+    """Pickles the tensors in one call's arguments, and holds references to keep their shared memory alive."""
 
     def __init__(self) -> None:
         self._storages: list[Any] = []
@@ -175,7 +177,7 @@ class _Result:
 
 
 class _WithFiles:
-    """Unpickles as the result itself. The files that were sent for the result are open meanwhile."""
+    """Unpickles as the result itself. The files sent with the result stay open while it is unpickled."""
 
     def __init__(self, key: str, count: int, data: bytes) -> None:
         self._parts = key, count, data

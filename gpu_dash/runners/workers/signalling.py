@@ -1,7 +1,7 @@
 """Sends signals to a child process, with no risk of hitting another process.
 
-Once a child has been reaped, its pid may be given to any process. So the parent waits for the child's exit
-without reaping it, sends the last signal, and only then reaps it.
+Once a child has been reaped (its exit status collected), its pid may be given to any process. So the parent
+waits for the child's exit without reaping it, sends the last signal, and only then reaps it.
 """
 
 from __future__ import annotations
@@ -13,19 +13,19 @@ import time
 import psutil
 
 LOWEST_PID = 2
-"""Process 1 is init, and 0 and below stand for the sender's own group or for every process."""
+"""The lowest pid to signal. Pid 1 is init, and 0 or less can mean our own group or every process."""
 _POLL_S = 0.02
 
 
 def signal_process(pid: int, number: int) -> None:
-    """Send a signal to a process, if it exists and its id is one that a child can have."""
+    """Send a signal to a process, if it exists. Ignore a pid below 2 (see `LOWEST_PID`)."""
     if pid >= LOWEST_PID:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
 
 
 def signal_group(leader: int, number: int) -> None:
-    """Send a signal to a process group, if it exists and its id is one that a child can have."""
+    """Send a signal to a process group, if it exists. Ignore a group id below 2 (see `LOWEST_PID`)."""
     if leader >= LOWEST_PID:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(leader, number)
