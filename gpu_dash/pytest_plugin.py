@@ -1,6 +1,7 @@
 """A pytest plugin that shares the GPUs among a project's tests. Enable it with `-p gpu_dash.pytest_plugin`.
 
-A test with a `vram` marker waits until a GPU has that many GiB free, and claims them while it runs:
+A test with a `vram` marker waits until a GPU has that many GiB free, and claims that memory while it runs, so
+that other tests do not count on it too:
 
     @pytest.mark.vram(6)
     def test_generate(): ...
@@ -34,7 +35,7 @@ from .scheduling.gpu_picker import POLL_S, GPUPicker
 _CONTEXT_MB = 512
 """About how much VRAM the CUDA context of each xdist worker takes."""
 _COUNT_FILE_VARIABLE = "_GPU_DASH_COUNT_FILE"
-"""The environment variable that names a file to which `--gpu-plan` writes the number of workers."""
+"""The environment variable that holds a file's path. `--gpu-plan` writes the xdist worker count there."""
 
 _DEVICE = pytest.StashKey[str]()
 _CLAIM = pytest.StashKey[tuple[GPUPicker, Claim]]()
@@ -43,7 +44,7 @@ _DESELECTED_COUNT = pytest.StashKey[int]()
 
 
 class _TestNeeds(NamedTuple):
-    """What a test with a `vram` marker needs."""
+    """The GPU needs of a test that has a `vram` marker."""
 
     memory_mb: float
     any_gpu: bool
@@ -73,7 +74,8 @@ def pytest_configure(config: pytest.Config) -> None:
         "markers", "vram(gib): the GPU memory that the test needs, which is claimed for it"
     )
     try:
-        config.stash[_SETTINGS] = Settings()  # Read now: tests may change directory or environment.
+        # Read the settings now, before a test changes the working directory or the environment variables.
+        config.stash[_SETTINGS] = Settings()
     except SettingsError as error:
         raise pytest.UsageError(str(error)) from None
 
@@ -115,7 +117,8 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 
 def _picker_for(test: _TestNeeds, settings: Settings) -> GPUPicker:
-    # Idle workers keep their CUDA contexts. That must not block a test that needs most of a GPU.
+    # Idle xdist workers keep their CUDA contexts. With `trusting`, those workers do not make the GPU count as
+    # shared, so they do not block a test that needs most of the GPU.
     return GPUPicker(settings, None if test.any_gpu else [str(settings.device_id or 0)], trusting=True)
 
 
@@ -136,7 +139,8 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     deadline = time.monotonic() + settings.max_wait_s
     while (claimed := picker.try_to_claim("test", test.memory_mb, math.inf)) is None:
         if any(pool.occupancy and pool.occupancy.is_claimed for pool in picker.admission.pools.values()):
-            deadline = time.monotonic() + settings.max_wait_s  # Another test will end and free memory.
+            # Keep waiting: another test holds a claim, and will free its memory when it ends.
+            deadline = time.monotonic() + settings.max_wait_s
         elif time.monotonic() >= deadline:
             waited = f"within {settings.max_wait_s:g} s (GPU_DASH_MAX_WAIT_S)"
             pytest.fail(
@@ -168,7 +172,7 @@ def gpu_device(request: pytest.FixtureRequest) -> str:
 
 
 def _worker_count(tests: list[_TestNeeds], items: int, settings: Settings) -> int | None:
-    """Return how many tests of the median size fit at once, or `None` to leave the count to xdist."""
+    """Return how many tests of the median size fit on the GPUs at once, or `None` to let xdist decide."""
     if not tests:
         return None
     try:
@@ -184,7 +188,8 @@ def _worker_count(tests: list[_TestNeeds], items: int, settings: Settings) -> in
 def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
     """Choose the number of workers for `-n auto`.
 
-    xdist asks before the tests are collected, so a subprocess runs `pytest --gpu-plan` to collect them.
+    The number depends on the tests' `vram` markers, but xdist calls this hook before the tests are collected.
+    So a subprocess runs `pytest --gpu-plan` to collect them.
     """
     if os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS"):
         return None

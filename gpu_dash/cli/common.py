@@ -36,7 +36,10 @@ megabytes = argument_type(parsers.megabytes)
 
 
 def say(text: str) -> None:
-    """Print a message to stderr. Errors are ignored, so that a closed terminal does not stop the work."""
+    """Print a message to stderr.
+
+    Write errors are ignored, so that `gpu-dash` keeps running if its terminal is closed.
+    """
     with contextlib.suppress(OSError):
         print(f"gpu-dash: {printable(text)}", file=sys.stderr, flush=True)
 
@@ -63,7 +66,10 @@ def add_history_options(parser: argparse.ArgumentParser) -> None:
 
 @contextlib.contextmanager
 def open_history(arguments: argparse.Namespace) -> Iterator[tuple[Settings, snapshot.Snapshot]]:
-    """Yield the settings and a temporary copy of the stored history, after printing any problems with it."""
+    """Yield the settings and a temporary copy of the stored history.
+
+    Any problems with reading the history are printed first.
+    """
     given = {"home": arguments.home, "archive_dir": arguments.archive}
     settings = Settings(**{name: value for name, value in given.items() if value})
     # Exit normally on SIGTERM, so that the temporary copy is deleted.

@@ -29,7 +29,7 @@ def _export(arguments: argparse.Namespace) -> int:
             sys.stdout.writelines(export.everything(stored.store, arguments.format))
             sys.stdout.flush()
         except OSError as error:
-            # Discard the remaining output. Otherwise Python would try to flush it again at exit.
+            # Discard the remaining output. Otherwise Python would try to flush it at exit, and fail again.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             # A broken pipe only means that the reader, such as `head`, stopped early.
             if not isinstance(error, BrokenPipeError):

@@ -17,7 +17,10 @@ from . import common
 from .common import say
 
 _GIVE_UP_S = 5
-"""With --once, a script that is empty or open for writing is skipped after it is unchanged this long."""
+"""With --once, how long to wait for a script that is empty or open for writing.
+
+The script is skipped if it does not change for this long.
+"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,7 +63,7 @@ def _jobs(arguments: argparse.Namespace) -> int:
 
 
 def _run_until_stopped(scheduler: JobScheduler, once: bool) -> int:
-    """Run jobs until a signal arrives or, with `once`, until none are left. Return the exit status."""
+    """Run jobs until a signal arrives or, with `once`, until no jobs are left. Return the exit status."""
     stop_signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, _: stop_signals.append(number))

@@ -1,4 +1,4 @@
-"""`gpu-dash plan`: estimates how many calls fit on each GPU at once. It changes nothing."""
+"""`gpu-dash plan`: estimates how many calls fit on each GPU at once. It changes no settings."""
 
 from __future__ import annotations
 

@@ -23,7 +23,7 @@ from . import common
 from .common import say
 
 _NOT_RUN, _CANNOT_RUN, _NOT_FOUND = 125, 126, 127
-"""The exit statuses that `env` and `timeout` use for their own failures, as distinct from the command's."""
+"""The exit statuses for when `gpu-dash run` cannot start the command. `env` and `timeout` use the same."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -89,7 +89,7 @@ def _exec_command(command: list[str], environment: dict[str, str]) -> int:
     try:
         if sys.platform == "win32":  # Windows has no `exec` that keeps the same process.
             return subprocess.call(command, env=environment)
-        # Python ignores these signals, and the command would inherit that.
+        # Python ignores these signals. Restore their defaults, or the command would ignore them too.
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
         try:

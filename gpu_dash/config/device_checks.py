@@ -18,7 +18,7 @@ class SettingProblem(NamedTuple):
     cure: str
     """What the user should do about the problem."""
     is_harmless: bool = False
-    """True if the setting only has no effect."""
+    """True if the setting is merely ignored, and breaks nothing."""
 
 
 def find_problems(
@@ -50,14 +50,14 @@ def no_such_gpu(option: str, index: int, count: int) -> tuple[str, str]:
 
 
 def _settings_without_effect(settings: Settings, names: list[str], where: str) -> Iterator[SettingProblem]:
-    """Yield a harmless problem for each of the named settings that is set."""
+    """Yield a "does nothing" problem for each setting in `names` that the user has set."""
     for name in names:
         if (value := getattr(settings, name)) is not None and value is not False:
             yield SettingProblem(f"{name} does nothing {where}.", "Leave it unset.", is_harmless=True)
 
 
 def _gpu_problems(settings: Settings, gpu: Reading) -> Iterator[SettingProblem]:
-    """Yield the settings that the default GPU is too old or too small for."""
+    """Yield a problem for each setting that needs a newer or larger GPU than the default GPU."""
     if gpu.capability is not None and gpu.capability < _AMPERE_CAPABILITY:
         requirement = f"compute capability 8.0, and {gpu.name} has {gpu.capability[0]}.{gpu.capability[1]}."
         if settings.tensor_cores:
@@ -74,7 +74,7 @@ def _gpu_problems(settings: Settings, gpu: Reading) -> Iterator[SettingProblem]:
 
 
 def _memory_limit_problems(settings: Settings, devices: Sequence[Reading]) -> Iterator[SettingProblem]:
-    """Yield the memory limits that are larger than the largest device, or than `max_memory_gb`."""
+    """Yield a problem for each memory limit that exceeds the largest device's memory, or `max_memory_gb`."""
     if any(device.total_mb is None for device in devices):
         return
     largest = max(devices, key=lambda device: device.total_mb or 0)

@@ -1,4 +1,4 @@
-"""Validates the decorator's options once, at decoration, and works out each call's limits from them."""
+"""Validates the decorator's options once, at decoration, and computes each call's limits from them."""
 
 from __future__ import annotations
 
@@ -86,7 +86,8 @@ def _parse_function(value: object) -> Callable[..., Any]:
 def _parse_check(value: object) -> Callable[..., Any]:
     """Validate the `check` option, which must be a plain function.
 
-    Calling an async function or a generator function runs none of its code, so every input would pass.
+    Calling an async function or a generator function runs none of its code, so the check would accept every
+    input.
     """
     kinds = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
     if any(is_kind(value) for is_kind in kinds):
@@ -101,7 +102,7 @@ def _parse_flag(value: object) -> bool:
 
 
 def check_ceiling(option: str, memory_mb: float | None, priority: Priority, settings: Settings) -> None:
-    """Raise SettingsError if `memory_mb` is above the ceiling that the settings give this priority."""
+    """Raise SettingsError if `memory_mb` is above this priority's ceiling, such as `low_memory_mb`."""
     ceiling = settings._memory_ceiling(priority)
     if memory_mb is not None and ceiling is not None and memory_mb > ceiling and not settings.disable:
         raise SettingsError(
@@ -146,7 +147,7 @@ class Options:
         return cls(read("priority", given["priority"], priority), **values)
 
     def under(self, settings: Settings, name: str) -> Options:
-        """Return these options with the overrides that the `functions` setting has for this function."""
+        """Return these options, with the `functions` setting's overrides for the function `name` applied."""
         changes: dict[str, Any] = dict(per_function.overrides_for(settings.functions, name))
         if "duration" in changes:
             changes["duration"] = _parse_duration_option(changes["duration"])
@@ -155,7 +156,8 @@ class Options:
     def limit_s(self, settings: Settings, duration_s: int | None) -> float:
         """Return a call's time limit.
 
-        By default it is the priority's limit, or twice the duration if that is more.
+        Without a `time_limit` option, it is the priority's time limit or twice `duration_s`, whichever is
+        larger.
         """
         if self.time_limit is not None:
             return self.time_limit
@@ -168,7 +170,8 @@ class Options:
     def reservation_s(self, duration_s: int | None) -> int | None:
         """Return the `duration` to ask ZeroGPU for, or `None` to use the platform's default.
 
-        With no duration but an explicit time limit, it is the time limit plus a cold start.
+        If `time_limit` is given but no duration, the result is the time limit plus the time to start a new
+        worker (a cold start).
         """
         if duration_s is None and self.time_limit is not None and self.time_limit < math.inf:
             return duration(self.time_limit + COLD_START_S)

@@ -63,7 +63,7 @@ def switch(value: object) -> bool:
 
 
 def _parse_quantity(value: object, units: Mapping[str, float]) -> float:
-    """Convert a number, or text with a unit, to the base unit.
+    """Convert a number, or text with a unit, to the unit that has the factor 1 in `units`.
 
     An invalid value gives NaN, which fails every range check that the callers make.
     """

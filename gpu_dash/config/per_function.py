@@ -68,7 +68,8 @@ def read(value: object, where: str) -> Overrides:
 def _flatten(table: Mapping[object, object], path: tuple[str, ...]) -> Iterator[tuple[str, str, object]]:
     """Yield the function name, key and value of every entry in the nested tables.
 
-    TOML reads the dot in `[functions.Model.run]` as one more level, so the levels are joined with dots again.
+    TOML reads `[functions.Model.run]` as nested tables. Their keys are joined with dots, to restore the
+    function name `Model.run`.
     """
     for key, value in table.items():
         if isinstance(value, Mapping):
@@ -78,6 +79,6 @@ def _flatten(table: Mapping[object, object], path: tuple[str, ...]) -> Iterator[
 
 
 def overrides_for(overrides: Overrides, name: str) -> dict[str, object]:
-    """Return one function's overrides. If no name matches exactly, case is ignored."""
+    """Return one function's overrides. If no name matches exactly, match names case-insensitively."""
     ignoring_case = (limits for key, limits in overrides.items() if key.lower() == name.lower())
     return overrides.get(name) or next(ignoring_case, {})

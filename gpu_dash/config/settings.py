@@ -23,7 +23,7 @@ from .sources import RawValue
 DEFAULT_SLOTS = 3
 """How many calls or jobs may run at once on a device when `max_concurrent` is not set."""
 CHANGED = "changed while running"
-"""The source that is shown for a setting that was changed while the app runs."""
+"""The text that the Stats tab shows as a setting's source, if the setting was changed at run time."""
 _DTYPES = {
     "bf16": "bfloat16",
     "bfloat16": "bfloat16",
@@ -70,12 +70,15 @@ def _parse_finite_seconds(value: object) -> float:
 
 
 def _default_homes_folder() -> Path:
-    """Return the folder that holds the default home of every app."""
+    """Return the folder that holds every app's default `home` (its folder for local state)."""
     return _parse_folder(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "gpu_dash"
 
 
 def _default_home() -> Path:
-    """Return a separate home for each working directory, so that two apps do not share a history."""
+    """Return the default `home` folder.
+
+    Each working directory has a separate folder, so that two apps do not share a history.
+    """
     app = Path.cwd()
     return _default_homes_folder() / f"{app.name}-{hashlib.sha256(bytes(app)).hexdigest()[:8]}"
 
@@ -92,7 +95,7 @@ def _setting(default: object, read: Callable[..., object], *, live: bool = True,
 
 @dataclass(frozen=True, init=False)
 class Settings:
-    """The settings of a manager.
+    """The settings of a `GPUResourceManager`.
 
     A field that is not given comes from the environment, then from `gpu_dash.toml`, then from its default.
 
@@ -166,9 +169,10 @@ class Settings:
         return bool(self.__dataclass_fields__[name].metadata["live"])
 
     def _claims_home(self) -> Path:
-        """Return the folder under which GPU memory claims are kept.
+        """Return the folder under which processes write their claims on GPU memory.
 
-        All apps on a machine use the same GPUs, so all the default homes share one folder.
+        All apps on a machine use the same GPUs, so they must see each other's claims. Apps with a default
+        `home` therefore share one claims folder.
         """
         return self.home.parent if self.home.parent == _default_homes_folder() else self.home
 

@@ -49,7 +49,7 @@ def normalize_key(raw_key: str) -> str:
 
 
 def nearest(key: str, known: Sequence[str], what: str) -> str:
-    """Return a hint for an unknown key: the closest known name, or else the list of all of them."""
+    """Return a hint for an unknown key: the closest known name, or else a list of all known names."""
     near = difflib.get_close_matches(key.removeprefix(PREFIX.lower()), known, n=1)
     return f"Did you mean {near[0]}?" if near else f"The {what} are {', '.join(known)}."
 
@@ -69,7 +69,7 @@ def from_environment(names: Sequence[str]) -> dict[str, RawValue]:
         if key not in names:
             log.warning(
                 "%s", unknown_setting_message(key, variable, names)
-            )  # Only warn: other software may use it.
+            )  # Only warn: other software may use this variable.
         elif not is_empty(value):
             found[key] = RawValue(value, variable, variable)
     return found

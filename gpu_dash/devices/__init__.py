@@ -1,1 +1,4 @@
-"""Measures memory: of whole devices, for the dashboard and the queue, and of each call, for its limit."""
+"""Measures the memory of whole devices and of single calls.
+
+The dashboard and the queue use the device readings. A call's readings are used to enforce its memory limit.
+"""

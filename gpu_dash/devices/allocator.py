@@ -26,7 +26,7 @@ class Usage(NamedTuple):
 
 
 def initialised_torch() -> Any:
-    """Return the torch module if CUDA is initialised in this process, else `None`. This never starts CUDA."""
+    """Return the torch module if CUDA is initialised in this process, else `None`. Never initialises CUDA."""
     cuda = torch_cuda()
     return sys.modules["torch"] if cuda is not None and cuda.is_initialized() else None
 
@@ -34,7 +34,8 @@ def initialised_torch() -> Any:
 def torch_cuda() -> Any:
     """Return `torch.cuda` if the app has imported torch, else `None`."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    return cuda if hasattr(cuda, "is_initialized") else None  # Another thread may be importing torch.
+    # `torch.cuda` is incomplete while another thread is still importing torch.
+    return cuda if hasattr(cuda, "is_initialized") else None
 
 
 def usage(index: int) -> Usage:
@@ -55,5 +56,5 @@ def usage(index: int) -> Usage:
 
 
 def segments(index: int) -> list[Segment]:
-    """Return a memory snapshot of one GPU. It takes milliseconds, while `usage` takes microseconds."""
+    """Return a memory snapshot of one GPU. This takes milliseconds, while `usage` takes microseconds."""
     return [segment for segment in torch_internals.memory_snapshot() if segment["device"] == index]

@@ -1,8 +1,9 @@
-"""Keeps a capped call from using the allocator's cache, so that its limit works as in a new process.
+"""Keeps a call from using the CUDA allocator's cache, so that its VRAM limit works as in a new process.
 
 The allocator checks its cap only when it asks the GPU for more memory. With memory that is already cached, a
-call could go over its limit with no error. It could also split a large segment, and then run out of memory
-below its limit.
+call could go over its limit with no error. The call could also use a small part of a large cached segment
+(`cudaMalloc` region). The whole segment then counts toward the cap, so the call could run out of memory below
+its limit.
 """
 
 from __future__ import annotations
@@ -15,9 +16,12 @@ from .allocator import Usage
 from .base import MB
 
 _NEGLIGIBLE_BYTES = 32 * MB
-"""A cache or a gap up to this size is left alone. Rounding leaves less than this in any one segment."""
+"""A cache, or a gap between tensors, is ignored up to this size.
+
+The allocator rounds up the size of each segment, and the gap that this leaves is below this size.
+"""
 _NEGLIGIBLE_FRACTION = 0.05
-"""A cache up to this fraction of the call's limit is also left alone, because releasing it takes time."""
+"""A cache up to this fraction of the call's memory limit is also ignored, because releasing it takes time."""
 
 
 class Cache:
@@ -25,14 +29,14 @@ class Cache:
 
     def __init__(self, index: int) -> None:
         self.placeholder_bytes = 0
-        """The total size of the placeholder tensors. The allocator counts them as allocated."""
+        """The total size of the placeholder tensors that fill gaps. They count as allocated memory."""
         self._index = index
         self._placeholders: list[object] = []
         self._usage_without_large_gaps: tuple[int, int] | None = None
-        """The `gaps` and `reserved` counters when a snapshot last found nothing to fill."""
+        """The `gaps` and `reserved` counters when a snapshot last found no large gap to fill."""
 
     def make_unavailable(self, limit: int) -> None:
-        """Release the unused segments, and fill each large gap in the others with a placeholder tensor."""
+        """Release the unused segments, and fill each large gap in used segments with a placeholder tensor."""
         negligible = max(_NEGLIGIBLE_BYTES, _NEGLIGIBLE_FRACTION * limit)
         usage = allocator.usage(self._index)
         if usage.reserved - usage.allocated - usage.gaps > negligible:

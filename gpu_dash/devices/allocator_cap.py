@@ -13,7 +13,8 @@ from . import allocator
 class Cap:
     """The memory cap of one GPU, in bytes.
 
-    If the app has set a cap of its own, that cap is never exceeded, and it is restored afterwards.
+    If the app has set a cap of its own, gpu_dash never sets a higher cap. The app's cap is restored when
+    gpu_dash removes its own.
     """
 
     def __init__(self, index: int) -> None:
@@ -27,7 +28,7 @@ class Cap:
         self._raises_oom_error: bool | None = None
 
     def apply(self) -> None:
-        """Set the lower of the two caps. If neither is set, restore the app's own cap."""
+        """Apply the lower of `call_cap` and `budget`. If neither is set, restore the app's own cap."""
         bounds = [bound for bound in (self.call_cap, self.budget) if bound is not None]
         if bounds:
             self._set(min(bounds))
@@ -38,9 +39,9 @@ class Cap:
     def raises_oom_error(self) -> bool:
         """Return whether an allocation over the cap raises `OutOfMemoryError`.
 
-        cuDNN and the app can catch that error and retry with less memory. On a MIG slice, some versions of
-        torch instead fail an NVML assertion while they build the error message. One oversized allocation
-        tests this.
+        cuDNN and the app can catch that error and retry with less memory. On a MIG slice (a partition of a
+        GPU), some versions of torch instead fail an NVML assertion while they build the error message. To
+        find out which happens, this method tries one oversized allocation and caches the answer.
         """
         if self._raises_oom_error is None:
             torch = sys.modules["torch"]
@@ -54,7 +55,10 @@ class Cap:
         return bool(self._raises_oom_error)
 
     def is_tightest(self, bound: int | None) -> bool:
-        """Return whether `bound` is reached before the GPU's capacity, the app's own cap and the budget."""
+        """Return whether `bound` is the lowest limit on this process's VRAM.
+
+        The other limits are the GPU's available memory, the app's own cap and `max_memory_gb`.
+        """
         if bound is None:
             return False
         free, total = allocator.torch_cuda().mem_get_info(self._index)
@@ -74,5 +78,5 @@ class Cap:
 
     def _set_fraction(self, fraction: float) -> None:
         cuda = allocator.torch_cuda()
-        with cuda.device(self._index):  # Otherwise torch changes this thread's current device.
+        with cuda.device(self._index):  # Without this block, torch changes this thread's current device.
             cuda.set_per_process_memory_fraction(fraction, self._index)

@@ -1,4 +1,4 @@
-"""The types that GPUs and the CPU share: a device's Reading, and a call's memory Meter."""
+"""The types used for both GPUs and the CPU: a device's `Reading`, and a call's memory `Meter`."""
 
 from __future__ import annotations
 

@@ -35,8 +35,8 @@ class Tag(NamedTuple):
 Block = tuple[int, int, bool]
 """A block's address, its size in bytes, and whether a convolution allocated it.
 
-This is a plain tuple because the garbage collector ignores plain tuples of numbers. Thousands of named tuples
-would trigger full collections.
+This is a plain tuple because the garbage collector ignores plain tuples of numbers. It tracks named tuples,
+and thousands of those would trigger slow, full garbage collections.
 """
 
 
@@ -53,13 +53,13 @@ def call(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def tagged_call() -> tuple[Callable[..., Any], Tag]:
-    """Return a copy of `call` with a unique name, and the tag that matches its frame."""
+    """Return a copy of `call` with a unique name, and the `Tag` that matches the copy's stack frame."""
     code = call.__code__.replace(co_name=f"gpu_dash_call_{next(_call_numbers)}")
     return types.FunctionType(code, {}), Tag(code.co_filename, code.co_name)
 
 
 def tag_of_block(frame: types.FrameType) -> Tag:
-    """Return a tag that matches the lines of the `with` block that `frame` is entering."""
+    """Return a `Tag` that matches the lines of the `with` block that `frame` is entering."""
     code, first = frame.f_code, frame.f_lineno
     lines = [line for _, end, line in code.co_lines() if end > frame.f_lasti and line]
     # The block ends where the `with` line's number appears again, on the bytecode that exits the block.
@@ -69,16 +69,16 @@ def tag_of_block(frame: types.FrameType) -> Tag:
 
 
 def blocks_by_tag(index: int, tags: Collection[Tag]) -> defaultdict[Tag | None, set[Block]]:
-    """Group a GPU's allocated blocks by the innermost tag on their stacks.
+    """Group a GPU's allocated blocks by the innermost `Tag` that matches each block's allocation stack.
 
-    Untagged blocks go under `None`.
+    Blocks that match no tag go under the key `None`.
     """
     blocks: defaultdict[Tag | None, set[Block]] = defaultdict(set)
     by_name: defaultdict[str, list[Tag]] = defaultdict(list)
     for each in sorted(tags, key=lambda tag: len(tag.lines)):
         by_name[each.name].append(each)
-    # A snapshot makes thousands of short-lived objects. They would trigger full collections, which stall
-    # every thread for a tenth of a second or more.
+    # A snapshot makes thousands of short-lived objects. Pause the garbage collector, or they would trigger
+    # full collections, which stall every thread for a tenth of a second or more.
     was_collecting = gc.isenabled()
     gc.disable()
     try:

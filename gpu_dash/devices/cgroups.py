@@ -22,10 +22,10 @@ class Group(NamedTuple):
     caches: tuple[str, ...]
 
     def free(self, exact_below: float = float("inf")) -> int:
-        """Return the bytes left under the limit, counting caches that the kernel can reclaim as free.
+        """Return the bytes left under the limit, including caches that Linux can reclaim.
 
-        Reading the caches is slow, so they are left out if at least `exact_below` bytes are free without
-        them.
+        Reading the cache sizes is slow, so they are not added if at least `exact_below` bytes are already
+        free.
         """
         try:
             free = self.limit - int(self.usage_file.read_bytes())
@@ -33,7 +33,7 @@ class Group(NamedTuple):
                 lines = self.usage_file.with_name("memory.stat").read_text().splitlines()
                 stat = dict(line.split() for line in lines)
                 free += sum(int(stat.get(cache, 0)) for cache in self.caches)
-        except (OSError, ValueError):  # The group has been removed.
+        except (OSError, ValueError):  # The cgroup has been removed.
             return self.limit
         return max(0, min(free, self.limit))
 
@@ -44,7 +44,7 @@ def limited(root: Path = Path("/")) -> list[Group]:
     for folder, (limit_file, usage_file, caches) in _folders(root):
         try:
             limit = int((folder / limit_file).read_text())
-        except (OSError, ValueError):  # In version 2, no limit is spelled "max".
+        except (OSError, ValueError):  # In cgroup v2, the file holds "max" if there is no limit.
             continue
         if limit < _UNLIMITED:
             groups.append(Group(limit, folder / usage_file, caches))

@@ -14,7 +14,7 @@ _MIN_INTERVAL_S = 0.03
 _INTERVAL_FACTOR = 5
 """The interval between readings is at least this many times the duration of the last reading.
 
-Reading a large process takes milliseconds.
+Reading a large process's memory use takes milliseconds, so this limits the CPU time spent on readings.
 """
 
 
@@ -42,8 +42,8 @@ class ChildrenMeter:
         if began < self._due_at:
             return
         sizes_now = _descendant_sizes()
-        # Between `vfork` and `exec` a child shows all of its parent's pages, so take the lower of
-        # the last two readings.
+        # Between `vfork` and `exec` a child briefly appears to use all of its parent's memory. To ignore that
+        # spike, take the lower of the last two readings.
         confirmed = {pid: min(size, self._last.get(pid, 0)) for pid, size in sizes_now.items()}
         self.used_mb = sum(max(0, size - self._before.get(pid, 0)) for pid, size in confirmed.items()) / MB
         self._last = sizes_now

@@ -1,8 +1,9 @@
 """Measures and caps each call's VRAM, using torch's caching allocator.
 
-The allocator has one cap and one peak counter per GPU for the whole process. So a call that runs alone gets
-an exact peak, and a cap above which its allocations fail. While calls overlap, that cap is removed, because
-it would fail whichever call allocated last. Instead, memory snapshots show which blocks each call owns.
+The allocator has one cap and one peak counter per GPU for the whole process. So only a call that runs alone
+gets an exact peak, and a cap above which its allocations fail. While calls overlap, that cap is removed,
+because it would fail whichever call allocated last. Instead, memory snapshots show which blocks each call
+owns.
 """
 
 from __future__ import annotations
@@ -25,16 +26,19 @@ from .base import MB
 from .block_owners import Block, Tag
 
 ALLOWANCE_MB = 64
-"""How far a call may go over its limit.
+"""How far a call may go over its VRAM limit.
 
-The allocator rounds up to whole segments, and cuBLAS allocates a workspace on a thread's first call. Neither
-should fail a call that would pass on a warm worker.
+The allocator rounds up to whole segments, and cuBLAS allocates a workspace on a thread's first call. This
+overhead should not fail a call that would stay within its limit on a warm (reused) worker.
 """
 
 _INTERVAL_FACTOR = 10
-"""A snapshot holds the GIL, so the next snapshot waits this many times as long as the last one took."""
+"""The pause between memory snapshots, as a multiple of the time that the last snapshot took.
+
+A snapshot holds the GIL, so frequent snapshots would slow down every thread.
+"""
 _URGENT_INTERVAL_FACTOR = 1
-"""The factor that is used instead while a call may be over its limit."""
+"""Replaces `_INTERVAL_FACTOR` while a call may be over its memory limit."""
 
 log = logging.getLogger("gpu_dash")
 
@@ -58,7 +62,7 @@ def first_allocation(device: str) -> str | None:
     if hasattr(torch, "empty") and allocator.torch_cuda() is not None:
         try:
             torch.empty(1, device=device)
-        except Exception as error:  # The GPU is too full for a context, in exclusive mode, or broken.
+        except Exception as error:  # The GPU is too full for a CUDA context, in exclusive mode, or broken.
             return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
     return None
 
@@ -117,8 +121,8 @@ def _usage(index: int) -> Usage:
 class _CallTracker:
     """Tracks the calls that are running on one GPU.
 
-    CUDA must be initialised before its methods are called. The caller holds `lock`, except for
-    `on_cuda_start`.
+    CUDA must be initialised before its methods are called. The caller must hold `lock`, except when it calls
+    `on_cuda_start`, which takes the lock itself.
     """
 
     def __init__(self, index: int) -> None:
@@ -149,7 +153,7 @@ class _CallTracker:
     def sample_overlapping(self, at_once: bool) -> None:
         """Update the memory use of overlapping calls.
 
-        Unless `at_once`, wait if the last snapshot is recent.
+        If the last snapshot is recent, the update is skipped, unless `at_once` is true.
         """
         usage = _usage(self.index)
         if usage.block_changes != self._snapshot_usage.block_changes:
@@ -209,8 +213,9 @@ def reset_after_fork() -> None:
 class CudaMeter:
     """Measures one call's VRAM, and caps it while the call runs alone.
 
-    `tags` identify the call's stack frames. The first tag is unique to the call. A `with` block has a second
-    tag, which matches the block's lines.
+    While calls overlap, the call's allocations are recognised by their Python stacks. Each `Tag` in `tags`
+    describes a stack frame to look for. The first tag matches a frame that only this call has. If the call is
+    a `with` block, a second tag matches that block's source lines.
     """
 
     def __init__(
@@ -223,14 +228,15 @@ class CudaMeter:
     ) -> None:
         """Start measuring.
 
-        Setting a cap initialises CUDA. That is done at once only in an `isolated` worker. Elsewhere the cap
-        waits until the app initialises CUDA.
+        Setting a cap initialises CUDA. So the cap is set at once only if the call is `isolated`, which means
+        that it has its own worker process. In the app's process, the cap is set after the app has initialised
+        CUDA.
         """
         self.used_mb: float | None = None
         self.peak_mb: float | None = None
         self.total_mb: float | None = None
         self.readings_over = 0
-        """How many readings in a row were over the limit."""
+        """How many readings in a row were over the call's memory limit."""
         self._tags = tags
         self._workspace_mb = 0.0
         self._limit_mb = limit_mb
@@ -247,7 +253,10 @@ class CudaMeter:
             self.shared = bool(tracker.meters)
             self._began_alone = not self.shared
             self._older_blocks: set[Block] | None = set() if self.shared and len(tags) == 1 else None
-            """Blocks from before the call's first snapshot, which could be mistaken for its own."""
+            """The memory blocks allocated before the call's first snapshot.
+
+            They may belong to other code, and could be mistaken for this call's blocks.
+            """
             if self._older_blocks is not None:
                 self.used_mb = self.peak_mb = 0.0
             for other in tracker.meters:
@@ -270,7 +279,7 @@ class CudaMeter:
 
     @property
     def may_be_over_by_a_workspace(self) -> bool:
-        """Whether the call could be within its limit without its largest convolution workspace."""
+        """Whether a convolution's temporary workspace may be all that puts the call over its limit."""
         return not self.shared or not self._is_over((self.used_mb or 0) - self._workspace_mb)
 
     def sample(self, at_once: bool = False) -> None:
@@ -326,7 +335,8 @@ class CudaMeter:
     def _cap_bytes(self, usage: Usage) -> int:
         """Return the allocator cap, in bytes, that lets the call allocate up to its limit.
 
-        New gaps between tensors raise the cap, because they do not count as the call's memory.
+        The allocator counts the gaps between tensors toward the cap, but they are not the call's memory. So
+        the cap is raised by the size of any new gaps.
         """
         start = self._start_usage
         base = start.reserved - (start.allocated - self._before_bytes) + max(0, usage.gaps - start.gaps)
@@ -345,7 +355,7 @@ class CudaMeter:
     def _read_blocks(self, blocks: Mapping[Tag | None, set[Block]] | None) -> None:
         """Update the memory use from a snapshot.
 
-        It becomes `None` if the call's blocks cannot be identified.
+        `used_mb` becomes `None` if the call's blocks cannot be identified.
         """
         if blocks is None or self._shares_its_tag:
             self.used_mb = None
@@ -362,7 +372,7 @@ class CudaMeter:
         self._count_reading()
 
     def _overlap_with(self, new_meter: CudaMeter, usage: Usage) -> None:
-        """Mark this call as overlapping a new call. If it ran alone until now, take a last exact reading."""
+        """Mark this call as overlapping a new call. If it ran alone so far, take a last exact reading."""
         if not self.shared and self.total_mb is not None:
             self._read_alone(usage)
             self._has_hit_cap = self._failed_at_cap(self._tracker.cap.call_cap, None)
@@ -380,6 +390,7 @@ class CudaMeter:
         """Return whether an allocation failed because of the cap `bound`, rather than another limit."""
         if bound is None:
             return False
-        # Native code can replace the out-of-memory error with another error, but the allocator counts it.
+        # Native code can replace the out-of-memory error with another error, but the allocator's `oom_count`
+        # still rises.
         was_counted = not self.shared and _usage(self._tracker.index).oom_count > self._start_usage.oom_count
         return (error is not None or was_counted) and self._tracker.cap.is_tightest(bound)

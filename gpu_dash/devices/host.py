@@ -19,7 +19,8 @@ _STATUS_FIELDS = re.compile(rb"RssAnon:\s*(\d+).*?RssShmem:\s*(\d+).*?VmData:\s*
 _MAX_AGE_S = 0.001
 """How long a reading is reused.
 
-A reading takes as long as a short call, and a process can touch only a few MB in this time.
+Taking a reading costs as much time as a whole short call. Reuse is safe, because a process's RAM can grow by
+only a few MB within `_MAX_AGE_S`.
 """
 
 
@@ -58,7 +59,7 @@ def reset_after_fork() -> None:
 def process_mb() -> float:
     """Return the size of this process's anonymous and shared pages.
 
-    Plain RSS would charge a call for paging in memory-mapped weights.
+    Plain RSS also includes memory-mapped weights, so reading them from disk would count as the call's memory.
     """
     return _process.read()[1]
 
@@ -72,7 +73,10 @@ def data_mb() -> float | None:
 
 
 def trim() -> None:
-    """Release freed pages to the kernel. While malloc keeps them, a call that reuses them measures 0 MB.
+    """Make malloc return its freed pages to the operating system.
+
+    While malloc keeps those pages, a call can reuse them without growing the process, and is measured as 0
+    MB.
 
     glibc does not release the top of a thread's heap, up to 64 MB. Releasing that too would mean changing the
     app's malloc settings.
@@ -91,7 +95,7 @@ def _malloc_trim() -> Callable[[int], int] | None:
 
 
 def read() -> Reading:
-    """Return a reading of the machine's RAM, reduced to the container's limits."""
+    """Return a reading of the machine's RAM, with total and free RAM capped by the container's limits."""
     machine = psutil.virtual_memory()
     total, free = machine.total, machine.available
     for group in cgroups.limited():

@@ -1,4 +1,4 @@
-"""Lists the dedicated GPUs that this process can use, without initialising CUDA."""
+"""Lists the dedicated (not ZeroGPU) GPUs that this process can use, without initialising CUDA."""
 
 from __future__ import annotations
 
@@ -38,12 +38,14 @@ def explain_no_gpu() -> str:
 def _reading_for_torch_gpu(torch: Any, index: int, gpus: list[Reading]) -> Reading:
     """Return the NVML reading for torch's GPU `index`, or only its name and size if none matches.
 
-    Once CUDA is initialised, its device order is the one that counts. Only the UUID links a GPU to NVML.
+    Once CUDA is initialised, torch's GPU indices are used. They can differ from NVML's indices, so the GPUs
+    are matched by UUID.
     """
     properties, device = torch.cuda.get_device_properties(index), f"cuda:{index}"
     uuid, total_mb = str(getattr(properties, "uuid", "")), properties.total_memory / MB
     for gpu in gpus:
-        # CUDA gives a MIG slice the UUID of its whole GPU, so the sizes must be similar too.
+        # CUDA gives a MIG slice the UUID of its whole GPU, so compare the memory sizes too, or a slice would
+        # get the whole GPU's reading.
         is_whole_gpu = total_mb > 0.75 * (gpu.total_mb or 0)
         if is_whole_gpu and (len(gpus) == 1 or (uuid and (gpu.uuid or "").endswith(uuid))):
             return dataclasses.replace(gpu, device=device, total_mb=gpu.total_mb or total_mb)
@@ -58,7 +60,10 @@ def _with_own_memory(index: int, reading: Reading) -> Reading:
 
 @functools.cache
 def _torch_is_cpu_only() -> bool:
-    """Return whether torch is a CPU build. Without torch it is False: the app may use another GPU library."""
+    """Return whether torch is a CPU build.
+
+    If torch is not installed, return False, because the app may use the GPU through another library.
+    """
     try:
         import torch
     except ImportError:

@@ -1,6 +1,6 @@
 """Reads the GPUs through NVML, without initialising CUDA. Every NVML call is in this module.
 
-Any NVML query may fail, and its value is then `None`.
+Any NVML query may fail. The field that it would fill is then `None`.
 
 GPUs are numbered as CUDA numbers them. CUDA puts the fastest GPU first, while NVML sorts by PCI bus. Only the
 CUDA driver knows CUDA's order, and initialising it here would break CUDA in workers that are forked later. So
@@ -30,7 +30,7 @@ _DEVICE_ORDER_TIMEOUT_S = 20
 
 
 class _GPU(NamedTuple):
-    """One GPU or MIG slice, as NVML identifies it."""
+    """One GPU or MIG slice (a partition of a GPU), as NVML identifies it."""
 
     handle: Any
     uuid: str | None
@@ -44,7 +44,7 @@ class Driver(NamedTuple):
     gpu_count: int = 0
     """How many GPUs the machine has, including those that CUDA_VISIBLE_DEVICES hides."""
     problem: str | None = None
-    """Why NVML could not be loaded, if it could not."""
+    """Why NVML could not be loaded, or `None` if it was loaded."""
 
 
 @functools.cache
@@ -54,7 +54,8 @@ def _load() -> tuple[Any, str | None]:
         import pynvml
 
         pynvml.nvmlInit()
-    except Exception as error:  # pynvml or the driver is missing, or the driver and its library differ.
+    except Exception as error:
+        # pynvml or the driver is missing, or the driver and its library have different versions.
         return None, str(error)
     return pynvml, None
 

@@ -1,8 +1,8 @@
 """Measures a call's RAM by sampling the whole process.
 
-The system cannot tell which thread allocated a page. So growth is charged only to a call that runs alone,
-while freed memory is subtracted from every running call. The result is too low rather than too high, so no
-call is stopped on a guess.
+The system cannot tell which thread allocated a page. So an increase in RAM is added to a call's total only if
+the call runs alone. A decrease is subtracted from every running call. The result can be too low, but that is
+better than stopping a call for memory that another call allocated.
 """
 
 from __future__ import annotations
@@ -19,12 +19,16 @@ if sys.platform != "win32":
     import resource
 
 FASTEST_MB_PER_S = 4000
-"""About the highest rate at which a process can touch new pages."""
+"""About the highest rate at which a process's RAM use can grow."""
 _TRIM_ABOVE_MB = 8
 _TRIM_TIME_FRACTION = 0.02
-"""The fraction of the time that `host.trim` may take when there is no sign of freed pages."""
+"""The largest fraction of time to spend in `host.trim`, unless the process's RAM has grown."""
 _ADDRESS_SPACE_MARGIN_MB = 256 + 48 * (os.cpu_count() or 1)
-"""Extra room in RLIMIT_DATA. It counts address space that thread stacks and BLAS buffers barely use."""
+"""Extra address space to allow in RLIMIT_DATA.
+
+Thread stacks and BLAS buffers reserve much more address space than they use, and all of it counts toward that
+limit.
+"""
 
 
 class _CallTracker:
@@ -35,14 +39,14 @@ class _CallTracker:
         self.meters: list[RamMeter] = []
         self.last_mb = 0.0
         self.trim_at = 0.0
-        """When the next trim before a call is due, on the monotonic clock."""
+        """The monotonic time after which the next call runs `host.trim` before it starts."""
         self._trimmed_mb = 0.0
         self._last_trim_s = 0.0
 
     def trim_if_due(self) -> None:
         """Release the pages that were freed between calls.
 
-        The next call could reuse them without being measured.
+        If malloc kept those pages, the next call could reuse them, and they would not count as its memory.
         """
         if self.meters:
             return
@@ -50,12 +54,13 @@ class _CallTracker:
             began = time.thread_time()
             host.trim()
             took_s = time.thread_time() - began
-            # A trim that frees a lot is slow only once, so the interval follows the faster of the last two.
+            # A trim that frees a lot is slow, but the next trim is fast again. So compute the interval from
+            # the faster of the last two trims.
             self.trim_at = time.monotonic() + min(took_s, self._last_trim_s) / _TRIM_TIME_FRACTION
             self._trimmed_mb, self._last_trim_s = host.process_mb(), took_s
 
     def update(self) -> None:
-        """Read the process's RAM, and apply the change since the last reading to the running calls."""
+        """Read the process's RAM, and update each running call's `used_mb` by how much it changed."""
         now_mb = host.process_mb()
         change, self.last_mb = now_mb - self.last_mb, now_mb
         alone = len(self.meters) == 1
@@ -99,9 +104,9 @@ class RamMeter:
             self._tracker.update()
 
     def refused(self, error: BaseException) -> bool:
-        """Return whether an out-of-memory error is blamed on the hard limit.
+        """Return whether an out-of-memory error counts as exceeding `hard_limit_mb`.
 
-        It is whenever that limit was set.
+        Every such error counts, if this meter has set RLIMIT_DATA.
         """
         return self._previous_rlimit is not None
 
@@ -110,13 +115,14 @@ class RamMeter:
             resource.setrlimit(resource.RLIMIT_DATA, self._previous_rlimit)
         if (self.used_mb or 0) > _TRIM_ABOVE_MB:
             host.trim()
-            self._tracker.trim_at = 0  # The call's result may be freed before the next call.
+            # Trim again before the next call, because this call's result may be freed by then.
+            self._tracker.trim_at = 0
         with self._tracker.lock:
             self._tracker.meters.remove(self)
 
 
 def _set_data_rlimit(limit_mb: float) -> tuple[int, int] | None:
-    """Set RLIMIT_DATA so that allocations far over the limit fail.
+    """Set RLIMIT_DATA so that allocations far over `limit_mb` fail.
 
     Return the previous limits, to restore later, or `None` if nothing was changed.
     """

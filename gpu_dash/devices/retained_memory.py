@@ -1,7 +1,8 @@
 """Estimates how much memory stays allocated after a call, to detect leaks.
 
 There are two measurements, and each can be too high. The memory that a call holds at its end includes its
-result. The growth from one call's start to the next includes other code's memory. So the lower one is used.
+result. The growth from one call's start to the next includes other code's memory. So the lower measurement is
+used.
 """
 
 from __future__ import annotations

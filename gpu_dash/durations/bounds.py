@@ -1,6 +1,7 @@
-"""Turns a predicted run time into a reservation that few calls will exceed.
+"""Turns a predicted run time into a reservation (the seconds to ask ZeroGPU for) that few calls exceed.
 
-The reservation is the prediction times a safety margin, plus time for a cold start.
+The reservation is the prediction times a safety margin, plus time for a cold start, which is the start of a
+new worker process.
 """
 
 from __future__ import annotations
@@ -18,23 +19,23 @@ from ..history import StoredCall
 LEAST_CALLS = 30
 """How many completed calls are needed before a model is fitted or advice is given."""
 RISK = 0.007
-"""The fraction of calls that may exceed their bound, if all of them start cold.
+"""The fraction of calls that may exceed their reservation, if every call has a cold start.
 
-Fewer really do, because reservations are rounded up to whole seconds.
+In practice fewer calls exceed it, because reservations are rounded up to whole seconds.
 """
 SLACK_S = 0.5
-"""Added to every run time for the messages to and from ZeroGPU's scheduler, which cannot be timed here.
+"""Seconds added to every run time, to cover messages to and from ZeroGPU's scheduler, which we cannot time.
 
-It also keeps very short calls from widening the margin. Their jitter is small in seconds, but large as a
-ratio.
+It also keeps very short calls from increasing the safety margin. Their jitter is small in seconds, but large
+as a ratio.
 """
 CUT_SHORT: tuple[Outcome, ...] = ("reservation_exceeded", "time_limit")
 """The outcomes of calls that were stopped before they finished, so their full run time is unknown."""
 _COLD_START_RISK = 0.1
 """The fraction of cold starts that may take longer than `Bound.cold_start_s`.
 
-The margin covers those. If both the cold start and the margin were rarely exceeded, their sum would be too
-large.
+The safety margin on the run time covers those slow starts. If the cold start time and the margin each had to
+cover nearly every call, the reservation would be too long.
 """
 _CLOSE_LOG_RATIO = 0.1
 """Two log ratios that differ by less than this, about 10 %, count as close."""
@@ -42,7 +43,7 @@ _LOG_2 = math.log(2)
 
 
 class Bound(NamedTuple):
-    """What is added to a predicted run time to get a safe reservation."""
+    """The safety margin and the cold start time that turn a predicted run time into a safe reservation."""
 
     margin: float
     """The factor by which the predicted run time is multiplied."""
@@ -63,13 +64,13 @@ class Bound(NamedTuple):
 
 
 def calibrate(calls: Sequence[StoredCall], expected_s: Sequence[float | None]) -> Bound:
-    """Return a bound that all but RISK of calls like these stay within.
+    """Return a `Bound` that only the fraction `RISK` of similar calls will exceed.
 
     `expected_s` has the run time that would have been predicted for each call, or `None` to leave the call
     out.
 
-    Nobody knows whether the next call will start cold, so every call is scored as a cold one. A warm call is
-    given the startup time of one of the cold calls.
+    Nobody knows whether the next call will start cold, so every call is treated as a cold start. A warm call
+    (on a reused worker) is given the startup time of one of the cold calls.
     """
     starts = _cold_starts(calls)
     logs = [math.log(SLACK_S + start) for start in starts]
@@ -100,7 +101,7 @@ def cut_by_reservation(calls: Sequence[StoredCall]) -> list[StoredCall]:
 
 
 def _cold_starts(calls: Sequence[StoredCall]) -> list[float]:
-    """Return the cold start times, or one default value if there are none.
+    """Return the cold start times, or a list of one default time if no call had a cold start.
 
     A start that used up the whole reservation counts as 1.5 times that reservation.
     """
@@ -113,9 +114,10 @@ def _cold_starts(calls: Sequence[StoredCall]) -> list[float]:
 def _with_cut_calls(completed: list[float], cut: list[float]) -> list[float]:
     """Return the log ratios of the completed calls, plus estimates for the calls that were cut short.
 
-    A call that was cut short needed more time than it got. Assume 1.5 times as much, or more if many calls
-    were cut. A call that was stopped well within the usual range says nothing about slow calls, and is left
-    out.
+    Each ratio is a call's actual time divided by its predicted time. A call that was cut short (stopped
+    before it finished) needed more time than it got. Assume 1.5 times as much, or more if many calls were
+    cut. A call that was stopped well within the completed calls' range of ratios says nothing about slow
+    calls, and is left out.
     """
     high = sorted(completed)[-1 - len(completed) // 20] if completed else -math.inf
     log_increase = math.log(1.5 + 2 * len(cut) / max(1, len(completed) + len(cut)))
@@ -126,12 +128,14 @@ def _upper_quantile(logs: Sequence[float], risk: float, min_step: float) -> floa
     """Return the value that the next sample will exceed with probability `risk`."""
     top = sorted(logs, reverse=True)
     if len(top) >= LEAST_CALLS // 2 and top[0] - top[1] > max(_LOG_2, 3 * (top[1] - top[6])):
-        del top[0]  # Drop a single outlier, such as a first call that compiles. Two outliers count.
+        # Drop a single outlier, such as a first call that compiles. If there are two outliers, both are kept.
+        del top[0]
     # A new sample exceeds the kth highest of n earlier samples with probability k / (n + 1).
     rank = (len(top) + 1) * risk
     if rank >= 1:
         return top[int(rank) - 1]
-    # With too few samples for that, extrapolate above the highest one, assuming an exponential tail.
+    # There are too few samples to use that rule. Extrapolate above the highest sample, assuming an
+    # exponential tail.
     tail = top[: max(6, len(top) // 5)]
     step = sum(value - tail[-1] for value in tail) / max(1, len(tail) - 1)
     return top[0] + min(_LOG_2, max(step, min_step) * math.log(1 / rank))

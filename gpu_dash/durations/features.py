@@ -48,9 +48,10 @@ def extract(arguments: Mapping[str, Any]) -> Features:
 
 
 def _numbers_in(value: Collection[Any]) -> list[tuple[int, Any]]:
-    """Return the position and value of each number in a short collection, such as a size or options.
+    """Return the position and value of each number in a short collection, such as `(width, height)`.
 
-    A longer list is skipped, because its numbers could be the tokens of a prompt.
+    A longer list is skipped, because its numbers could be the tokens of a visitor's prompt, which must not be
+    stored.
     """
     if isinstance(value, set | frozenset) or len(value) > (12 if isinstance(value, dict) else 3):
         return []
@@ -75,7 +76,8 @@ def _audio_seconds(value: Any) -> float | None:
 def _shape(value: Any) -> tuple[int, ...] | None:
     """Return the shape of an array or a tensor, or `None` for any other value.
 
-    It looks for `shape` on the class, because objects such as `gr.Request` create attributes on demand.
+    It looks for `shape` on the class, because objects such as `gr.Request` create instance attributes on
+    demand.
     """
     try:
         shape = value.shape if hasattr(type(value), "shape") else None
@@ -103,7 +105,8 @@ def _measure(value: Any) -> tuple[str, float] | None:
 def _is_upload(text: str) -> bool:
     """Return whether the text is a path inside Gradio's upload folder.
 
-    Any other path may have been typed by a visitor, who must not be able to probe the disk.
+    Only those files have their size read. Any other path may have been typed by a visitor, who must not be
+    able to probe the server's disk.
     """
     folder = _upload_prefixes(os.environ.get("GRADIO_TEMP_DIR"))
     return text.startswith(folder) and os.path.normpath(text) == text

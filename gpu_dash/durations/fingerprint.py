@@ -1,4 +1,4 @@
-"""Hashes what a function's run time depends on besides its arguments: its code and the GPU.
+"""Hashes a function's code and its GPU, which affect its run time just as its arguments do.
 
 The hash is stored with each call as `setup`. Durations are learned only from calls with the same hash.
 """
@@ -18,7 +18,7 @@ _FUNCTION_TYPES = (FunctionType, staticmethod, classmethod, type(functools.cache
 
 
 def name(code: str, gpu_name: str, size: str | None) -> str:
-    """Return the short hash of a code hash, a GPU name and a ZeroGPU size."""
+    """Combine a code hash, a GPU name and a ZeroGPU `size` into one short hash."""
     return hashlib.sha256(repr((code, gpu_name, size)).encode()).hexdigest()[:10]
 
 
@@ -43,7 +43,7 @@ def _unwrap(target: Any) -> Iterator[FunctionType]:
         target = target.func
     if not inspect.isroutine(target) and type(target) not in _FUNCTION_TYPES:
         target = getattr(type(target), "forward", None) or type(target).__call__  # For torch modules.
-    with contextlib.suppress(ValueError):  # Its wrappers form a loop.
+    with contextlib.suppress(ValueError):  # The `__wrapped__` attributes form a cycle.
         target = inspect.unwrap(target)
     if isinstance(target := getattr(target, "__func__", target), FunctionType):
         yield target
@@ -56,7 +56,7 @@ def _referenced_functions(function: FunctionType) -> Iterator[FunctionType]:
     if isinstance(owner := function.__globals__.get(function.__qualname__.partition(".")[0]), type):
         values += [inspect.getattr_static(owner, name, None) for name in names]  # Methods of the same class.
     for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # The cell is empty.
+        with contextlib.suppress(ValueError):  # The closure variable has no value yet.
             values.append(cell.cell_contents)
     for value in values:
         if type(value) in _FUNCTION_TYPES:

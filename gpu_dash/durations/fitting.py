@@ -1,9 +1,11 @@
-"""Fits a Model of run time to stored calls.
+"""Fits a `Model` of run time to stored calls.
 
-The logarithm of a product of powers is a sum, so this is linear least squares on logarithms. A feature is
-used only if it explains clearly more than chance would.
+The model is a fixed time plus a product of powers of the features, such as `c * steps**a * pixels**b`. The
+logarithm of that product is linear in the exponents, so they are fitted by linear least squares on
+logarithms. A feature is used only if it improves the fit by a statistically significant amount.
 
-BLAS and LAPACK are avoided: if another thread forked while they held a lock, the child could deadlock.
+This module avoids NumPy's BLAS and LAPACK routines, because they take locks. If another thread forked a
+worker while such a lock was held, the worker could deadlock.
 """
 
 from __future__ import annotations
@@ -21,14 +23,14 @@ from .bounds import LEAST_CALLS, SLACK_S, Bound
 from .model import Factor, Model
 
 _MIN_LIKELIHOOD_GAIN = 14
-"""How much a feature must raise twice the log-likelihood to be used.
+"""A feature is used only if it increases `2 * log-likelihood` by at least this much.
 
-An irrelevant feature reaches this by chance in 1 fit out of 2,000.
+An irrelevant feature reaches this gain by chance in 1 fit out of 2,000.
 """
 _FIXED_FRACTIONS = (0, 0.25, 0.45, 0.6, 0.72, 0.82, 0.9, 0.96)
-"""The candidates for the fixed part of the run time, as fractions of a short run."""
+"""The candidates for the fixed part of the run time, as fractions of the 5th-percentile run time."""
 _MANY_VALUES = 10
-"""An unused feature with at least this many distinct values gets a `Factor.leeway`."""
+"""A feature that does not affect run time needs this many distinct values to get a `Factor.leeway`."""
 _MIN_RELATIVE_ERROR = 0.003
 """The smallest relative error that a measured time is assumed to have."""
 
@@ -46,7 +48,8 @@ class _Fit(NamedTuple):
 def fit(calls: Sequence[StoredCall]) -> Model | None:
     """Return a model of the calls' run time, or `None` if too few of them completed.
 
-    Only completed calls are fitted. Calls that were cut short affect only the model's bound.
+    Only completed calls are fitted. Calls that were stopped before they finished affect only the model's
+    `Bound` (its safety margin).
     """
     completed = [call for call in calls if _is_training_sample(call)]
     if len(completed) < LEAST_CALLS:
@@ -101,10 +104,12 @@ def _fit_with_fixed_part(design: Any, seconds: Any, fixed_s: float) -> _Fit:
     """Fit the product of powers, given the fixed part of the run time."""
     padded = seconds + SLACK_S
     product = np.maximum(seconds - fixed_s, 1e-3 * padded)
-    # Weight each call by the product's share of its time, so a call that returned at once counts little.
+    # Weight each call by the fraction of its time that is not fixed. A call that returned at once then has
+    # little effect on the fit.
     share = product / padded
     weights, _ = _stepwise_regression(design * share[:, None], np.log(product) * share)
-    # Those weights favour calls that were slow by chance, so fit again with the predicted shares.
+    # Those weights favour calls that were slow by chance, so fit again with the predicted fractions as
+    # weights.
     expected = np.exp(np.einsum("ij,j", design, weights))
     share = np.minimum(expected / (expected + fixed_s + SLACK_S), 2 * share)
     weights, leverage = _stepwise_regression(design * share[:, None], np.log(product) * share)
@@ -128,7 +133,7 @@ def _stepwise_regression(design: Any, target: Any) -> tuple[Any, Any]:
         remaining = matrix.diagonal()[:-1]
         is_new = (
             remaining > 1e-8 * sizes[:-1]
-        )  # False for a column that is chosen or duplicates a chosen one.
+        )  # False for a column that is already chosen, or duplicates a chosen column.
         gains = np.where(is_new, matrix[:-1, -1] ** 2 / np.where(is_new, remaining, 1), 0)
         best, unexplained = int(gains.argmax()), max(0, matrix[-1, -1]) + floor
         ratio = unexplained / max(unexplained - gains[best], floor)

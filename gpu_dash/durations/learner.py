@@ -1,8 +1,8 @@
 """Learns each function's run time from the stored calls, and forecasts how long to reserve.
 
-A Learner handles one function. The LearnerRegistry holds all the learners of a manager and refits them on the
-history thread. They read their calls from the store, so what they learn survives a restart and includes the
-calls of other replicas.
+A `Learner` handles one function. The `LearnerRegistry` holds all the learners of a manager, and refits them
+on the background thread that writes the history. Learners read their calls from the history store, so their
+training data survives a restart and includes the calls of the Space's other replicas.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ WINDOW = 600
 _BACKOFF_FACTOR = 2
 """Each call that exceeds its reservation multiplies the following reservations by this factor."""
 _SUCCESSES_TO_END_BACKOFF = 10
-"""The backoff ends after this many calls succeed with no reservation exceeded in between."""
+"""Reservations return to normal after this many calls succeed with no reservation exceeded in between."""
 _MAX_BACKOFF_STEPS = 8
 _MAX_LEARNERS = 200
 _PAUSE_FACTOR = 20
@@ -50,8 +50,8 @@ class Forecast(NamedTuple):
     def duration_s(self, scale: float, default_s: int | None) -> int | None:
         """Return the `duration` to ask for, which is never more than the default.
 
-        The `spaces` client multiplies it by `scale`. If `default_s` is `None`, the platform's default
-        applies.
+        The `spaces` client multiplies the `duration` by `scale`. If `default_s` is `None`, the platform's
+        default applies.
         """
         if self.need_s is None or self.need_s > scale * (default_s or quota.PLATFORM_DURATION_S):
             return default_s
@@ -61,7 +61,8 @@ class Forecast(NamedTuple):
 class Learner:
     """Learns one function's run time.
 
-    `forecast` and `note` run during a call, so they take no lock. `refit` is slow and runs outside of calls.
+    `forecast` and `note` run as part of each call and must never delay it, so they take no lock. `refit` is
+    slow, so it runs on the background thread that writes the history.
     """
 
     def __init__(self) -> None:
@@ -89,7 +90,7 @@ class Learner:
         )
 
     def note(self, record: CallRecord | StoredCall, predicted_s: float | None) -> None:
-        """Update the backoff after a call has ended, and decide whether a refit is due.
+        """Update the `backoff` factor after a call has ended, and decide whether a refit is due.
 
         The call's data is not kept here: `refit` reads it from the store.
         """
@@ -120,7 +121,7 @@ class Learner:
         self.is_due, self._calls_since_fit = (
             False,
             0,
-        )  # Reset first, or a call that ends during the fit is missed.
+        )  # Reset before fitting, so a call that ends during the fit can request another refit.
         try:
             calls = read()
             self.model = fitting.fit(calls)
@@ -147,7 +148,7 @@ def _count_recent_overruns(calls: Sequence[StoredCall]) -> int:
 
 
 class LearnerRegistry:
-    """Holds one Learner for each function name and fingerprint (`setup`)."""
+    """Holds one `Learner` for each function name and `setup`, the hash of the function's code and GPU."""
 
     def __init__(self) -> None:
         self._learners: OrderedDict[tuple[str, str], Learner] = OrderedDict()
@@ -183,7 +184,8 @@ class LearnerRegistry:
 def from_store(store: Store) -> dict[str, Learner]:
     """Return a fitted Learner for each function with `duration="auto"`, for use when no app is running.
 
-    Each learner uses the fingerprint of its function's latest predicted call.
+    Each learner is fitted to the calls that have the same `setup` (hash of code and GPU) as the function's
+    latest call with a prediction.
     """
     learners = {}
     latest = "(SELECT function, setup, max(started_at) FROM calls WHERE predicted_s IS NOT NULL GROUP BY 1)"

@@ -36,7 +36,7 @@ class Model(NamedTuple):
     """How many calls the model was fitted to."""
     fixed_s: float
     typical_s: float
-    """The variable part of the run time when every feature is at its `centre`."""
+    """The variable part of the run time when every feature is at its mean, `Factor.centre`."""
     factors: Sequence[Factor]
     precision: Sequence[Sequence[float]]
     """The inverse covariance matrix of the logarithms of the features that vary."""

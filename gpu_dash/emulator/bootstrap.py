@@ -11,13 +11,13 @@ from . import offload, patches
 
 
 def main(arguments: list[str]) -> None:
-    # The parent process must not set this. With it set, importing gpu_dash imports `spaces` at once, before
-    # the patches are ready.
+    # Set this variable here, not in the parent process. If it were set from the start, importing gpu_dash
+    # would import `spaces` at once, before the patches are ready.
     os.environ["SPACES_ZERO_GPU"] = "true"
     if has_fake_gpu():
         patches.fake_gpu(cold_start_s=float(os.environ[EMULATOR_VARIABLE]))
     else:
-        # This also imports `spaces` before Gradio does. Otherwise `spaces` could not patch `launch`.
+        # This also imports `spaces`. If Gradio imported it first, `spaces` could not patch Gradio's `launch`.
         offload.check_client()
     patches.add_visitor_token()
     if arguments[0] == "-m":

@@ -1,8 +1,8 @@
-"""Fakes CUDA inside an emulated worker. Tensors stay in RAM, and those "on the GPU" are marked.
+"""Fakes CUDA inside an emulated worker. Tensors stay in RAM, and an attribute marks those "on the GPU".
 
-The `spaces` client has its own fake CUDA, which the web process still uses. It creates an alias of every
-tensor, which makes a language model several times slower. A worker that used it could reach its time limit
-through no fault of the app.
+The `spaces` client has its own fake CUDA, which the web server's process still uses. That fake creates an
+alias of every tensor, which makes a language model several times slower. A worker that used the client's fake
+could reach its time limit through no fault of the app.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ from ..compat import threading_internals
 _MARK = "_zerogpu"
 """The attribute that marks a tensor's storage as being on the GPU.
 
-The `spaces` client uses the same name, and reports a marked storage as a CUDA storage. So returning such a
-tensor from a worker fails to unpickle, as it does on a Space.
+The `spaces` client uses the same attribute name, and reports a marked storage as a CUDA storage. So if a
+worker returns a marked tensor, unpickling it fails in the web server's process, as it does on a Space.
 """
 _CUDA = torch.device("cuda", 0)
 _CPU = torch.device("cpu")
@@ -29,14 +29,16 @@ _SAME_DEVICE_OPS = {
 """The operations that fail when their inputs are on different devices."""
 _GET_DEVICE = torch.Tensor.device.__get__
 
-# The originals, saved before the client replaces them with versions that create aliases.
+# torch's original functions, saved before the `spaces` client replaces them with versions that create
+# aliases.
 _asarray, _make_subclass = torch.asarray, torch.Tensor._make_subclass
 
 
 def start(aliases: Iterable[tuple[Any, Any]]) -> None:
     """Start faking CUDA on every thread that starts from now on.
 
-    `aliases` pairs each of the client's fake CUDA tensors with its real weights, which are put back into it.
+    `aliases` pairs each of the client's fake CUDA tensors with the CPU tensor that holds its real weights.
+    Each fake tensor gets those weights as its data.
     """
     with torch._C.DisableTorchFunction():
         for alias, weights in aliases:
@@ -112,7 +114,7 @@ def _move(func: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
 
 
 def _on_device(tensor: Any, on_cuda: bool, sources: list[Any]) -> Any:
-    """Return the tensor on the GPU or on the CPU. Changing device makes a copy, as with a real GPU."""
+    """Move the tensor to the fake GPU or to the CPU. Changing device makes a copy, as with a real GPU."""
     if _is_marked(tensor) != on_cuda:
         if any(_storage(source) is _storage(tensor) for source in sources):
             tensor = tensor.clone()

@@ -1,8 +1,8 @@
 """Keeps the unpatched `spaces` client from deleting the user's files, with `--device cuda`.
 
 When the client packs weights to disk, it empties its offload folder and deletes the packed files from the Hub
-cache. On a Space that saves disk space. The emulator gives it a new, empty folder instead, and a deletion
-pattern that matches no file.
+cache. On a Space, this saves disk space. Locally, it would delete the user's files. So the emulator gives the
+client a new, empty offload folder, and a deletion pattern that matches no file.
 """
 
 from __future__ import annotations
@@ -29,7 +29,10 @@ class NoFolder(Exception):
 
 @contextlib.contextmanager
 def safe_variables() -> Iterator[dict[str, str]]:
-    """Yield the environment variables that make the client safe, and delete the packed weights afterwards."""
+    """Yield the environment variables that keep the client from deleting the user's files.
+
+    The packed weights are deleted when the `with` block ends.
+    """
     folder = _make_folder()
     cleanup_command = [sys.executable, "-I", "-S", "-c", _CLEANUP_SCRIPT, folder]
     with subprocess.Popen(cleanup_command, stdin=subprocess.PIPE, start_new_session=True):

@@ -39,7 +39,7 @@ def _import_client_on_cpu_torch() -> None:
     """Import the client, while making a CPU build of torch look like a CUDA build."""
     import torch
 
-    from . import fake_cuda  # noqa: F401 - it must see torch before the client patches it.
+    from . import fake_cuda  # noqa: F401 - it must save torch's functions before the client patches them.
 
     cuda_version = torch.version.cuda
     torch.version.cuda = cuda_version or "12.8"
@@ -51,7 +51,7 @@ def _import_client_on_cpu_torch() -> None:
 
 
 def _move_weights(callback: object = None) -> None:
-    """Start the fake CUDA in a new worker, where the client would move the weights to the GPU."""
+    """Start the fake CUDA in a new worker. This replaces the client's step that moves weights to the GPU."""
     from . import fake_cuda
 
     aliases = importlib.import_module("spaces.zero.torch.patching").cuda_aliases
@@ -64,7 +64,7 @@ def _not_in_bad_fork() -> bool:
 
 
 def _load_gpu_config() -> Any:
-    """Load the client's GPU config module, and make it report the newest GPU model that it knows.
+    """Load the client's GPU config module, and make it report the newest GPU model in `configs.json`.
 
     This must happen before the client is imported, because that import asks the driver for the GPU model.
     """
@@ -84,9 +84,9 @@ def _load_gpu_config() -> Any:
 
 
 def add_visitor_token() -> None:
-    """Add the header with which Hugging Face's proxy identifies a visitor to every HTTP request.
+    """Add an `x-ip-token` header to every HTTP request, as Hugging Face's proxy does to identify a visitor.
 
-    A request that already has the header keeps it, so it counts as a different visitor.
+    A request that already has the header keeps its own token, and so counts as a different visitor.
     """
     app_class: Any = importlib.import_module("gradio.routes").App
     serve = app_class.__call__

@@ -1,6 +1,6 @@
 """Emulates ZeroGPU's scheduler: quotas, the queue, and workers.
 
-docs/emulator.md says which rules are assumed.
+docs/emulator.md says which of the rules are assumptions about the real scheduler.
 """
 
 from __future__ import annotations
@@ -83,7 +83,7 @@ class Scheduler:
     def request(self, task: str, visitor: str | None, duration_s: float, size: str | None) -> Lease | Refusal:
         """Queue a request, granting it at once if a GPU is free.
 
-        Refuse it if it is too long or over quota.
+        Refuse the request if its duration exceeds the maximum, or the visitor's remaining quota.
         """
         lease, now = Lease(task, visitor, duration_s, price(size)), time.monotonic()
         with self._lock:
@@ -106,7 +106,7 @@ class Scheduler:
                 self._end(lease, keep_worker=True)
 
     def allow(self, token: str, pid: int) -> bool:
-        """Attach a new worker to its lease, and return whether the worker may run.
+        """Attach a new worker to its `Lease` (its granted request), and return whether the worker may run.
 
         Only descendants of this process are accepted, because the scheduler may kill the worker later.
         """
@@ -125,7 +125,8 @@ class Scheduler:
             lease.worker = worker
         if self.rules.cards:
             self._evict_idle_workers(lease.gpu)
-            time.sleep(self.rules.cold_start_s)  # The client is not patched, so the delay goes here.
+            # The client is not patched, so the cold start delay is added here.
+            time.sleep(self.rules.cold_start_s)
         return True
 
     def release(self, token: str, failed: bool) -> bool:
@@ -175,12 +176,14 @@ class Scheduler:
         self._grant(now)
 
     def _grant(self, now: float) -> None:
-        """Give the free GPUs to queued requests. Prefer a GPU with a warm worker for the same function."""
+        """Give the free GPUs to queued requests. Prefer a GPU with an idle worker for the same function."""
         while self._queue and len(self._active) < self.rules.gpus:
             lease = self._queue.pop(0)
             taken = {other.gpu for other in self._active.values()}
             free = [gpu for gpu in range(self.rules.gpus) if gpu not in taken]
-            if self.rules.cards:  # An empty GPU comes first, so that no idle worker is evicted needlessly.
+            # Prefer the GPU with the fewest idle workers, because a new worker kills the idle workers on its
+            # GPU.
+            if self.rules.cards:
                 free.sort(key=[gpu for _, gpu in self._idle_workers].count)
             lease.gpu = next((gpu for gpu in free if (lease.task, gpu) in self._idle_workers), free[0])
             lease.worker, _ = self._idle_workers.pop((lease.task, lease.gpu), (None, 0))
@@ -191,5 +194,5 @@ class Scheduler:
 
 def _kill(worker: psutil.Process | None) -> None:
     if worker is not None:
-        with contextlib.suppress(psutil.Error):  # psutil also notices a pid that has been reused.
+        with contextlib.suppress(psutil.Error):  # psutil also raises if another process now has the pid.
             worker.kill()

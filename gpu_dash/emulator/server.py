@@ -94,7 +94,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send_event(self, text: str) -> None:
         """Send one server-sent event as one HTTP chunk, because the client parses each chunk separately."""
-        # Check whether the client has closed the connection, because the first write would still succeed.
+        # Check whether the client has closed the connection, because the first write to a closed connection
+        # raises no error.
         if select.select([self.connection], [], [], 0)[0]:
             raise ConnectionError
         data = f"{text}\n\n".encode()
@@ -109,7 +110,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send_headers(self, status: HTTPStatus, headers: dict[str, str]) -> None:
         self.send_response(status)
-        # The client makes a connection for each request and never closes it.
+        # The client makes a connection for each request and never closes it, so the server must close it.
         for name, value in (headers | {"Connection": "close"}).items():
             self.send_header(name, value)
         self.end_headers()

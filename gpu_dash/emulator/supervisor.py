@@ -1,4 +1,4 @@
-"""Runs the emulated scheduler and the app, and makes sure that no process of the app outlives them."""
+"""Runs the emulated scheduler and the app, and kills all of the app's processes when the emulator ends."""
 
 from __future__ import annotations
 
@@ -50,7 +50,8 @@ def _supervise(rules: Rules, app: list[str], device_variables: dict[str, str]) -
         f"{rules.tier} visitor with {rules.daily_s:,.10g} s of quota",
         file=sys.stderr,
     )
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it were ignored, the kernel would reap the app.
+    # If SIGCHLD were ignored, Linux would reap the app, and its exit status would be lost.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     reaper_command = [sys.executable, "-I", "-S", "-c", _REAPER]
     with subprocess.Popen(reaper_command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True) as reaper:
         assert reaper.stdin is not None
@@ -59,7 +60,8 @@ def _supervise(rules: Rules, app: list[str], device_variables: dict[str, str]) -
         reaper.stdin.write(b"%d" % process.pid)
         _wait_and_clean_up(process)
         with contextlib.suppress(BrokenPipeError):
-            reaper.stdin.write(b" ended")  # Stops the reaper from signalling a pid that may be reused.
+            # Tell the `_REAPER` subprocess to kill nothing, because the app's pid may soon be reused.
+            reaper.stdin.write(b" ended")
         status = process.wait()
     return status if status >= 0 else 128 - status
 
@@ -96,8 +98,8 @@ def _wait_and_clean_up(process: subprocess.Popen[bytes]) -> None:
         signal.signal(number, forward_signal)
     descendants: set[psutil.Process] = set()
     while not (signalled_at and time.monotonic() > signalled_at[0] + _STOP_GRACE_S):
-        # Track descendants while the app runs: some may leave its process group, and orphans cannot be
-        # traced later.
+        # Track descendants while the app runs: some may leave its process group, and they cannot be found
+        # after their parent has exited.
         with contextlib.suppress(psutil.Error):
             descendants = {descendant for descendant in descendants if descendant.is_running()} | set(
                 app.children(recursive=True)

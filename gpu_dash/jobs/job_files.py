@@ -1,4 +1,4 @@
-"""The files of a job that has left the jobs folder: its script, its log and its RunningInfo."""
+"""The files of a job that has left the jobs folder: its script, its log and its `RunningInfo`."""
 
 from __future__ import annotations
 
@@ -37,7 +37,8 @@ class RunningInfo(NamedTuple):
 class JobFiles:
     """The paths of one job's files.
 
-    A running script has a folder of its own. Otherwise one Python job could import another by accident.
+    A running script has a folder of its own. Python puts a script's folder on `sys.path`, so in a shared
+    folder one job could import another job's script by accident.
     """
 
     def __init__(self, folder: Path, name: str) -> None:
@@ -106,7 +107,7 @@ class JobFiles:
         self.write_log(why)
         make_folders(self.folder)
         target = self.folder / state
-        # Move the script first, because its location is the record of how the job ended.
+        # Move the script first, because its location shows how the job ended.
         for path in (self.script, self.log):
             with contextlib.suppress(FileNotFoundError):
                 path.rename(target / path.name)
@@ -119,7 +120,7 @@ class JobFiles:
                 self.script.parent.rmdir()
 
     def shelf(self) -> str | None:
-        """Return RUNNING, DONE or FAILED, by where the job's files are, or `None` if they are gone."""
+        """Return RUNNING, DONE or FAILED, based on where the job's files are, or `None` if they are gone."""
         if os.path.lexists(self.script):
             return RUNNING
         locations = itertools.product((DONE, FAILED), (self.name, self.log.name))
@@ -142,7 +143,7 @@ def make_folders(folder: Path) -> dict[str, str]:
 
 
 def _candidate_names(path: Path) -> Iterator[str]:
-    """Yield the file's own name if it is short enough, and then numbered names that are cut to fit."""
+    """Yield the file's own name if it is short enough, and then numbered names, shortened if needed."""
     max_bytes = os.pathconf(path.parent, "PC_NAME_MAX") - _SPARE_BYTES
     if len(os.fsencode(path.name)) <= max_bytes:
         yield path.name
@@ -155,7 +156,11 @@ def _candidate_names(path: Path) -> Iterator[str]:
 
 
 def _parse_process(pid: int, born_at: float) -> Process:
-    """Return a Process from a saved pid and start time. Raises ValueError for a pid that no job can have."""
+    """Return a `Process` from a saved pid and start time.
+
+    Raises ValueError for a pid below 2. No job has such a pid, and a signal to it would reach other
+    processes.
+    """
     if int(pid) < LOWEST_PID:
         raise ValueError(f"{pid} is not the id of a job")
     return Process(int(pid), float(born_at))

@@ -41,7 +41,8 @@ from {supervisor.__name__} import main
 main()"""
 """The program that starts a supervisor.
 
-It removes the working directory from `sys.path`, because that could be the jobs folder.
+It removes the working directory from `sys.path`, because that could be the jobs folder, where a script could
+be imported in place of a module with the same name.
 """
 _INTERRUPTED_MESSAGE = (
     "It was interrupted, as the machine or the process that watched it went down. It may have done some "
@@ -68,7 +69,7 @@ class JobScheduler:
         self.inbox = Inbox(folder)
         self.running: list[_RunningJob] = []
         self.waiting: dict[Path, float] = {}
-        """When each script began to wait."""
+        """When each script began to wait for a GPU."""
         self.failed = 0
         """How many jobs have failed, or could not be moved."""
         self._retry_at: dict[Path, float] = {}
@@ -80,7 +81,10 @@ class JobScheduler:
         self._this_process = Process.from_pid(os.getpid())
 
     def take_over(self) -> None:
-        """Take over the jobs that an earlier scheduler left in `running/`. A job with no supervisor fails."""
+        """Take over the jobs that an earlier scheduler left in `running/`.
+
+        A job whose supervisor process is gone is moved to `failed/`.
+        """
         self._make_folders()
         for job in JobFiles.running(self._folder):
             if (info := job.note()) is None or not info.keeper.alive():
@@ -120,7 +124,8 @@ class JobScheduler:
         self.waiting = {path: already_waiting.get(path, now) for path in headers}
         if not headers:
             return
-        # Sort strictly by priority. The queue's ageing is designed for waits of seconds, not hours.
+        # Sort strictly by priority. The queue normally raises a request's priority as it waits, but that rule
+        # is designed for waits of seconds, and jobs can wait for hours.
         paths = sorted(headers, key=lambda path: PRIORITIES.index(headers[path].priority))
         picker, supervisor_pids = self._picker, {run.info.keeper.pid for run in self.running}
         with picker.locked():
@@ -222,7 +227,9 @@ class JobScheduler:
                 start_new_session=True,
             )
         assert process.stdin is not None
-        with process.stdin:  # The supervisor waits for its JobSpec, so the info is saved first.
+        # The supervisor starts the script only after it reads its `JobSpec`. Save the `RunningInfo` first, so
+        # that no script runs without it.
+        with process.stdin:
             info = RunningInfo(Process.from_pid(process.pid), gpu.uuid or "", header.memory_mb, time.time())
             job.write_note(info)
             self.running.append(_RunningJob(job, info, request, process, self._claim(gpu, info)))
@@ -238,7 +245,8 @@ class JobScheduler:
         )
         new_claims = [Claim(f"job{info.keeper.pid}", info.uuid, memory_mb, until, info.keeper, info.keeper)]
         if self._hold_s:
-            # This claim outlasts the job. Otherwise another process could take the GPU before the hold.
+            # The scheduler owns this second claim, so it stays after the job ends. Without it, another
+            # process could take the GPU before the `--hold` claim is added.
             new_claims.append(new_claims[0]._replace(until=math.inf, owner=self._this_process))
             self._picker.claims.drop(self._hold_claim(gpu.device))
         for claim in new_claims:

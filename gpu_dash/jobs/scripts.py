@@ -64,7 +64,7 @@ def command_for(path: Path) -> list[str] | None:
     with contextlib.suppress(OSError), path.open("rb") as file:
         first = file.readline(256)
     if first.startswith(b"#!") and os.access(path, os.X_OK):
-        # The kernel would read the CR of a Windows line ending as part of the interpreter's name.
+        # Linux would read the CR of a Windows line ending as part of the interpreter's name.
         return [*os.fsdecode(first[2:]).split(), str(path)] if first.endswith(b"\r\n") else [str(path)]
     if program := {".py": sys.executable, ".sh": shutil.which("bash") or "sh"}.get(path.suffix.lower()):
         return [program, str(path)]
@@ -87,7 +87,7 @@ class _ScriptState(NamedTuple):
 
     stamp: tuple[int, ...]
     since: float
-    """When the script was first seen with this `stamp`."""
+    """When the script was first seen with this `stamp`, the result of `_file_stamp`."""
     is_ready: bool
 
 
@@ -150,9 +150,10 @@ def _file_stamp(path: Path) -> tuple[int, ...] | None:
 
 
 def _open_for_writing() -> set[str]:
-    """Return the paths that are open for writing, in the processes that this user may inspect.
+    """Return the paths of the files that any process has open for writing.
 
-    On systems that do not report the mode, every open file counts.
+    Only the processes that the current user may inspect are checked. If the system does not report whether a
+    file is open for reading or for writing, every open file is returned.
     """
     return {
         file.path

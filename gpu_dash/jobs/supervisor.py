@@ -1,6 +1,9 @@
-"""The process that runs one job: it enforces the time limit, records the job and moves its files at the end.
+"""The supervisor process, which runs one job and enforces its time limit.
 
-It reads a JobSpec from stdin and needs nothing else from the scheduler, so a job survives a scheduler crash.
+When the job ends, the supervisor adds it to the history, and moves its files to `done/` or `failed/`.
+
+The supervisor reads a `JobSpec` from stdin and needs nothing else from the scheduler, so a job survives a
+scheduler crash.
 """
 
 from __future__ import annotations
@@ -56,7 +59,8 @@ def main() -> None:
     stop_signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda number, _: stop_signals.append(number))
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it were ignored, the kernel would reap the script.
+    # If SIGCHLD were ignored, Linux would reap the script, and its exit status would be lost.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     if not (text := sys.stdin.read()):
         return  # The scheduler died before it sent the JobSpec. The next scheduler will fail the job.
     spec = JobSpec(*json.loads(text))
@@ -114,7 +118,11 @@ def _run(job: JobFiles, limit_s: float, stop_signals: list[int]) -> _JobResult:
 
 
 def _command(job: JobFiles) -> list[str]:
-    """Return the job's command. A shell cannot read Windows line endings, so it gets a copy without them."""
+    """Return the job's command.
+
+    A shell cannot read Windows line endings, so a shell script that has them is run from a copy with Unix
+    line endings.
+    """
     *interpreter, script = scripts.command_for(job.script) or [str(job.script)]
     if scripts.is_shell(interpreter) and scripts.has_crlf(job.script):
         job.unix_copy.write_bytes(job.script.read_bytes().replace(b"\r\n", b"\n"))

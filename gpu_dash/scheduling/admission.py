@@ -13,14 +13,14 @@ from typing import NamedTuple
 from ..core.records import PRIORITIES, Priority
 
 AGEING_S = 10.0
-"""Waiting this long raises a request by one priority level, so that low priority cannot starve."""
+"""A request gains one priority level each time it has waited this long, so low priority cannot starve."""
 MARGIN = 0.15
-"""The fraction of a GPU's memory that must stay free when work is placed on a GPU that others use."""
+"""The fraction of a GPU's memory that must stay free when gpu_dash picks a GPU that other work uses."""
 
 
 @dataclass(eq=False)
 class Request:
-    """A request for a slot and for memory on one device."""
+    """A request for memory and a slot on one device. A device's slots limit how many calls run at once."""
 
     id: str
     priority: Priority
@@ -29,16 +29,16 @@ class Request:
     """The devices that the request can run on."""
     arrived_at: float
     must_fit: bool = False
-    """If true, the request waits until `memory_mb` is really free. Otherwise `memory_mb` is only a cap.
+    """If true, the request waits until `memory_mb` is really free. If false, `memory_mb` is only a cap.
 
     It is true when the GPU is picked automatically, which this module calls placing.
     """
     alone: bool = False
-    """If true, the request needs a GPU that has no other request or claim."""
+    """If true, the request needs a GPU with no other running request, and no claim by another process."""
     granted: str | None = None
     """The device that the request was given, or `None` while it waits."""
     holds_slot: bool = True
-    """False once the request's call is stuck. The request then holds its memory but no slot."""
+    """False once the call is stuck (stopped, but still running). It then holds its memory but no slot."""
 
     @property
     def queue_order(self) -> float:
@@ -52,7 +52,7 @@ class Occupancy(NamedTuple):
     taken_mb: float = 0
     """The memory that is in use, or claimed by other processes."""
     is_claimed: bool = False
-    """True if another process has a claim on the GPU."""
+    """True if another process has claimed memory on the GPU (see the `claims` module)."""
     has_others: bool = False
     """True if other processes use the GPU."""
 
@@ -68,9 +68,9 @@ class Pool:
     holders: list[Request] = field(default_factory=list)
     """The requests that are running on the device."""
     occupancy: Occupancy | None = None
-    """The latest occupancy.
+    """How much of the GPU was in use or claimed at the latest reading.
 
-    It is `None` if the GPU's memory cannot be read, and then nothing is placed there.
+    It is `None` if the GPU's memory cannot be read, and then the GPU is never picked automatically.
     """
     budget_mb: float = math.inf
     """The most memory that this process may reserve on the device, on top of its weights."""
@@ -97,7 +97,7 @@ class Pool:
 
     @property
     def placing_room_mb(self) -> float:
-        """The memory available to a `must_fit` request. It is negative once the margin is in use."""
+        """The memory available to a `must_fit` request. It is negative if less than `MARGIN` is free."""
         if self.occupancy is None:
             return -math.inf
         is_shared = self.holders or self.occupancy.is_claimed or self.occupancy.has_others
@@ -109,7 +109,8 @@ class Pool:
         if len(self.holders) >= self.slots and sum(h.holds_slot for h in self.holders) >= self.slots:
             return False
         if not request.must_fit:
-            # A cap is often far above what a call uses, so a call that runs alone only has to fit the total.
+            # Here `memory_mb` is a cap, which is often far above what the call uses. So for a call that runs
+            # alone, it only has to fit the device's total memory, not its free memory.
             return request.memory_mb <= (self.room_mb if self.holders else self.total_mb)
         if self.occupancy is not None and request.alone and (self.holders or self.occupancy.is_claimed):
             return False
@@ -168,7 +169,7 @@ class Admission:
         return admitted
 
     def leave(self, request: Request) -> list[Request]:
-        """Release the request's slot and memory, or remove it from the queue. A second call is harmless."""
+        """Release the request's slot and memory, or remove it from the queue. Doing so twice is harmless."""
         requests = self.waiting if request.granted is None else self.pools[request.granted].holders
         if request in requests:
             requests.remove(request)
@@ -198,7 +199,7 @@ class Admission:
                 self.waiting.remove(request)
                 admitted.append(request)
             else:
-                # Keep these devices from later requests. Otherwise small ones could starve a large one.
+                # Do not give these devices to later requests, or small requests could starve a large request.
                 kept_for_earlier.update(d for d in request.devices if self._fits_when_idle(d, request))
         return admitted
 
@@ -214,7 +215,7 @@ class Admission:
             return request.memory_mb <= pool.total_mb
         if pool.occupancy is None or not pool.holders:
             return False
-        # Try both readings. The latest may include the running calls' memory, and the idle one may
-        # include memory that has been freed since.
+        # Try both readings. The latest reading may include the running calls' memory. The reading with no
+        # call running may include memory that has been freed since.
         seen = pool.occupancy, pool.idle_occupancy
         return any(replace(pool, holders=[], occupancy=occupancy).fits(request) for occupancy in seen)

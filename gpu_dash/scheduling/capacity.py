@@ -11,7 +11,7 @@ from . import claims
 from .admission import Occupancy, Pool
 
 MAX_AT_ONCE = 32
-"""The highest count that is reported. More calls would take most of Gradio's 40 threads."""
+"""The highest number of concurrent calls that is reported. More would take most of Gradio's 40 threads."""
 _MAX_CALLS_READ = 1000
 
 
@@ -24,7 +24,7 @@ class Need(NamedTuple):
     loaded_mb: float = 0
     """The VRAM that the app's weights take."""
     reserved_mb: float | None = None
-    """The function's memory limit. The queue reserves this much for each call, whatever its peak."""
+    """The function's memory limit. The queue reserves this much for each call, even if it uses less."""
     calls: int | None = None
     """How many calls were measured."""
 

@@ -25,7 +25,7 @@ from ..devices.base import Reading
 from .admission import Occupancy
 
 _START_TIME_TOLERANCE_S = 3
-"""How far two readings of a process's start time may differ.
+"""How far two readings of a process's start time may differ, and still identify the same process.
 
 The start time is computed from the boot time, which shifts when the system clock is set.
 """
@@ -57,7 +57,8 @@ class Process(NamedTuple):
     def used_mb(self, gpu: Reading) -> float:
         """Return the VRAM that the process and its descendants use on the GPU.
 
-        In a container this is 0, because NVML reports the host's pids.
+        In a container this is 0, because NVML reports the host's pids, which do not match the container's
+        pids.
         """
         with contextlib.suppress(psutil.Error):
             if gpu.processes and (found := self.alive()) is not None:
@@ -81,7 +82,7 @@ class Claim(NamedTuple):
     """The process that will allocate the memory."""
 
     def unallocated_mb(self, gpu: Reading) -> float:
-        """Return the part of the claim that its user has not allocated yet."""
+        """Return the part of the claim that the `user` process has not allocated yet."""
         return max(0, self.memory_mb - (self.user.used_mb(gpu) if self.user else 0))
 
 
@@ -102,7 +103,7 @@ class Claims:
             yield
 
     def read(self) -> list[Claim]:
-        """Return the valid claims and delete the others. The caller must hold the lock."""
+        """Return the valid claims, and delete the invalid claims' files. The caller must hold the lock."""
         live = []
         for path in self.folder.glob("*.json"):
             claim = _parse(path)
@@ -116,7 +117,8 @@ class Claims:
     def of_others(self) -> list[Claim]:
         """Return the claims of other processes. The caller must hold the lock.
 
-        Claims that were made for a job or a command that this process is part of are left out too.
+        If this process is part of a job or a `gpu-dash run` command, the claims made for that job or command
+        are left out, because this process may use that memory.
         """
         claims, own_pid = self.read(), os.getpid()
         self_and_ancestors = (
@@ -129,7 +131,7 @@ class Claims:
         ]
 
     def add(self, claim: Claim) -> None:
-        """Write a claim, replacing any with the same owner and name. The caller must hold the lock."""
+        """Write a claim, replacing any claim with the same owner and name. The caller must hold the lock."""
         self._path(claim).write_text(json.dumps(claim._asdict()))
 
     def drop(self, claim: Claim) -> None:
@@ -159,7 +161,7 @@ def occupancy(gpu: Reading, claims: Sequence[Claim], allocated_mb: float = 0) ->
     if gpu.total_mb is None or gpu.free_mb is None:
         return None
     on_this_gpu = [claim for claim in claims if claim.uuid == gpu.uuid]
-    # If one process is the user of several claims, such as a test in a job, only the largest counts.
+    # If several claims have the same `user` process, as for a test in a job, only the largest claim counts.
     largest = {claim.user or claim: claim for claim in sorted(on_this_gpu, key=lambda claim: claim.memory_mb)}
     unallocated_mb = sum(claim.unallocated_mb(gpu) for claim in largest.values())
     own_sizes_mb = [mb for pid, mb in gpu.processes if _is_self_or_child(pid)]

@@ -16,17 +16,24 @@ from . import claims
 from .admission import Admission, NeverFits, Pool, QueueFull, Request
 
 FALLBACK_POOL = "fallback"
-"""The pool for fallbacks: the CPU with its own slots, so a fallback avoids the queue that refused it."""
+"""The name of the pool in which CPU `fallback` functions run.
+
+It has its own slots, so a fallback does not wait for the same slots that its call could not get.
+"""
 
 
 class Listener(Protocol):
-    """Learns whether a submitted call was admitted or refused.
+    """Is notified when a submitted call is admitted or refused.
 
-    It is called on any thread, with no lock held.
+    Its methods may be called on any thread, with no lock held.
     """
 
     def on_admitted(self, device: str, at_once: bool) -> None:
-        """Start the call. This may block only if `at_once` is true: it then runs on the submitting thread."""
+        """Start the call.
+
+        This method may block only if `at_once` is true, because only then is it sure to run on the thread
+        that submitted the call.
+        """
 
     def on_refused(self, failure: Failure) -> None: ...
 
@@ -54,7 +61,7 @@ class Dispatcher:
     def submit(
         self, call: Call, listener: Listener, devices: tuple[str, ...], give_up_at: float, must_fit: bool
     ) -> None:
-        """Queue a call for any of `devices`. Once it is admitted, it holds its room until `release`."""
+        """Queue a call for any of `devices`. Once admitted, it holds a slot and memory until `release`."""
         spec = call.spec
         request = Request(call.id, spec.priority, spec.memory_mb or 0, devices, call.made_at, must_fit)
         try:
@@ -87,7 +94,7 @@ class Dispatcher:
         self._notify_admitted(admitted)
 
     def measure(self, readings: list[Reading]) -> None:
-        """Update the pools from new device readings, and admit any waiting calls that now fit."""
+        """Update the pools from new device readings, and admit any queued calls that now fit."""
         gpus = [reading for reading in readings if reading.device != "cpu"]
         with self._lock:
             allocated = {gpu.device: self._allocated_mb(gpu.device) for gpu in gpus}
@@ -110,19 +117,19 @@ class Dispatcher:
         self._notify_admitted(admitted)
 
     def configure(self, slots: float, fallback_slots: float, max_waiting: int, budget_mb: float) -> None:
-        """Set the limits. They take full effect at the next `measure`."""
+        """Set the limits on slots, queue length and memory. They take full effect at the next `measure`."""
         with self._lock:
             self._admission.max_waiting, self._budget_mb = max_waiting, budget_mb
             for name, pool in self._admission.pools.items():
                 pool.slots = fallback_slots if name == FALLBACK_POOL else slots
 
     def readable_gpus(self) -> list[str]:
-        """Return the GPUs whose memory can be read. Calls are placed only on those."""
+        """Return the GPUs whose memory can be read. Only those GPUs are picked automatically."""
         with self._lock:
             return [name for name, pool in self._admission.pools.items() if pool.occupancy is not None]
 
     def has_placed_calls(self) -> bool:
-        """Return whether any waiting or admitted call lets gpu_dash pick its GPU."""
+        """Return whether any queued or admitted call lets gpu_dash pick its GPU."""
         with self._lock:
             return any(entry.request.must_fit for entry in self._entries.values())
 
@@ -135,7 +142,7 @@ class Dispatcher:
             )
 
     def unallocated_reservations(self) -> list[tuple[Reading, float]]:
-        """Return each GPU that has a placed call, with the MB reserved there but not yet allocated."""
+        """Return each GPU that gpu_dash picked for a running call, with its reserved but unallocated MB."""
         with self._lock:
             pools = [(gpu, self._admission.pools.get(gpu.device)) for gpu in self._gpus]
             return [
@@ -150,8 +157,8 @@ class Dispatcher:
         if not held:
             return 0
         in_process = [entry.request.memory_mb for entry in held if not entry.call.in_worker]
-        # Calls in this process are measured together. If one has no reservation, the share of the others is
-        # unknown.
+        # Calls in this process are measured together. If any of them reserved no memory, it is unknown how
+        # much of the total the other calls allocated, so count 0.
         in_process_mb = (
             min(sum(in_process), cuda.in_calls_mb(cuda.index_of(device)))
             if in_process and all(in_process)
@@ -161,7 +168,7 @@ class Dispatcher:
         return in_process_mb + sum(in_workers)
 
     def calls(self) -> list[Call]:
-        """Return every call that is waiting or admitted, oldest first."""
+        """Return every call that is queued or admitted, oldest first."""
         with self._lock:
             return [entry.call for entry in self._entries.values()]
 
@@ -179,7 +186,7 @@ class Dispatcher:
                 entry.listener.on_admitted(_device_of(request.granted), at_once)
 
     def _free_stuck_slots(self) -> bool:
-        """Free the slots of stuck calls, and return whether there were any."""
+        """Free the slots of stuck calls (stopped, but still running), and return whether any were freed."""
         holders = (holder for pool in self._admission.pools.values() for holder in pool.holders)
         stuck = [h for h in holders if h.holds_slot and self._entries[h.id].call.status.stuck_at is not None]
         for request in stuck:
@@ -187,7 +194,10 @@ class Dispatcher:
         return bool(stuck)
 
     def _check_waiting(self, now: float) -> None:
-        """Refuse the waiting calls that have timed out or been cancelled. The watchdog calls this."""
+        """Refuse the queued calls that have waited too long or been cancelled.
+
+        The watchdog thread calls this method regularly while any call is queued.
+        """
         refused = []
         with self._lock:
             admitted = self._admission.admit() if self._free_stuck_slots() else []

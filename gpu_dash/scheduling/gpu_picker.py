@@ -23,8 +23,8 @@ _DRIVER_OVERHEAD_MB = 768
 class GPUPicker:
     """Picks among the visible GPUs, or among the indices or UUIDs in `only`.
 
-    Work on a shared GPU must leave a margin free. With `trusting`, another process makes a GPU count as
-    shared only if it has a claim there.
+    On a GPU that other processes use, a fraction of the memory (`admission.MARGIN`) must stay free. With
+    `trusting`, a process counts as using the GPU only if it has claimed memory there.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class GPUPicker:
     def refresh(
         self, others: Sequence[Claim], allocated_mb: Callable[[Reading], float] = lambda gpu: 0
     ) -> None:
-        """Read the GPUs again, and update their free memory with the claims of `others`.
+        """Read the GPUs again, and update their free memory with `others`, the other processes' claims.
 
         `allocated_mb` returns the memory that the caller's own requests have already allocated on a GPU.
         """

@@ -1,8 +1,8 @@
 """The checks that help to place a call on a GPU, for `device="auto"` and `acquire_resources`.
 
-The dispatcher picks the GPU with most room. Before the call starts, its claim on that GPU is published and
-checked against the claims of other processes, and a test allocation is made. If either check fails,
-`runtime/lifecycle.py` queues the call again.
+The dispatcher picks the GPU with the most free memory. Before the call starts, its claim on that memory is
+written to a file for other processes to read. The claim is checked against the claims of other processes, and
+a test allocation is made. If either check fails, `runtime/lifecycle.py` queues the call again.
 """
 
 from __future__ import annotations
@@ -43,22 +43,28 @@ class Placement:
         self._has_warned = False
 
     def readable_gpus(self) -> list[str]:
-        """Read the GPUs and other processes' claims, and list the GPUs on which a call can be placed."""
+        """Read the GPUs and other processes' claims, and list the GPUs that can be picked for a call."""
         self._refresh()
         return self._dispatcher.readable_gpus()
 
     def still_fits(self, call: Call) -> bool:
-        """Publish an admitted call's claim, and return whether it fits beside the latest claims of others."""
+        """Publish an admitted call's claim, and return whether it still fits beside others' claims."""
         self._refresh()
         return self._dispatcher.still_fits(call)
 
     def keep_up(self) -> None:
-        """Refresh the claims. Call this once a second. It does nothing in an app that places no calls."""
+        """Publish and read the claims again. Call this once a second.
+
+        It does nothing unless a call has let gpu_dash pick its GPU.
+        """
         if self._published or self._dispatcher.has_placed_calls():
             self.share_claims_soon()
 
     def _refresh(self) -> None:
-        """Update the claims and the device readings. If the disk hangs, go on with NVML's readings alone."""
+        """Update the claims and the device readings.
+
+        The claims are files. If the disk hangs, stop waiting for them, and update only the device readings.
+        """
         self.share_claims_soon().wait(_DISK_WAIT_S)
         self._read()
 
@@ -112,7 +118,8 @@ def no_usable_gpu(name: str, failed_gpus: tuple[str, ...]) -> Failure:
 def try_allocation(call: Call) -> Failure | None:
     """Try an allocation on the call's GPU, and return its failure, if any.
 
-    If the GPU hangs, the call fails as busy, since its time limit has not begun.
+    If the GPU hangs, the call fails as busy after `_CARD_WAIT_S`. This separate timeout is needed because the
+    call's own time limit has not started yet.
     """
     device, give_up_at = call.spec.device, clock.now() + _CARD_WAIT_S
 

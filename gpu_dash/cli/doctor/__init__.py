@@ -1,4 +1,4 @@
-"""`gpu-dash doctor` and its checks. Each check yields Findings."""
+"""`gpu-dash doctor` and its checks. Each check yields `Finding` objects."""
 
 from typing import Literal, NamedTuple
 

@@ -13,7 +13,8 @@ from ...devices import inventory, nvml
 from ...devices.base import Reading
 from . import Finding
 
-# This runs in a subprocess, because a broken CUDA installation can crash or hang the process that uses it.
+# This script runs in a subprocess, because a broken CUDA installation can crash or hang the process that uses
+# it.
 _TORCH_SCRIPT = """
 import json, torch
 seen = {"version": str(torch.__version__), "cuda": torch.version.cuda, "gpus": 0, "errors": {}}
@@ -36,7 +37,7 @@ _INSTALL_TORCH_HINT = (
 def ask_torch() -> dict[str, Any] | None:
     """Return torch's version, CUDA version, GPU count and errors, or `None` if torch is not installed.
 
-    If the subprocess that asks torch fails, the result has only the key "failure".
+    torch is imported in a subprocess. If that subprocess fails, the result has only the key "failure".
     """
     if importlib.util.find_spec("torch") is None:
         return None

@@ -22,9 +22,12 @@ _SUPPORTED: dict[str, tuple[str, ...]] = {
     "torchvision": ("0.23", "0.24", "0.25", "0.26"),
 }
 _SUPPORTED |= {"pydantic": ("2.11", "2.12")}
-"""The minor versions that ZeroGPU supports. torchaudio and torchvision each require one version of torch."""
+"""The minor versions of each package that ZeroGPU supports.
+
+torchaudio and torchvision are listed because each of their releases requires one specific version of torch.
+"""
 _PREINSTALLED = {"gradio": "the one that sdk_version names", "spaces": "its own"}
-"""The packages that the platform installs itself, and the words for the version that it installs."""
+"""Maps each package that Hugging Face preinstalls to the words that describe its version in a message."""
 _MAX_DESCRIPTION_LENGTH = 60
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*(?:\n|$)", re.DOTALL)
 _LOCAL_REQUIREMENT = re.compile(
@@ -64,7 +67,8 @@ def is_space_folder(folder: Path) -> bool:
 
 def check(folder: Path) -> Iterator[Finding]:
     try:
-        front = yaml.load(_front_matter(folder) or "", yaml.BaseLoader)  # Every value stays text.
+        # BaseLoader keeps every value as a string.
+        front = yaml.load(_front_matter(folder) or "", yaml.BaseLoader)
     except yaml.YAMLError as error:
         problem = " ".join(str(error).split())
         yield Finding(
