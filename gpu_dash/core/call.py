@@ -42,7 +42,7 @@ _ids: Iterator[int]
 restart_ids()
 
 
-class State(enum.Enum):
+class State(enum.IntEnum):
     """The stages of a call, and what it holds in each. `runtime/lifecycle.py` makes every change of state."""
 
     NEW = enum.auto()
@@ -86,6 +86,9 @@ class CallResult(NamedTuple):
         return cls(failures.from_exception(error, outcome), error=error)
 
 
+_NO_CONDITIONS, _NO_RESULT = Conditions(), CallResult()
+
+
 class Call:
     """One call of a function. It gets exactly one result, in any state, and that result wakes its caller.
 
@@ -112,12 +115,12 @@ class Call:
         self.granted_at: float | None = None
         """When ZeroGPU's reservation began."""
         self.first_output_at: float | None = None
-        self.conditions = Conditions()
+        self.conditions = _NO_CONDITIONS
         self.fallback_reason: Outcome | None = None
         self.resume: Mailbox[None] = Mailbox()
         """Wakes a stream that is paused at a `yield`, to take its next step or to notice a stop."""
         self._inbox: Mailbox[Item | None] = Mailbox()
-        self._result = CallResult()
+        self._result = _NO_RESULT
         self._outcome: Outcome | None = None
         self._result_lock = threading.Lock()
         """The first `set_result` acquires this lock and never releases it, so only one result is set."""
@@ -237,7 +240,7 @@ class Call:
 
     def take_result(self, wait_for_release: bool = True) -> Any:
         """Return the call's value to its caller, or raise its error."""
-        (failure, value, error), self._result = self._result, CallResult()
+        (failure, value, error), self._result = self._result, _NO_RESULT
         if failure is not None and failure.toast is not None:
             if wait_for_release:
                 self.wait_for_release(time.monotonic() + self._release_wait_s())

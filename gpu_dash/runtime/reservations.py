@@ -21,6 +21,7 @@ class Reservations:
         self._name, self._function, self._options, self._engine = name, function, given, engine
         self._callable = UserFunction(given.duration) if callable(given.duration) else None
         self._fixed_s = given.duration if isinstance(given.duration, int) else None
+        self._default_s = given.reservation_s(self._fixed_s)
         self._learns = given.duration == "auto" and not engine.settings.disable
         self._plans: dict[str | None, ReservationPlan] = {}
         if self._learns:
@@ -44,9 +45,7 @@ class Reservations:
             if engine.on_zerogpu:
                 scale = spaces_internals.duration_scale(size)
                 if self._callable is None:
-                    requested_s = spaces_internals.requested_seconds(
-                        self._options.reservation_s(self._fixed_s), size
-                    )
+                    requested_s = spaces_internals.requested_seconds(self._default_s, size)
             conditions = Conditions(setup, kind or ("fixed" if self._fixed_s else "default"), scale)
             plan = self._plans[size] = ReservationPlan(conditions, size, requested_s)
             if self._learns:
@@ -60,15 +59,13 @@ class Reservations:
 
         This also sets `call.conditions` and, if `duration` is a callable, its time limit.
         """
-        given, settings = self._options, self._engine.settings
-        duration_s = (
-            self._fixed_s if self._callable is None else self._call_duration(self._callable, args, kwargs)
-        )
+        settings, duration_s = self._engine.settings, self._default_s
+        if self._callable and (asked_s := self._call_duration(self._callable, args, kwargs)) is not None:
+            duration_s = asked_s
+            if not settings.disable:
+                call.spec = call.spec._replace(time_limit=self._options.limit_s(settings, asked_s))
         if settings.disable:
-            return given.reservation_s(duration_s)
-        if self._callable is not None and duration_s is not None:
-            call.spec = call.spec._replace(time_limit=given.limit_s(settings, duration_s))
-        duration_s = given.reservation_s(duration_s)
+            return duration_s
         try:
             conditions = self.plan().conditions
             call.conditions = conditions if queue_size is None else conditions._replace(queue_size=queue_size)
