@@ -1,4 +1,4 @@
-"""Makes a call's record and details, at the moment when the call gets its result."""
+"""Builds a call's `CallRecord` and `CallDetails`, at the moment when the call gets its result."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def make_details(call: Call, record: CallRecord) -> CallDetails:
     details.predicted_s = conditions.predicted_s
     details.loaded_mb = status.loaded_mb
     details.kept_mb = status.kept_mb
-    # On the emulator, the advice would mistake the local card's size for the size of ZeroGPU's card.
+    # On the emulator, the advice would mistake the local GPU's memory size for ZeroGPU's.
     if status.total_mb is not None and not environment.is_emulated():
         details.total_mb = status.total_mb
     if call.granted_at is not None and record.run_s is not None and call.fallback_reason is None:

@@ -1,4 +1,4 @@
-"""Declares what is kept of a call once it has ended. Each stored field is declared here, and only here.
+"""Declares the fields that are stored for a finished call. Each is declared here, and only here.
 
 To add a field, declare it with a default, fill it in recording.py, and add its column in
 history/migrations.py. To add an outcome, list it in `Outcome`.
@@ -33,7 +33,7 @@ PRIORITIES: tuple[Priority, ...] = get_args(Priority)
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 SOURCES: tuple[Source, ...] = get_args(Source)
 CAUSED_BY_VISITOR: tuple[Outcome, ...] = ("rejected", "cancelled", "quota_exceeded")
-"""These outcomes are shown, but count neither for nor against the app's health. Other failures are faults."""
+"""These outcomes are shown, but do not affect the app's health. Any other failure is called a fault."""
 
 JOB_PREFIX = "job: "
 """In a job's record, `function` is this prefix followed by the script's name."""
@@ -41,7 +41,7 @@ JOB_PREFIX = "job: "
 
 @dataclass(frozen=True, kw_only=True)
 class CallRecord:
-    """One finished call. A figure that was not measured is `None`."""
+    """The record of one finished call. A value that was not measured is `None`."""
 
     id: str
     function: str
@@ -58,43 +58,47 @@ class CallRecord:
     """Seconds from the call until its first streamed item, or until its result."""
     cold: bool | None = None
     requested_s: int | None = None
-    """The reservation that ZeroGPU's scheduler was asked for, after the client's scaling."""
+    """The GPU seconds requested from ZeroGPU, after the `spaces` client has scaled `duration`."""
     peak_memory_mb: float | None = None
     memory_shared: bool = False
-    """The call overlapped another in one process, so its peak is a lower bound. On a GPU it is sampled."""
+    """Whether the call overlapped another call in one process. If so, `peak_memory_mb` is a lower bound.
+
+    On a GPU, that peak comes from periodic readings, which can miss a short spike.
+    """
     fallback_reason: Outcome | None = None
     source: Source = "python"
     error_type: str | None = None
     error: str | None = None
     traceback: str | None = None
-    """The frames and exception types. Messages can quote a prompt, so they appear only in `error`."""
+    """The stack frames and exception types. Messages can quote a prompt, so only `error` has them."""
 
 
 @dataclass(init=False)
 class CallDetails:
-    """What history stores about a call besides its record, for the advice and for `duration="auto"`.
+    """Extra fields that are stored with a call's `CallRecord`. The advice and `duration="auto"` use them.
 
-    These fields are not public, and are not exported. Make an empty one and assign its fields. That is
-    faster than keyword arguments, and one is made on each call's path.
+    These fields are not public API, and CSV and JSON Lines exports leave them out. Create an empty
+    `CallDetails` and assign its fields. That is faster than keyword arguments, which matters because every
+    call creates one.
     """
 
     time_limit_s: float | None = None
     memory_limit_mb: float | None = None
     setup: str | None = None
-    """A hash of the function's code, the card and the size."""
+    """A hash of the function's code, the GPU model and ZeroGPU's `size`."""
     duration_kind: str | None = None
     """`default`, `fixed`, `callable` or `auto`."""
     duration_scale: float | None = None
-    """What ZeroGPU's client multiplied the duration by."""
+    """The factor by which the `spaces` client multiplied `duration`."""
     queue_size: int | None = None
     """How many events Gradio's queue holds, if it has a limit."""
     figures: str | None = None
     """With `duration="auto"`: the numeric features of the arguments, as a JSON object."""
     predicted_s: float | None = None
     loaded_mb: float | None = None
-    """What torch held on the GPU before the call."""
+    """The GPU memory that torch held before the call."""
     total_mb: float | None = None
-    """The size of the GPU."""
+    """The total memory of the GPU."""
     kept_mb: float | None = None
     """The memory that the call left allocated."""
     overhead_s: float | None = None

@@ -1,4 +1,4 @@
-"""Answers the tab's requests. One answer holds all that the viewer may see, and the result of any action."""
+"""Answers the Stats tab's requests. An answer holds all that the viewer may see, and any action's result."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _DRAWING_WAIT_S = 2.0
 
 
 class LiveApp(NamedTuple):
-    """What the tab can show of the running app, and do to it. `gpu-dash serve` passes stand-ins."""
+    """Callbacks that let the Stats tab read and control the running app. `gpu-dash serve` passes stubs."""
 
     panels: Callable[[bool], dict[str, str]]
     cancel: Callable[[str], bool]
@@ -39,7 +39,8 @@ class View:
     async def answer(self, query: object, request: Any) -> dict[str, Any]:
         """Return the answer to one request. `query` comes from the client, so nothing in it is trusted.
 
-        The work runs on asyncio's threads. Calls can take all of Gradio's, just when the tab is needed most.
+        The work runs on asyncio's threads, not Gradio's. The app's calls can occupy all of Gradio's threads,
+        just when the tab is needed most.
         """
         asked = query if isinstance(query, dict) else {}
         role = self._access.role(asked.get("token"), request)
@@ -74,16 +75,17 @@ class View:
         return answer | {"now": time.time()}
 
     async def _drawn(self, span: str, function: str | None) -> Overview | None:
-        """Draw an overview, and return the latest one after a short wait at most.
+        """Start drawing an `Overview`, wait briefly for it, and return the newest overview in the cache.
 
-        The verdict must not wait for a slow disk. The drawing continues, and a later poll gets it.
+        The same answer carries the app's health status, which must not wait for a slow disk. If the wait ends
+        first, the drawing continues, and a later poll gets the result.
         """
         drawing = asyncio.get_running_loop().run_in_executor(None, self._overviews.draw, span, function)
         await asyncio.wait([drawing], timeout=_DRAWING_WAIT_S)
         return self._overviews.latest(span, function)
 
     async def _live_panels(self, maintainer: bool) -> dict[str, str]:
-        """Return the live panels. If a driver hangs, one request waits, and the rest get the last panels."""
+        """Return the live panels. If a GPU driver hangs, one request waits, and others get cached panels."""
         now, (made_at, panels) = time.monotonic(), self._live.get(maintainer, (-math.inf, {}))
         if now >= made_at + _LIVE_FRESH_S and not (panels and maintainer in self._drawing_live):
             self._drawing_live.add(maintainer)

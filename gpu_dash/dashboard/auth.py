@@ -30,7 +30,7 @@ class Role(enum.Enum):
 class Authorizer:
     def __init__(self, settings: Settings, public: bool = False) -> None:
         self._public = public
-        # A Space's log can be public, so no token is made there: there is no safe place to print it.
+        # A Space's log can be public, so there is no safe place to print a token, and none is generated.
         made = settings.token is None and not environment.is_space()
         self.made_token = _stored_token(settings.home / "token") if made else None
         self._token = settings.token or self.made_token
@@ -91,7 +91,7 @@ def _has_real_sign_in() -> bool:
 
 
 def offers_sign_in() -> bool:
-    """Return whether the Space has `hf_oauth: true`, and Gradio can serve it."""
+    """Return whether the Space has `hf_oauth: true`, and Gradio has the packages for sign-in."""
     if not (_has_real_sign_in() and all(map(os.environ.get, _OAUTH_VARIABLES))):
         return False
     return all(map(importlib.util.find_spec, ("authlib", "itsdangerous")))
@@ -126,7 +126,8 @@ def is_maintainer(request: Any) -> bool:
 def _is_from_another_site(headers: Any) -> bool:
     """Return whether another site's page made the request.
 
-    Browsers send Gradio's cookie with requests from any page, and on a Space any page may read the answer.
+    Browsers send Gradio's cookie with requests from any page, and on a Space any page may read the answer. So
+    without this check, another site could act as a signed-in maintainer.
     """
     if (site := headers.get("sec-fetch-site")) is not None:
         return site not in ("same-origin", "none")

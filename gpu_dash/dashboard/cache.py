@@ -1,4 +1,7 @@
-"""Draws the overview of a time range, and caches it, so that many viewers cost no more than one."""
+"""Draws and caches an overview: the Stats tab's history panels and charts for one time range.
+
+With the cache, many viewers cost no more than one viewer.
+"""
 
 from __future__ import annotations
 
@@ -170,5 +173,8 @@ class Overviews:
 
 
 def with_error_text(call: StoredCall, texts: dict[str, str | None]) -> StoredCall:
-    """Return the call with its error message, if this process remembers it. By default none is stored."""
+    """Return the call with its error message, if that is still in memory.
+
+    By default, error messages are not written to the store.
+    """
     return call._replace(error=texts[call.id]) if call.id in texts else call

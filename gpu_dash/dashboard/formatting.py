@@ -1,4 +1,4 @@
-"""Formats and colours outcomes and figures, so that they look the same everywhere in the tab."""
+"""Formats and colours outcomes and numbers, so that they look the same everywhere in the Stats tab."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 
 DASH = "\N{EN DASH}"
 
-# The common outcomes take Okabe and Ito's colour-blind-safe set, and the rest Paul Tol's muted one.
+# The common outcomes take Okabe and Ito's colour-blind-safe palette. The rest take Paul Tol's muted palette.
 # A colour is always shown with the outcome's name.
 COLOURS: dict[str, str] = {
     "ok": "#009e73",
@@ -36,7 +36,7 @@ def colour(outcome: str) -> str:
 
 
 def outcome(value: str) -> str:
-    """Return an outcome's name as plain text. Escape it: one from the archive can be any text."""
+    """Return an outcome's name as plain text. The caller must escape it: the archive can hold any text."""
     return value.replace("_", " ").replace("gpu", "GPU")
 
 
@@ -61,7 +61,7 @@ def megabytes(value: float | None) -> str:
 
 
 def percent(share: float | None) -> str:
-    """Return a share as a percentage, rounded down so that 99.99 % never shows as 100 %."""
+    """Return a fraction as a percentage, rounded down so that 99.99 % never shows as 100 %."""
     return DASH if share is None else f"{math.floor(1000 * share + 1e-9) / 10:g} %"
 
 

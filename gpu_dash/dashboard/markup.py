@@ -1,4 +1,4 @@
-"""Pieces of the tab's HTML. Any text that an app or a visitor could have chosen goes through `escape`."""
+"""Builds the Stats tab's HTML. Any text that an app or a visitor could have chosen goes through `escape`."""
 
 from __future__ import annotations
 

@@ -41,7 +41,10 @@ def metrics_for(engine: Engine) -> Metrics:
 
 
 class Metrics:
-    """One engine's metrics. They have a separate registry, so the app's own are neither shown nor changed."""
+    """The Prometheus metrics of one `Engine`.
+
+    They have a separate Prometheus registry, so the app's own metrics are neither shown nor changed.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine: Engine = weakref.proxy(engine)
@@ -72,12 +75,15 @@ class Metrics:
         return generate_latest(self)
 
     def _label(self, function: str) -> str:
-        """Return a function's label. Beyond a limit, new functions share one, to bound the series."""
+        """Return a function's label.
+
+        After `MAX_FUNCTIONS` functions, new ones share the label "(other)", to limit the number of series.
+        """
         if function not in self._functions:
             if len(self._functions) >= MAX_FUNCTIONS:
                 return OTHER
             self._functions.add(function)
-            for outcome in OUTCOMES:  # A series that began at 1 would hide its first failure from rate().
+            for outcome in OUTCOMES:  # Start each series at 0, or rate() would miss its first failure.
                 self._calls.labels(function, outcome)
         return function
 

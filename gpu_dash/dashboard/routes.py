@@ -17,8 +17,8 @@ def routes(*, manager: GPUResourceManager | None = None) -> list[Any]:
 
         demo.launch(app_kwargs={"routes": routes()})
 
-    Metrics are for Prometheus, and need the token as a Bearer header. Health is open to anyone. It gives
-    the verdict in one word, with status 503 when that is "failing".
+    Metrics are for Prometheus, and need the token as a Bearer header. Health is open to anyone. It returns
+    one word: "healthy", "degraded", "failing" or "idle". The HTTP status is 503 for "failing".
     """
     import asyncio
 

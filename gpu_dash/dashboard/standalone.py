@@ -1,4 +1,4 @@
-"""Serves the tab from stored history, with no running app, for `gpu-dash serve`."""
+"""Serves the Stats tab from stored history, with no running app, for `gpu-dash serve`."""
 
 from __future__ import annotations
 

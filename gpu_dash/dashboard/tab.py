@@ -37,7 +37,7 @@ def stats_tab(
     Args:
         label: The tab's title.
         public: Show everyone the figures and charts. Error text, export and cancel still need a maintainer.
-        manager: The manager to show, in place of the shared one.
+        manager: The manager to show. The default is the shared one from `get_gpu_manager()`.
     """
     import gradio  # noqa: F401 - the code below looks it up in sys.modules.
 
@@ -87,7 +87,8 @@ def attach(blocks: Any, label: str, view: View, **page_options: object) -> Any:
     name, folded = f"gpu_dash_{next(_numbers)}", gradio_internals.follows_other_content(blocks)
     with gr.Tab(label, elem_id=f"{name}_tab") as tab:
         gr.HTML(f'<div class="gpu-dash" id="{name}"></div>', padding=False)
-        # This box is never shown. The script posts to its event directly, and only while the tab is in view.
+        # This box is never shown. The page's script posts to the box's `submit` event directly, and only
+        # while the tab is in view.
         channel = gr.Textbox(visible=False)
         if auth.offers_sign_in():
             gradio_internals.enable_sign_in()

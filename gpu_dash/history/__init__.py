@@ -1,4 +1,4 @@
-"""Keeps finished calls and device samples in a local SQLite file, and copies them to an archive."""
+"""Keeps finished calls and memory readings in a local SQLite file, and copies them to an archive."""
 
 from .recorder import History
 from .rows import Sample, StoredCall

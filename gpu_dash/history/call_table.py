@@ -1,4 +1,4 @@
-"""Converts between StoredCall and the rows of the `calls` table. Columns are always named, never counted."""
+"""Converts between StoredCall and the rows of the `calls` table. Columns are always selected by name."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _JSON_COLUMNS = ", ".join(
     f"json(nullif(quote({name}), 'NULL'))" if name in ("started_at", "peak_memory_mb") else f"`{name}`"
     for name in StoredCall._fields
 )
-"""`quote` keeps every digit, so that a rebuild puts each call in the same slot and finds the same peak."""
+"""`quote` keeps every digit, so that rebuilt roll-ups get the same time slots and peaks as before."""
 _FLAG_POSITIONS = [index for index, kind in enumerate(CALL_TYPES.values()) if kind in (bool, bool | None)]
 
 
@@ -25,7 +25,7 @@ def insert(database: Database, calls: Sequence[StoredCall], archived: bool) -> N
 
 
 def select(database: Database, source: str, **parameters: object) -> list[StoredCall]:
-    """Return the calls of `SELECT … FROM source` quickly: in any order, most floats to 15 digits."""
+    """Return the calls of `SELECT … FROM source` quickly, but unordered. Most floats keep 15 digits."""
     try:
         return [_to_call(row) for row in database.table(_JSON_COLUMNS, source, **parameters)]
     except json.JSONDecodeError:  # Before 3.42, SQLite writes infinity in a form that is not JSON.

@@ -1,7 +1,7 @@
 """The connection to the SQLite file: opening it, locking, transactions, and reading or writing many rows.
 
-Python's sqlite3 releases the GIL for each statement and each row. Beside a busy thread, getting it back takes
-5 ms. So one statement inserts many rows, and `table` returns all its rows as one JSON value.
+Python's sqlite3 releases the GIL for each statement and each row. If another thread is busy, getting the GIL
+back takes 5 ms. So one statement inserts many rows, and `table` returns all its rows as one JSON value.
 """
 
 from __future__ import annotations
@@ -20,19 +20,20 @@ from .fork_lock import ForkLock
 _MAX_VALUES_PER_STATEMENT = 32_766 if sqlite3.sqlite_version_info >= (3, 32) else 999
 _MAX_ROWS_PER_STATEMENT = 200
 _INSTRUCTIONS_BETWEEN_FORKS = 50_000
-"""A migration lets waiting forks through each time SQLite has run this many instructions: every few ms."""
+"""A migration pauses for any waiting fork after this many SQLite instructions, which is every few ms."""
 
 
 def is_damage(error: BaseException) -> bool:
     """Return whether an error means that the file is damaged.
 
-    "Malformed" and "not a database" are the only errors that sqlite3 raises without a narrower class.
+    "Malformed" and "not a database" are the only errors that sqlite3 raises as a plain DatabaseError, not as
+    a subclass.
     """
     return type(error) is sqlite3.DatabaseError
 
 
 class Database:
-    """An open history file, migrated to today's format. With no path, it lives in memory.
+    """An open history file, migrated to the current format. With no path, the database is in memory.
 
     Threads may share it.
     """
@@ -60,7 +61,7 @@ class Database:
         try:
             self._db.execute("PRAGMA journal_mode = WAL")
         except sqlite3.OperationalError:
-            return  # This fails at once if another process is using the file. Either journal mode works.
+            return  # Switching to WAL fails at once if another process uses the file. The old mode works too.
         self._db.execute("PRAGMA synchronous = NORMAL")
         self._db.execute("PRAGMA journal_size_limit = 4194304")
 

@@ -41,7 +41,10 @@ def everything(store: Store, kind: str) -> Iterator[str]:
 
 
 def _cell(value: object) -> object:
-    """Return a value for a CSV cell. Text that a spreadsheet would run as a formula gets an apostrophe."""
+    """Return a value for a CSV cell. An apostrophe is put before text that looks like a formula.
+
+    Without it, a spreadsheet would run the text.
+    """
     if isinstance(value, bool):
         return str(value).lower()
     return _FORMULA.sub("'", value.replace("\0", "")) if isinstance(value, str) else value

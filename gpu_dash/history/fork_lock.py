@@ -35,10 +35,11 @@ class ForkLock:
         self._lock.release()
 
     def let_forks_through(self) -> None:
-        """Release the lock until the forks that wait for it are done. The caller must have entered it once.
+        """Release the lock until the waiting forks are done. The caller must hold it exactly once.
 
         This is a progress handler for long statements. SQLite calls it between two instructions, where it
-        holds only the connection's own mutex, and a worker never uses its parent's connection.
+        holds only the connection's own mutex. A fork is safe there, because a worker never uses its parent's
+        connection.
         """
         self._entered_at[0] = time.monotonic()
         if self._waiting_forks:

@@ -1,10 +1,12 @@
 """The steps that create the store's tables, and that bring an older store up to date.
 
 To change the tables, append a Migration to `MIGRATIONS`. Never edit or rename one that has been committed.
-The store lists the names of the steps that it has had, so a step can be added to a format that is in use.
+The store lists the names of the steps that have been applied to it, so a step can be added to a format that
+is already in use.
 
-Within one format, a step may only add. A new column must allow null or have a default. Code that does not
-know the step can then go on using the store. Any other change needs a new format.
+Within one format, a step may only add things, such as tables and columns. A new column must allow null or
+have a default. Code that does not know the step can then go on using the store. Any other change needs a new
+format.
 """
 
 from __future__ import annotations
@@ -64,10 +66,11 @@ MIGRATIONS = [
         ],
     ),
     # Format-1 code checks the format only when it opens a store, so it may still be using this one.
-    # It must not add calls, because it would take our roll-ups for damage and set the store aside. Its
-    # INSERT names no columns, so the new column makes it fail.
-    # It must not archive our calls, because its segments cannot hold new fields or outcomes. It archives
-    # those with `archived = 0`, so we mark ours in the new column, and the trigger stops it marking them.
+    # That code must not add calls, because it would mistake the new roll-ups for damage and rename the store
+    # as damaged. Its INSERT names no columns, so the new column makes it fail.
+    # It must not archive format-2 calls, because its segments cannot hold new fields or outcomes. It archives
+    # the calls with `archived = 0`, so format 2 uses `unsent` instead. The trigger stops format-1 code from
+    # setting `archived = 0` on those calls.
     Migration(
         2,
         "keep format-1 code away from new calls",
@@ -105,9 +108,10 @@ def check_format(connection: sqlite3.Connection) -> int:
 
 
 def migrate(connection: sqlite3.Connection) -> None:
-    """Run each step that the store has not had. Several processes may do this at once.
+    """Run each step that has not been applied to the store. Several processes may do this at once.
 
-    Raises NewerFormat, or sqlite3.DatabaseError if the file is not a history. Then nothing is written.
+    Raises NewerFormat, or sqlite3.DatabaseError if the file is not a history store. In both cases, nothing is
+    written.
     """
     while True:
         with connection:

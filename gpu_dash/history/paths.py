@@ -20,7 +20,7 @@ def store_and_archive(settings: Settings, emulated: bool) -> tuple[Path, Path | 
 
 
 def outlasts_restarts(folder: Path) -> bool:
-    """Return whether a folder survives a restart. On a Space, only a mounted one does."""
+    """Return whether a folder survives a restart. On a Space, only a folder on a mounted volume does."""
     return not environment.is_space() or folder.stat().st_dev != os.stat("/").st_dev
 
 

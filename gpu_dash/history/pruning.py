@@ -1,4 +1,4 @@
-"""Deletes the oldest rows of a store, to keep it within its retention and its size cap."""
+"""Deletes the oldest rows of a store, to keep it within its retention period and its size cap."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ _CALLS_PER_DELETE = 5000
 def prune(store: Store, before: float, max_bytes: float, now: float) -> None:
     """Delete what is older than `before`, and then the oldest calls until the store fits in `max_bytes`.
 
-    `now` comes from the retention clock, so it is behind the system clock after that has jumped ahead.
-    Rows that were written after the jump age by the system clock.
+    `now` comes from `RetentionClock`, which does not follow when the system clock jumps ahead. The age of
+    rows that were written after such a jump is measured with the system clock.
     """
     while _delete_oldest_calls(store, before, _CALLS_PER_DELETE):
         pass
@@ -30,7 +30,8 @@ def prune(store: Store, before: float, max_bytes: float, now: float) -> None:
 def allow_restoring(store: Store, since: float) -> None:
     """Let pruned calls that started after `since` be restored, and have every segment read again.
 
-    This begins a rebuild of the roll-ups. Some still count pruned calls, and would count them twice.
+    This begins a rebuild of the roll-ups. Some roll-ups still count pruned calls, so without a rebuild a
+    restored call would be counted twice.
     """
     with store.transaction() as connection:
         if (pruned_until := store.pruned_until()) > max(0, since):
@@ -40,7 +41,7 @@ def allow_restoring(store: Store, since: float) -> None:
 
 
 def _delete_oldest_calls(store: Store, before: float, limit: int) -> bool:
-    """Return whether there were any to delete."""
+    """Delete about `limit` of the oldest calls that started before `before`. Return whether any existed."""
     oldest = "SELECT started_at FROM calls WHERE started_at < :before ORDER BY 1 LIMIT :limit"
     ((until,),) = store.query(f"SELECT max(started_at) FROM ({oldest})", before=before, limit=limit)
     if until is not None:

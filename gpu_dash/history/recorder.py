@@ -37,10 +37,11 @@ log = logging.getLogger("gpu_dash")
 
 
 class History:
-    """Records one engine's calls and device samples.
+    """Records the calls and memory readings of one `Engine`.
 
     Args:
-        sample: Reads the devices. It returns `None` once the engine is gone, and the threads then end.
+        sample: Reads each device's memory. It returns `None` once the engine has been garbage-collected, and
+            the threads then end.
         after_write: Runs on the history thread after each write, for work on the store that must not
             delay a call. It is given a function that returns the store.
     """
@@ -52,9 +53,9 @@ class History:
         after_write: Callable[[Callable[[], Store]], None] = lambda store: None,
     ) -> None:
         self.dropped = 0
-        """How many records were made but will never be stored."""
+        """How many finished calls will never be stored."""
         self.revision = 0
-        """Goes up by one with each record."""
+        """Goes up by one with each finished call."""
         self.writing_since: float | None = None
         """When the current write began, by `clock.now()`."""
         self.disk_mb: tuple[float, float] | None = None
@@ -108,7 +109,7 @@ class History:
         return [record for record, _ in list(self._recent.copy())[::-1][:limit]]
 
     def recent_for_health(self) -> list[CallRecord]:
-        """Return this process's latest successes and faults, newest first.
+        """Return this process's latest calls, newest first, without failures that the visitor caused.
 
         They have a buffer of their own, so that a flood of refused calls cannot push them out.
         """
@@ -119,7 +120,7 @@ class History:
         return {record.id: record.error for record in self._recent_with_error.copy()}
 
     def subscribe(self, subscriber: Callable[[StoredCall], None]) -> None:
-        """Have `publish` pass the recent calls, and every later one, to `subscriber`. There can be one."""
+        """Have `publish` pass recent and future calls to `subscriber`. It replaces any earlier subscriber."""
         self._unpublished.extend(self._recent.copy())
         self._subscriber = subscriber
 
@@ -130,7 +131,7 @@ class History:
                 self._subscriber(StoredCall.combine(*self._unpublished.popleft()))
 
     def store(self) -> Store:
-        """Write the buffer, and return the store. This waits for the disk."""
+        """Write the buffered calls, and return the store. This waits for the disk."""
         self._write([])
         return self.local.store()
 
@@ -169,13 +170,13 @@ class History:
         self.local.close()
 
     def _wait_for_next_write(self) -> bool:
-        """Use the time until the next write to rebuild roll-ups, if any need it. Return True to close."""
+        """Use the time until the next write to rebuild roll-ups, if needed. Return True if closing."""
         write_at = clock.now() + WRITE_EVERY_S
 
         def rebuild(store: Store) -> None:
             cpu_s = time.thread_time()
             while clock.now() < write_at and store.rollups.rebuild_step():
-                # The pause leaves the GIL to the app's calls.
+                # The pause releases the GIL, so that the app's calls can run.
                 if clock.wait(self._closing, _REBUILD_PAUSE_FACTOR * (time.thread_time() - cpu_s)):
                     return
                 cpu_s = time.thread_time()
@@ -189,7 +190,7 @@ class History:
             self.archiver.send_now()
 
     def _take_samples(self) -> list[Sample] | None:
-        """Return the devices' readings, or [] if they match the last ones, so that an idle app stores few."""
+        """Return the memory readings, or [] if they match the last ones, so an idle app stores few rows."""
         try:
             samples = self._sample()
         except Exception:
@@ -226,7 +227,7 @@ class History:
                 self.writing_since = None
 
     def _write_up_to(self, limit: int, samples: list[Sample]) -> bool:
-        """Return whether anything was written."""
+        """Write `samples` and up to `limit` buffered calls. Return whether anything was written."""
         finished = [self._unwritten.popleft() for _ in range(min(limit, len(self._unwritten)))]
         batch = Batch(self._to_rows(finished), peaks_from(samples), self._unwritten_starts)
         if not (any(batch) and self._attempt(lambda store: self._add_batch(store, batch))):

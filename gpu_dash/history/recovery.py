@@ -48,7 +48,7 @@ class LocalStore:
             return self._store
 
     def trusted_now(self, retention_s: float) -> float:
-        """Return the time from which the age of history is counted."""
+        """Return the current time by the `RetentionClock`, which decides what history has expired."""
         self.retention_clock.note_earlier(self.store().newest_before(self.retention_clock.started_at))
         return self.retention_clock.now(retention_s)
 

@@ -1,9 +1,10 @@
 """The clock that decides which history has expired. It ignores a jump ahead of the system clock.
 
-A wrong clock looks the same as a long pause of the app. After either, this clock reads the time of the newest
-stored row plus the app's uptime. The next start trusts the system clock if this start's rows agree with it.
+A wrong clock looks the same as a long pause of the app. After either, this clock's time is the time of the
+newest stored row plus the app's uptime. At the app's next start, the system clock is trusted again if it
+agrees with the rows written in this run.
 
-It measures real uptime, so it does not use `core.clock`, which tests move forward.
+This clock needs the real uptime, so it does not use `core.clock`, which tests move forward.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from pathlib import Path
 from .rows import DAY_S
 
 TRUSTED_GAP_S = 2 * DAY_S
-"""The system clock is trusted while it is no further than this ahead of the history."""
+"""The system clock is trusted while it is at most this far ahead of the newest history."""
 
 log = logging.getLogger("gpu_dash")
 
@@ -31,7 +32,7 @@ class RetentionClock:
         self._doubted_since: float | None = None
 
     def note_earlier(self, at: float | None) -> None:
-        """Note the time of a row that was written before this start."""
+        """Note the time of a row that was written before this process started."""
         if at is not None:
             self._newest_earlier = max(at, self._newest_earlier or at)
 
@@ -60,5 +61,8 @@ class RetentionClock:
 
 @functools.cache
 def clock_for(store_path: Path) -> RetentionClock:
-    """Return this process's clock for a store, so that a second manager or a fork is not a new start."""
+    """Return this process's clock for a store.
+
+    The clock is cached, so that a second manager or a forked child does not count as a new start of the app.
+    """
     return RetentionClock()

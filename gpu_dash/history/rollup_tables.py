@@ -1,11 +1,11 @@
-"""Keeps the stored roll-ups, `tallies` and `failures`, in step with the calls, and rebuilds them.
+"""Updates and rebuilds the roll-ups: the totals for each time slot, in the tables `tallies` and `failures`.
 
 One rule makes each call count exactly once: the roll-ups count the calls that started at or after
 `rollup_state.complete_since`, and no others. That time is minus infinity, except during a rebuild.
 
 A rebuild counts the calls from newest to oldest, and lowers that time in the same transaction. So it can be
 killed and resumed, and several processes can work on it. A call that is added during a rebuild is counted at
-once if the rebuild has passed its time. Otherwise the rebuild will reach it.
+once if it started at or after `complete_since`. An older call is counted when the rebuild reaches it.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from .rollups import SlotTotals
 from .rows import DAY_S, StoredCall
 
 _CALLS_PER_STEP = 250
-"""Summing up this many holds the GIL for about 2 ms, so a call never waits long for it."""
+"""Summing this many calls holds the GIL for about 2 ms, so a running call never waits long for the GIL."""
 _IN_STEP = "calls WHERE started_at >= :since AND started_at < :until"
 
 _ADD_TO_FAILURES = """ON CONFLICT (width, at, function, outcome, error_type, place) DO UPDATE SET
@@ -36,7 +36,7 @@ class RollupTables:
         self._database = database
 
     def complete_since(self) -> float:
-        """Return the time from which every call is counted. It is infinity if the layout is not ours."""
+        """Return the time from which every call is counted, or infinity if the stored `LAYOUT` differs."""
         rows = self._database.query(
             "SELECT complete_since FROM rollup_state WHERE layout = :layout", layout=rollups.LAYOUT
         )
@@ -46,7 +46,7 @@ class RollupTables:
         return self.complete_since() == -math.inf
 
     def adopt_our_layout(self) -> None:
-        """Begin a rebuild, if the stored roll-ups have another layout."""
+        """Begin a rebuild, if the stored roll-ups were made with a different `rollups.LAYOUT`."""
         if self.complete_since() == math.inf:
             with self._database.transaction():
                 self._complete_since_or_reset()
@@ -58,7 +58,10 @@ class RollupTables:
         self._add(rollups.slot_totals(counted, now), rollups.failure_rows(counted, now))
 
     def recount_until(self, at: float) -> None:
-        """Drop the roll-ups up to the end of the day of `at`, for a rebuild. Call it inside a transaction."""
+        """Delete the roll-ups up to the end of the day that contains `at`, so that they are rebuilt.
+
+        Call this inside a transaction.
+        """
         day_end = (at // DAY_S + 1) * DAY_S
         if (since := self._complete_since_or_reset()) > day_end:
             # A rebuild is under way, and may have counted a part of its current day.
@@ -101,7 +104,10 @@ class RollupTables:
         return self._drop_before(math.inf) if since == math.inf else since
 
     def _drop_before(self, until: float) -> float:
-        """Make the calls before `until`, the end of a day, due for a rebuild. Return `complete_since`."""
+        """Delete the roll-ups before `until`, so that they are rebuilt. Return the new `complete_since`.
+
+        `until` must be the end of a day, or infinity.
+        """
         query = self._database.query
         for table in ("tallies", "failures"):
             query(f"DELETE FROM {table} WHERE at < :until", until=until)
@@ -125,7 +131,7 @@ class RollupTables:
         try:
             for width, at, function, *packed in stored:
                 totals[width, at, function].merge(SlotTotals.unpack(*map(bytes.fromhex, packed)))
-        except struct.error:  # A roll-up is damaged. The calls are not, so everything can be counted again.
+        except struct.error:  # A roll-up is damaged. The calls are intact, so rebuild from them.
             self._drop_before(math.inf)
             return
         self._database.insert(

@@ -40,11 +40,11 @@ _LAST_BIN = 1023
 _BINS_PER_LOG = 1 / math.log(_BIN_GROWTH)
 
 _RULES_VERSION = 1
-"""Raise this when you change how a call is counted or grouped. A new sum or outcome is noticed without it."""
+"""Increase this when you change how a call is counted or grouped. A new sum or outcome does not need it."""
 LAYOUT = hashlib.sha256(
     repr((_RULES_VERSION, SUMS, MAXIMA, SLOT_RETENTION_S, _BIN_GROWTH, _FIRST_BIN_S, _LAST_BIN)).encode()
 ).hexdigest()[:16]
-"""A fingerprint of what the roll-ups mean. Stored roll-ups with another fingerprint are rebuilt."""
+"""A hash of how the roll-ups are computed. Stored roll-ups with a different hash are rebuilt."""
 
 _FIGURES = struct.Struct(f"<{len(SUMS) + len(MAXIMA)}d")
 _BIN = struct.Struct("<HI")
@@ -112,7 +112,7 @@ class SlotTotals:
 
     @classmethod
     def unpack(cls, figures: bytes, run_times: bytes) -> SlotTotals:
-        """Raises struct.error if a column has the wrong length."""
+        """Decode the columns that `pack` returns. Raises struct.error if one has the wrong length."""
         totals, values = cls(), _FIGURES.unpack(figures)
         totals.sums, totals.maxima = dict(zip(SUMS, values, strict=False)), list(values[len(SUMS) :])
         totals.run_times.update(_BIN.iter_unpack(run_times))
@@ -152,7 +152,8 @@ def failure_rows(calls: Iterable[StoredCall], now: float) -> list[tuple[Any, ...
 def error_location(call: StoredCall) -> str:
     """Return the innermost line of the app's own code in a call's traceback, or "" if there is none.
 
-    A call that was stopped from outside gets "", because the line that it was on is not the cause.
+    A call that was stopped, for example by its time limit, gets "", because the line that it was on is not
+    the cause.
     """
     frames = _FRAME.findall(call.traceback or "") if call.outcome in ("error", "rejected") else []
     if not frames:

@@ -16,9 +16,10 @@ from ..core.records import CallDetails, CallRecord
 DAY_S = 86_400
 
 SLOT_RETENTION_S: dict[int, float] = {5: 4 * 3600, 300: 4 * DAY_S, 10_800: math.inf, DAY_S: math.inf}
-"""Calls and samples are summed up in time slots. This maps each slot width to how long its slots are kept.
+"""Maps the width of a time slot, in seconds, to how long such slots are kept.
 
-Each width divides the next, so a narrow slot lies inside exactly one wide slot.
+Calls and memory readings are aggregated in these slots. Each width divides the next, so a narrow slot is
+inside exactly one wide slot.
 """
 
 RECORD_FIELDS = tuple(field.name for field in dataclasses.fields(CallRecord))
@@ -49,7 +50,8 @@ else:
 class StoredCall(_CallTuple):
     """One row of the `calls` table: a named tuple of the fields of CallRecord, then those of CallDetails.
 
-    Read from history, its `outcome` and `source` can be ones that only a later version knows.
+    A row that is read from history can have an `outcome` or `source` that only a later gpu_dash version
+    knows.
     """
 
     __slots__ = ()
@@ -60,14 +62,14 @@ class StoredCall(_CallTuple):
 
     @classmethod
     def from_record(cls, record: CallRecord, time_limit: float = math.inf) -> StoredCall:
-        """Return the row for a call that has no details, except perhaps a time limit."""
+        """Return the row for a call that has no `CallDetails`, except perhaps a time limit."""
         details = CallDetails()
         details.time_limit_s = None if time_limit == math.inf else time_limit
         return cls.combine(record, details)
 
     @property
     def work_s(self) -> float:
-        """The seconds that a reservation has to cover, apart from a cold start."""
+        """Run time plus overhead, in seconds. A ZeroGPU reservation must cover this and any cold start."""
         return (self.run_s or 0) + (self.overhead_s or 0)
 
     @property
@@ -98,9 +100,9 @@ class Sample(NamedTuple):
 
 
 class MemoryPeak(NamedTuple):
-    """The highest samples of a device in one time slot: a row of the `levels` table.
+    """The highest memory readings of a device in one time slot: a row of the `levels` table.
 
-    Two peaks of the same slot and device are merged by taking the higher figures.
+    Two peaks of the same slot and device are merged by taking the higher values.
     """
 
     width: int
@@ -130,7 +132,7 @@ def slots_containing(at: float, now: float) -> list[tuple[int, int]]:
 
 
 def peaks_from(samples: Sequence[Sample]) -> list[MemoryPeak]:
-    """Return a peak for each sample in each slot width."""
+    """Return one `MemoryPeak` for each sample and each slot width."""
     return [
         MemoryPeak(width, at, sample.device, sample.used_mb, sample.reserved_mb)
         for sample in samples

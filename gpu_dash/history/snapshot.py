@@ -18,7 +18,7 @@ from .store import Store
 class Snapshot(NamedTuple):
     store: Store
     problems: list[str]
-    """What could not be read."""
+    """A message for each file or folder that could not be read."""
 
 
 @contextlib.contextmanager
@@ -57,8 +57,9 @@ def taken(path: Path, folder: Path | None) -> Iterator[Snapshot]:
 
 def _open_copy(path: Path, to: Path) -> Store:
     if path.exists():
-        # Even a read-only connection leaves -wal and -shm files behind. An "immutable" one does not, but it
-        # takes no locks, so its copy counts only if no app had the store open before or after.
+        # Even a read-only connection leaves -wal and -shm files behind. An "immutable" connection does not,
+        # but it takes no locks, so a write could corrupt its copy. That copy is used only if the store was
+        # closed and unchanged before and after copying.
         before = _stamp_if_closed(path)
         if before is not None:
             with contextlib.suppress(sqlite3.Error):
@@ -71,7 +72,7 @@ def _open_copy(path: Path, to: Path) -> Store:
 
 
 def _stamp_if_closed(path: Path) -> int | None:
-    """Return when a store was last written, or None if an app has it open or was killed while it had."""
+    """Return when a store was last written, or None if an app has it open or was killed with it open."""
     has_journal = any(Path(f"{path}{suffix}").exists() for suffix in ("-wal", "-journal"))
     return None if has_journal else path.stat().st_mtime_ns
 

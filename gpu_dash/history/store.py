@@ -17,7 +17,7 @@ from .rows import DAY_S, SLOT_RETENTION_S, Batch, MemoryPeak, StoredCall
 
 _ROWS_PER_MOVE = 1000
 _MAX_CALLS_SEARCHED = 10_000
-"""A search for calls of one kind looks through this many of the latest calls, so that its cost is bounded."""
+"""A filtered search looks through only this many of the latest calls, so that its cost is bounded."""
 _LIST = "(SELECT value FROM json_each(:list))"
 _PEAK_COLUMNS = ", ".join(MemoryPeak._fields)
 
@@ -28,10 +28,10 @@ _KEEP_HIGHER_PEAK = """ON CONFLICT (width, at, device) DO UPDATE SET
 
 
 class Store(Database):
-    """The history in one SQLite file. With no path, it lives in memory. Threads may share it.
+    """The history in one SQLite file. With no path, it is kept in memory. Threads may share it.
 
-    Opening an older store migrates its tables. Its roll-ups are then incomplete, until `rollups` has been
-    told to rebuild them. The recorder does that in the background.
+    Opening an older store migrates its tables. Its roll-ups are then incomplete, until they are rebuilt with
+    `rollups.rebuild_step`. `History` does that in the background.
     """
 
     def __init__(self, path: Path | None) -> None:
@@ -61,10 +61,10 @@ class Store(Database):
     def latest_runs(
         self, function: str, setup: str | None, limit: int, timed: bool = False
     ) -> list[StoredCall]:
-        """Return the latest calls that got their device, newest first.
+        """Return a function's latest calls that got their device and have this `setup`, newest first.
 
-        With `timed`, only calls that succeeded or ran out of time are included. If all the calls were warm,
-        a few earlier cold ones are added, to show how long a cold start takes.
+        With `timed`, only calls that succeeded or ran out of time are included. If none of the calls had a
+        cold start, a few earlier calls that had one are added, to show how long a cold start takes.
         """
         ran = "(run_s IS NOT NULL OR outcome = 'reservation_exceeded') AND fallback_reason IS NULL"
         if timed:
@@ -113,11 +113,11 @@ class Store(Database):
         return {name for (name,) in self.table("function", source, width=DAY_S)}
 
     def pruned_until(self) -> float:
-        """Return the time of the newest call that was pruned, or 0. Its time slots may still count it."""
+        """Return the time of the newest call that was pruned, or 0. Roll-ups may still count that call."""
         return float(self.query("SELECT max(at) FROM horizon")[0][0] or 0)
 
     def newest_before(self, at: float) -> float | None:
-        """Return the time of the last call, start or device sample before `at`, if there is one."""
+        """Return the time of the last call, app start or memory reading before `at`, if there is one."""
         (times,) = self.query(
             "SELECT (SELECT max(started_at) FROM calls WHERE started_at < :at),"
             " (SELECT max(at) FROM starts WHERE at < :at),"
@@ -132,8 +132,8 @@ class Store(Database):
     def add(self, batch: Batch, archived: bool = False, is_new: bool = True) -> None:
         """Add the rows that the store does not have yet, in one transaction.
 
-        A batch that comes from the archive, or is not new, may hold calls that this store has pruned.
-        Those are left out, so that they are not counted again.
+        A batch from the archive (`archived`) or from another store (`is_new=False`) may hold calls that this
+        store has pruned. Those calls are left out, so that they are not counted again.
         """
         now, flag = time.time(), str(int(archived))
         with self.transaction():
@@ -154,7 +154,10 @@ class Store(Database):
             self.insert("INSERT OR IGNORE INTO starts (at, archived)", starts, constants=flag)
 
     def move_into(self, target: Store) -> None:
-        """Copy every row to `target`. Do not use this store afterwards: it marks all its rows as archived."""
+        """Copy every row to `target`. Do not use this store afterwards.
+
+        To track its progress, the copy marks this store's rows as archived, even if the archive lacks them.
+        """
         self.mark_all_unarchived()
         while any(batch := self.unarchived(_ROWS_PER_MOVE)):
             target.add(batch, is_new=False)
@@ -163,7 +166,7 @@ class Store(Database):
     # What the archive has
 
     def unarchived(self, limit: int) -> Batch:
-        """Return up to `limit` rows of each kind that the archive does not have yet."""
+        """Return rows that are not archived yet: up to `limit` each of calls, memory peaks and app starts."""
         due = (
             "(SELECT * FROM calls WHERE unsent UNION ALL SELECT * FROM calls WHERE NOT archived"
             " ORDER BY started_at LIMIT :limit)"

@@ -1,1 +1,1 @@
-"""Interprets the records: the health verdict, summaries of the stored history, advice and alerts."""
+"""Turns recorded calls into the app's health status, summaries of the history, advice and alerts."""

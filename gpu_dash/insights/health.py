@@ -1,4 +1,4 @@
-"""Decides whether the app is broken now, and why. The reasons quote no error, so any viewer may read them.
+"""Decides whether the app is broken now, and why. The reasons hold no error text, so anyone may see them.
 
 Only this process's calls count, because a restart may have fixed the problem.
 """
@@ -43,7 +43,7 @@ def verdict_for(
     """Return the app's health.
 
     Args:
-        records: The latest successes and faults, newest first.
+        records: The latest calls, newest first, without failures that the visitor caused.
         latest: The last finished call of any outcome, if there is one.
         calls: The calls that are running or waiting.
         slots: How many calls a device may run at once.
@@ -95,7 +95,7 @@ def _main_cause(faults: Sequence[CallRecord]) -> str:
 
 
 def _failing_reasons(records: Sequence[CallRecord], overdue: list[Call], slots: float) -> Iterator[str]:
-    """Yield why the app is failing. Only a success ends a streak of failures, not a quiet time."""
+    """Yield why the app is failing. Only a success ends a streak of failures. Idle time does not."""
     if len(streak := _failure_streak(records)) >= _FAILING_STREAK:
         yield f"The last {len(streak):,} calls failed, {_main_cause(streak)}."
     held = collections.Counter(call.spec.device for call in overdue if call.status.stuck_at is None)

@@ -10,7 +10,7 @@ from ..devices.base import Reading
 
 
 class MemoryBreakdown(NamedTuple):
-    """A device's memory by owner, in MB. A figure that cannot be known is `None`."""
+    """A device's memory by owner, in MB. A value that cannot be known is `None`."""
 
     loaded: float | None
     """The app's memory that belongs to no single call: weights, caches, and the RAM of overlapping calls."""

@@ -1,6 +1,7 @@
-"""Computes the figures for the tiles, tables and charts. They come from roll-ups, so their cost is bounded.
+"""Computes the numbers for the Stats tab's tiles, tables and charts.
 
-While the roll-ups are being rebuilt, older calls are missing from them. `is_complete` tells when.
+The numbers come from roll-ups (stored totals for each time slot), so the cost does not grow with the number
+of calls. While the roll-ups are being rebuilt, older calls are missing from them. `is_complete` checks this.
 """
 
 from __future__ import annotations
@@ -83,7 +84,7 @@ class Totals(NamedTuple):
 
     @property
     def faults(self) -> int:
-        """The number of failed calls that the visitor did not cause. An unknown outcome counts as one."""
+        """The number of failed calls that the visitor did not cause. Unknown outcomes are included."""
         return self.call_count() - sum(map(self.count_with, ("ok", *CAUSED_BY_VISITOR)))
 
     @property
@@ -97,7 +98,7 @@ class Summary(NamedTuple):
     by_bar: list[Totals]
     by_function: dict[str, Totals]
     memory: dict[str, list[tuple[float | None, float | None]]]
-    """For each function, the peak and the cap in each bar."""
+    """For each function, the peak memory and the memory limit in each bar."""
 
 
 def summarise(store: Store, window: Window, function: str | None = None) -> Summary:
@@ -123,11 +124,11 @@ def summarise(store: Store, window: Window, function: str | None = None) -> Summ
 
 
 def _add_unknown_outcomes(summary: Summary, store: Store, window: Window, function: str | None) -> None:
-    """Fill in `unknown_outcomes`. `tallies` has no place for their names, but `failures` has."""
+    """Fill in `unknown_outcomes`. Their names are stored only in the `failures` table, not in `tallies`."""
     source = f"failures WHERE {_OF_FUNCTION} AND outcome NOT IN {OUTCOMES!r}"
     rows = store.table("at, function, outcome, calls", source, function=function, **window.bounds)
     for at, name, outcome, calls in rows:
-        if name in summary.by_function:  # Its first call may have come since `tallies` was read.
+        if name in summary.by_function:  # A function's first call may be newer than our read of `tallies`.
             bar = summary.by_bar[(at - window.since) // window.bar_s]
             for totals in (summary.whole, bar, summary.by_function[name]):
                 totals.unknown_outcomes[outcome] = totals.unknown_outcomes.get(outcome, 0) + calls

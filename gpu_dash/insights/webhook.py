@@ -22,7 +22,7 @@ log = logging.getLogger("gpu_dash")
 
 
 def start(url: str, verdict: Callable[[], Verdict | None]) -> None:
-    """Start a thread that watches the verdict. It ends when `verdict` returns `None`."""
+    """Start a thread that watches the app's health. It ends when `verdict` returns `None`."""
     threading.Thread(target=_watch, args=(url, verdict), name="gpu-dash-webhook", daemon=True).start()
 
 

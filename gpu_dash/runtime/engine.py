@@ -1,4 +1,4 @@
-"""The engine behind a manager. It connects the devices, the dispatcher and the history, on first use."""
+"""Holds a manager's internal state: its devices, dispatcher and history. They are set up on first use."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Engine:
         shutdown.include(self, keeps_history=not settings.disable)
 
     def reset(self) -> None:
-        """Start with no calls, locks or threads. A forked child does this again."""
+        """Start with no calls, locks or threads. A forked child process calls this again."""
         self._setup_lock = threading.Lock()
         self._dispatcher: Dispatcher | None = None
         self._gpus: tuple[str, ...] = ()
@@ -100,7 +100,7 @@ class Engine:
         return self._gpus if self.dispatcher else ()
 
     def gpu(self, index: int, option: str) -> str:
-        """Return the device with this index.
+        """Return the GPU with this index, such as "cuda:1", or "cpu" if there is no GPU.
 
         On ZeroGPU, or with no GPU, the index is ignored, so that the same app file runs there too.
         """
@@ -125,7 +125,7 @@ class Engine:
         return spaces_internals.card() if self.on_zerogpu else self._names[device]
 
     def app(self) -> advice.App:
-        """Return what the advice needs to know about the running app, which the store may not have yet."""
+        """Return the running app's settings and functions, for the advice. History may not show them yet."""
         plans, archiver = self.registry.plans(), self.history.archiver
         functions = {
             name: plan and advice.Declared(self.registry.specs[name], plan) for name, plan in plans.items()
@@ -134,7 +134,7 @@ class Engine:
         return advice.App(self.settings, is_durable, functions, self.queue_size if self.on_zerogpu else None)
 
     def learners(self) -> dict[str, Learner]:
-        """Return the learner of each function that has `duration="auto"`, by the function's name."""
+        """Return the `Learner` of each function that has `duration="auto"`, by the function's name."""
         conditions = {name: plan.conditions for name, plan in self.registry.plans().items() if plan}
         return {
             name: self.learning.learner_for(name, own.setup or "")
@@ -177,20 +177,20 @@ class Engine:
         return [] if self._dispatcher is None else self._dispatcher.calls()
 
     def verdict(self) -> health.Verdict:
-        """Return the app's health. This reads neither a disk nor a GPU driver, so it works if those hang."""
+        """Return the app's health. This uses no disk or GPU driver, so it works even if they hang."""
         history, slots = self.history, self.max_concurrent or math.inf
         return health.verdict_for(
             history.recent_for_health(), history.recent(1), self.calls(), slots, host.read(), time.time()
         )
 
     def readings(self) -> list[Reading]:
-        """Read every device now, GPUs first, and tell admission what is free."""
+        """Read every device now, GPUs first, and tell the dispatcher how much memory is free."""
         readings = self._read_devices(self.calls())
         self._measure(self.dispatcher, readings)
         return readings
 
     def samples(self) -> list[Sample]:
-        """Return a sample of each device's memory.
+        """Return a reading of each device's memory, for the history.
 
         The history thread calls this once a second, so other periodic work is done here too.
         """
@@ -211,7 +211,10 @@ class Engine:
         return [*(inventory.read_gpus() if self._enable_gpu else []), host.read()]
 
     def _read_workers(self, calls: list[Call]) -> Reading:
-        """Return ZeroGPU's memory as the workers report it. In the web process, `spaces` fakes CUDA."""
+        """Return the GPU memory that ZeroGPU's workers report.
+
+        The web server's process cannot read that memory itself, because `spaces` fakes CUDA there.
+        """
         statuses = [call.status for call in calls if call.in_worker and call.status.started_at is not None]
         used_mb = sum((status.loaded_mb or 0) + (status.used_mb or 0) for status in statuses)
         total_mb = sum(status.total_mb or 0 for status in statuses) or None
@@ -221,7 +224,8 @@ class Engine:
 def _weakly(method: Callable[[], T]) -> Callable[[], T | None]:
     """Return a function that calls `method`, or returns `None` once the method's object is gone.
 
-    A background thread ends on that `None`, so it does not keep an unused manager alive.
+    The reference is weak, so a background thread does not keep an unused manager alive. The thread ends when
+    it gets `None`.
     """
     reference = weakref.WeakMethod(method)
     return lambda: None if (alive := reference()) is None else alive()

@@ -20,7 +20,7 @@ _FRESH_S = 2, 60
 
 
 class Adviser:
-    """Draws the advice. It caches one report for all ranges and viewers."""
+    """Draws the advice. It caches one report for all time ranges and viewers."""
 
     def __init__(self, app: Callable[[], App], learners: Callable[[], dict[str, Learner]]) -> None:
         self._app, self._learners = app, learners
@@ -82,7 +82,10 @@ def _state(learner: Learner) -> str:
 
 
 def figure(calls: list[StoredCall]) -> charts.Figure:
-    """Plot actual against predicted times. Calls cut short get another marker: their true time is higher."""
+    """Plot actual against predicted times.
+
+    Calls that were cut short get a different marker, because they needed more time than is shown.
+    """
     whole = [call for call in calls if call.outcome == "ok"]
     names = sorted({call.function for call in whole})[: len(formatting.SERIES)]
     traces = [

@@ -25,7 +25,7 @@ _GREY = "#8a8f98"
 
 
 def text(name: str, max_chars: int = 200) -> str:
-    """Return a name shortened and escaped for a chart. Plotly renders links and other tags in any label."""
+    """Shorten and escape a name for a chart. Unescaped, Plotly would render any links and tags in it."""
     return escape(name if len(name) <= max_chars else f"{name[: max_chars - 1]}…", quote=False)
 
 
@@ -40,7 +40,7 @@ def figure(traces: list[Figure], unit: str, when_empty: str, **layout: Any) -> F
 
 
 class Charts:
-    """The charts that share one window of time. A bar with no calls has no point, so a gap stays a gap."""
+    """The charts that share one window of time. An interval with no calls is drawn as a gap."""
 
     def __init__(
         self, window: Window, summary: Summary, device_peaks: list[MemoryPeak], starts: list[float]
@@ -135,7 +135,8 @@ class Charts:
     def _with_gaps(self, device_peaks: list[MemoryPeak]) -> tuple[list[float], list[MemoryPeak | None]]:
         """Return the times and points of a line, with a gap wherever the app was not running.
 
-        An idle app samples rarely, so a gap needs more than one empty bar if the bars are narrow.
+        An idle app stores few memory readings, so a narrow bar can be empty while the app runs. With narrow
+        bars, it therefore takes several empty bars to make a gap.
         """
         times: list[float] = []
         points: list[MemoryPeak | None] = []

@@ -16,7 +16,7 @@ _LOADED, *_CALLS, _OTHERS = formatting.SERIES
 _FREE = "#8883"
 
 _Part = tuple[str, float | None, str]
-"""A name, its MB and its colour."""
+"""One part of a usage bar: its name, its size in MB and its colour."""
 
 
 def panel(engine: Engine, readings: list[Reading], calls: list[Call]) -> str:

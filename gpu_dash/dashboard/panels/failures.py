@@ -1,4 +1,4 @@
-"""The panel of failures, grouped by cause and place, with what to try for each."""
+"""The panel of failures, grouped by cause and line of code, with what to try for each."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def panel(groups: list[FailureGroup], latest: dict[str, StoredCall], maintainer:
 
 
 def listed(groups: list[FailureGroup]) -> list[FailureGroup]:
-    """Return the groups to show: the top faults, then the top failures that visitors caused."""
+    """Return the groups to show: the app's own top failures, then the top ones that visitors caused."""
     faults = [group for group in groups if group.outcome not in CAUSED_BY_VISITOR]
     return (
         faults[:_MAX_FAULTS]

@@ -21,7 +21,8 @@ _MAX_FUNCTIONS = 50
 def change(engine: Engine, asked: object) -> str | None:
     """Apply the settings that a maintainer's page sent. Return None, or the reason why nothing was changed.
 
-    Limits of functions are merged into the current ones, so that a stale page cannot undo another change.
+    Per-function limits are merged into the current limits. If they replaced them, a stale page could undo
+    someone else's change.
     """
     try:
         if not isinstance(asked, dict) or not isinstance(limits := asked.get("functions", {}), dict):

@@ -1,4 +1,4 @@
-"""The tiles and tables about a range of history."""
+"""The tiles and tables that summarise the calls in a time range."""
 
 from __future__ import annotations
 
@@ -73,7 +73,10 @@ def _function_cells(name: str, totals: Totals | None, spec: CallSpec | None) -> 
 
 
 def _limits(spec: CallSpec | None, totals: Totals | None) -> str:
-    """Return a function's current limits. If this process lacks it, return the highest that its calls had."""
+    """Return a function's current time and memory limits.
+
+    If this process does not define the function, return the highest limits that its stored calls had.
+    """
     limit_s, limit_mb = (None, None) if spec is None else (spec.time_limit, spec.memory_mb)
     if spec is None and totals is not None:
         limit_s, limit_mb = totals.maxima["time_limit_s"], totals.maxima["memory_limit_mb"]

@@ -35,7 +35,7 @@ function serverLink(name) {
     },
 
     // Returns whether the page was opened by the maintainer's link or by signing in. The link has the token in
-    // its fragment, which is never sent to a server. It is removed from the address bar at once.
+    // its URL fragment, which is never sent to a server. The token is removed from the address bar at once.
     wasOpenedForTab() {
       const signedIn = recall("signing-in");
       keep("signing-in", "");

@@ -29,7 +29,7 @@ function drawChart(Plotly, element, { data, layout }, zoom) {
   const ticks = { tickangle: 0, nticks: Math.max(3, Math.floor(element.clientWidth / 110)), spikethickness: -2, spikedash: "solid", spikecolor: "#8886" };
   return Plotly.react(
     element,
-    // Always a new array: if Plotly sees no new data, it does not work out the range again.
+    // Always a new array: if Plotly sees no new data, it does not recompute the axis range.
     data.map((trace) => ({ ...trace, x: trace.x.map(isTime ? wallClock : Number), visible: !element.legend.hides(trace) })),
     {
       ...layout,
@@ -44,13 +44,13 @@ function drawChart(Plotly, element, { data, layout }, zoom) {
       paper_bgcolor: "rgba(0,0,0,0)",
       plot_bgcolor: "rgba(0,0,0,0)",
       showlegend: false,
-      dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom", // A finger must be able to scroll.
+      dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom", // Let a touch drag scroll the page.
     },
     { displayModeBar: false, showTips: false, doubleClick: "autosize" },
   );
 }
 
-// Adds a legend above a chart, because Plotly's own would take half of a narrow one. A click hides a series.
+// Adds a legend above a chart, as Plotly's legend would fill half of a narrow chart. A click hides a series.
 function legendAbove(element) {
   const legend = Object.assign(document.createElement("div"), { className: "gd-legend" });
   const hidden = new Set();

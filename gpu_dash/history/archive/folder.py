@@ -1,7 +1,8 @@
-"""The archive: a folder of segments that outlasts the local store. Processes may share it without locks.
+"""Manages the archive: a folder of small files, called segments, that survives loss of the local store.
 
-A segment is deleted only when it is past the retention or the size cap, or when a merged copy of its rows has
-been read back. Two processes that merge the same segments make duplicate rows, which the store ignores.
+Processes may share the folder without locks. A segment is deleted only when it is older than the retention
+period or over the size cap, or when a merged copy of its rows has been read back. Two processes that merge
+the same segments make duplicate rows, which the store ignores.
 """
 
 from __future__ import annotations
@@ -34,7 +35,11 @@ _MERGE_TODAY_AT = 30
 
 
 class Archive:
-    """Its methods raise OSError if the folder cannot be used. A bad file is only reported, in `warnings`."""
+    """Reads and writes one archive folder.
+
+    Methods raise OSError if the folder cannot be used. A bad file raises nothing, and is listed by
+    `warnings`.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -42,10 +47,13 @@ class Archive:
         """Why each unreadable segment cannot be read, by its name."""
         self._newer_format: set[str] = set()
         self._header_hashes: dict[str, int] = {}
-        """Saves reading the same segments at each sync, only to find again that they cannot be merged."""
+        """A hash of each segment's header, by the segment's name.
+
+        Segments with different headers cannot be merged. The hashes show this without a read at each sync.
+        """
 
     def _list_segments(self) -> list[Segment]:
-        """Return the segments whose format we can read, oldest first, and forget those that are gone."""
+        """Return the segments whose format we can read, oldest first. Drop cached data on deleted ones."""
         listed = segments.list_folder(self.folder)
         names = {segment.name for segment in listed}
         self._newer_format |= {segment.name for segment in listed if segment.format > FORMAT}
@@ -66,7 +74,7 @@ class Archive:
         return found
 
     def send(self, store: Store) -> None:
-        """Write every row of the store that the archive does not have."""
+        """Write to the archive every row of the store that the archive does not have yet."""
         known, names = store.known_segments(), os.listdir(self.folder)
         is_new_or_emptied = known and known.isdisjoint(names)
         damaged = os.listdir(self.folder / DAMAGED_FOLDER) if DAMAGED_FOLDER in names else []
@@ -81,7 +89,7 @@ class Archive:
                 break
 
     def restore(self, store: Store, since: float, may_move: bool = True) -> Iterator[int]:
-        """Add the segments that the store does not know, newest first. Each step yields how many are left.
+        """Copy segments that the store has not seen into it, newest first. Yield how many are left.
 
         Without `may_move`, a damaged segment is reported at once, and is left where it is.
         """
@@ -123,27 +131,30 @@ class Archive:
         return None
 
     def _set_aside(self, segment: Segment) -> None:
-        with contextlib.suppress(OSError):  # On a mount that cannot rename, it stays and is still reported.
+        with contextlib.suppress(OSError):  # If renaming fails, the file stays and is still reported.
             (self.folder / DAMAGED_FOLDER).mkdir(exist_ok=True)
             segment.path.rename(self.folder / DAMAGED_FOLDER / segment.name)
             del self._problems[segment.name]
 
     def prune_and_merge(self, store: Store, before: float, max_bytes: float, now: float) -> Iterator[None]:
-        """Delete segments that are too old or over the size cap, and merge small ones. Yields after each."""
+        """Delete segments that are too old or over the size cap, and merge small ones.
+
+        This yields after each segment, so that the caller can pause.
+        """
         kept: list[Segment] = []
         total_bytes = 0
         for segment in reversed(self._list_segments()):
             total_bytes += segment.size
             if segment.until >= before and (total_bytes <= max_bytes or not kept):
                 kept.append(segment)
-            elif self._read(segment) is not None:  # A damaged one, or one of a newer format, is not deleted.
+            elif self._read(segment) is not None:  # Never delete a damaged or newer-format segment.
                 segment.path.unlink(missing_ok=True)
                 yield
         for group in _groups_to_merge(kept[::-1], time.time()):
             yield from self._merge(group, store, now)
 
     def _merge(self, group: list[Segment], store: Store, now: float) -> Iterator[None]:
-        """Merge the segments that have the same header, so that each version can still read its own rows."""
+        """Merge only segments with the same header, so each gpu_dash version can still read its own rows."""
         hashes = {self._header_hashes.get(segment.name) for segment in group}
         if None not in hashes and len(hashes) == len(group):
             return
@@ -165,7 +176,10 @@ class Archive:
 
 
 def _split_by_day(batch: Batch) -> Iterator[Batch]:
-    """Return a batch for each day, because a segment keeps all its rows until the newest one expires."""
+    """Split a batch into one batch for each day.
+
+    A segment is deleted only when its newest row expires, so mixing days would keep old rows too long.
+    """
     days: dict[float, tuple[list[Any], list[Any], list[Any]]] = collections.defaultdict(lambda: ([], [], []))
     for call in batch.calls:
         days[call.started_at // DAY_S][0].append(call)
@@ -177,7 +191,10 @@ def _split_by_day(batch: Batch) -> Iterator[Batch]:
 
 
 def _groups_to_merge(kept: list[Segment], now: float) -> Iterator[list[Segment]]:
-    """Yield each day's small segments: today's once there are many, and a past day's if there are two."""
+    """Yield groups of small segments to merge. Each group is from one day.
+
+    Today's segments are yielded once there are many, and a past day's once there are two.
+    """
     small = (segment for segment in kept if segment.size < _SMALL_BYTES)
     for day, group in itertools.groupby(small, key=lambda segment: segment.until // DAY_S):
         of_day = list(group)

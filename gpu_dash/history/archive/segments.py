@@ -3,8 +3,9 @@
 A segment is written once, from start to end, under a unique name. Unless it is damaged, it is never changed
 or renamed. So it needs no lock, and works on a bucket. The same row may be in several segments.
 
-Its first line names the columns of each kind of row, and rows are read by those names. A later version may
-add columns, kinds of row, outcomes and sources. Reading skips unknown columns and kinds; merging keeps them.
+A segment's first line is its header. It names the columns of each kind of row (call, memory level or app
+start), and rows are read by those names. A later version may add columns, kinds of row, outcomes and sources.
+Reading skips unknown columns and kinds; merging keeps them.
 """
 
 from __future__ import annotations
@@ -60,14 +61,14 @@ class Segment(NamedTuple):
 
 
 class Contents(NamedTuple):
-    """What a segment holds."""
+    """The header and rows of one segment."""
 
     header: str
     """The first line."""
     batch: Batch
     """The rows that this version knows."""
     lines: list[tuple[str, Any]]
-    """Each further line as it was written, with its row from `batch`, or `None` if that is unknown."""
+    """Each line after the header, as written, with its row from `batch`. An unknown row is `None`."""
 
 
 def list_folder(folder: Path) -> list[Segment]:
@@ -95,9 +96,10 @@ def write(folder: Path, batch: Batch) -> Path:
 
 
 def write_merged(folder: Path, parts: dict[Segment, Contents], now: float) -> Path:
-    """Write one segment with the rows of several that have the same header. `now` is the retention clock's.
+    """Merge segments that have the same header into a new segment. `now` comes from `RetentionClock`.
 
-    Lines are copied as they are, so nothing unknown is lost, and the result has the format of its parts.
+    Lines are copied as they are, so unknown columns and rows are kept, and the result has the same format as
+    its parts.
     """
     calls: dict[str, tuple[float, str]] = {}
     peaks: dict[tuple[int, int, str], dict[str, MemoryPeak]] = {}
@@ -107,7 +109,7 @@ def write_merged(folder: Path, parts: dict[Segment, Contents], now: float) -> Pa
             calls[row.id] = row.started_at, line
         elif not isinstance(row, MemoryPeak):
             other_lines[line] = None
-        # After the system clock has jumped ahead of `now`, the rows written since age by the system clock.
+        # A row later than `now` was written after a clock jump, so use the system clock for its age.
         elif row.is_kept(now if row.at <= now else time.time()):
             peaks.setdefault((row.width, row.at, row.device), {})[line] = row
     header = next(iter(parts.values())).header
@@ -121,7 +123,7 @@ def write_merged(folder: Path, parts: dict[Segment, Contents], now: float) -> Pa
 
 
 def _highest_peaks(peaks: dict[str, MemoryPeak]) -> set[str]:
-    """Return the line with the most memory used and the line with the most reserved. Often that is one."""
+    """Return the line with the most memory used and the line with the most reserved. They may be the same."""
     figures = {
         line: (-1 if peak.used_mb is None else peak.used_mb, peak.reserved_mb) for line, peak in peaks.items()
     }
@@ -189,7 +191,8 @@ def _parse(columns: dict[str, Any], lines: list[str]) -> tuple[Batch, list[tuple
 def _row_reader(kind: str, names: Sequence[str]) -> Callable[[list[Any]], list[Any]]:
     """Return a function that puts a row's values in our order, fills in defaults, and checks the types.
 
-    A value that the store could not take must be found here, where it costs only its own file.
+    A value that SQLite cannot store must be caught here, so that only its segment is skipped. If it reached
+    the store, the whole restore would fail.
     """
     if not all(isinstance(name, str) for name in names):
         raise ValueError("the header has a column with no name")

@@ -23,7 +23,7 @@ from .folder import Archive
 SYNC_EVERY_S = 50.0
 """The longest time between two syncs. It is under a minute, to leave time for the writing."""
 _jitter = random.Random()
-"""Varies that time. Replicas that synced at the same moments would keep merging the same segments."""
+"""Randomizes the time between syncs. Replicas that synced together would keep merging the same segments."""
 
 log = logging.getLogger("gpu_dash")
 
@@ -33,7 +33,7 @@ T = TypeVar("T")
 class Archiver:
     """Sends new rows to the archive, restores the rows that the store lacks, and prunes the archive.
 
-    `unstored` returns the calls that the local store has failed to take. They are archived too.
+    `unstored` returns the calls that could not be written to the local store. They are archived too.
     """
 
     def __init__(
@@ -121,7 +121,7 @@ class Archiver:
             self.synced_at = began
 
     def _check_clock(self) -> None:
-        """Tell the retention clock when the archive was last written, before we write our first segment."""
+        """Tell the `RetentionClock` when the archive was last written before this process started."""
         if not self._clock_checked:
             started_at = math.ceil(self._local.retention_clock.started_at)
             times = (segment.until for segment in segments.list_folder(self.folder))
@@ -135,7 +135,8 @@ class Archiver:
     def _restore(self) -> None:
         store, since = self._local.store(), self._trusted_now() - self._settings._retention_s()
         if not self._room_checked:
-            # A store that is half empty has room for what a wrong clock or stricter settings made it prune.
+            # A wrong clock or stricter settings may have pruned calls. Restore them if the store is under
+            # half of its size cap.
             if store.size_bytes() < self._settings._most_bytes() / 2:
                 pruning.allow_restoring(store, since)
             self._room_checked = True
@@ -150,7 +151,7 @@ class Archiver:
             pass
 
     def _with_pauses(self, steps: Iterable[T]) -> Iterable[T]:
-        """Yield each step, then pause for as long as it used the CPU, and send new rows if they are due."""
+        """Yield each step, then pause for the CPU time that it took, and send new rows if they are due."""
         cpu_s = time.thread_time()
         for step in steps:
             yield step

@@ -1,4 +1,7 @@
-"""Advises what to change, from the calls so far. A rule gives evidence, a line to paste and an estimate."""
+"""Advises what to change, from the calls so far.
+
+Each piece of advice has evidence, a line of code to paste and an estimate of its effect.
+"""
 
 from .evidence import App, Declared
 from .items import Advice, Report

@@ -33,13 +33,13 @@ class App(NamedTuple):
     settings: Settings
     is_durable: bool
     functions: dict[str, Declared | None] | None = None
-    """The running app's functions. With no running app, the latest calls show how each was declared."""
+    """The running app's functions. If `None`, no app is running, and the stored calls are used instead."""
     queue_size: int | None = None
     """The size of Gradio's queue in the running app, if that is on ZeroGPU."""
 
 
 class Usage(NamedTuple):
-    """How one function is declared, and its latest calls with today's code and card, newest first."""
+    """How one function is declared, and its latest calls with the current code and GPU, newest first."""
 
     name: str
     runs: list[StoredCall]
@@ -50,9 +50,12 @@ class Usage(NamedTuple):
     time_limit_s: float | None
     memory_mb: float | None
     has_run_out_of_memory: bool
-    """Whether any stored call ran out of memory, with any code or size. True while that is not known."""
+    """Whether any stored call ran out of memory, with any code or GPU size.
+
+    It is also True while the roll-ups are being rebuilt, because the answer is not known then.
+    """
     ceiling: tuple[str, float] | None
-    """The name and the value of the setting that limits its `memory_mb`."""
+    """The name and the value of the setting that limits the function's `memory_mb`."""
 
     @property
     def has_enough_runs(self) -> bool:
@@ -61,7 +64,8 @@ class Usage(NamedTuple):
     def is_for_visitors(self, app_has_visitors: bool) -> bool:
         """Return False for a function that only the app itself calls, such as one that compiles at start-up.
 
-        If the app has had no visitor yet, a function with many calls or a refused call counts as theirs.
+        If the app has had no visitor yet, a function with many calls, or with a call that was refused for
+        lack of quota, is assumed to be for visitors.
         """
         if not self.recent or any(call.source != "python" for call in self.recent):
             return True
@@ -73,14 +77,14 @@ class Usage(NamedTuple):
         return quota.price(self.plan.size)
 
     def requests_s(self) -> list[int]:
-        """Return the reservations that calls ask for, as the function is declared now."""
+        """Return the GPU seconds that calls request from ZeroGPU, as the function is declared now."""
         kind, fixed_s = self.plan.conditions.duration_kind, self.plan.requested_s
         if fixed_s is not None and not (kind == "auto" and self.has_enough_runs):
             return [fixed_s]
         return [c.requested_s for c in self.recent if c.requested_s is not None and c.duration_kind == kind]
 
     def runs_a_day(self, requested_s: float, held: Sequence[float] | None = None) -> dict[str, float]:
-        """Estimate how many runs a day a visitor of each tier gets with this reservation."""
+        """Estimate a visitor's runs per day with this reservation, by quota tier (anonymous, free or PRO)."""
         priced = [self.price * seconds for seconds in held or map(held_s, self.runs)]
         return {
             tier: quota.runs_a_day(daily_s, self.price * requested_s, priced)
@@ -120,5 +124,8 @@ def gather(store: Store, name: str, declared: Declared | None, settings: Setting
 
 
 def _has_same_time_limit(call: StoredCall, time_limit_s: float | None) -> bool:
-    """Return False for an "auto" call that had another time limit, since its reservation depended on that."""
+    """Return False for a `duration="auto"` call that had a different time limit.
+
+    Such a call's reservation depended on the old limit, so it does not show what calls request now.
+    """
     return call.duration_kind != "auto" or (call.time_limit_s or math.inf) == (time_limit_s or math.inf)

@@ -22,10 +22,13 @@ class Advice(NamedTuple):
     paste: str | None
     """The line to paste, or `None` if no line would help."""
     effect: str
-    """What the change is expected to do. It is always an estimate."""
+    """What following the advice is expected to do. It is always an estimate."""
     paste_in: str = "the decorator"
     runs_a_day: dict[str, Change] | None = None
-    """A visitor's estimated runs a day before and after the change, by tier."""
+    """A visitor's estimated daily runs, now and if the advice is followed.
+
+    The keys are the quota tiers: "anonymous", "free" and "pro".
+    """
 
     def as_text(self) -> str:
         lines = [self.title if self.function is None else f"{self.function}: {self.title}", self.evidence]

@@ -13,7 +13,7 @@ from .evidence import Usage
 from .items import Advice
 
 _USABLE_SHARE = 0.85
-"""The share of a GPU that tensors can use. The rest goes to CUDA's context and to fragmentation."""
+"""The fraction of a GPU's memory that tensors can use. CUDA's context and fragmentation take the rest."""
 _NEARLY_FULL = 0.9
 _HEADROOM = 1.5
 _FAR_ABOVE = 3
@@ -61,13 +61,14 @@ def _size(usage: Usage) -> Advice | None:
 
 def _cap(usage: Usage) -> Advice | None:
     is_emulated = usage.plan.size is not None and not any(call.total_mb for call in usage.runs)
-    if (cap_mb := usage.memory_mb) is None or is_emulated:  # Emulated peaks are RAM, or another card's.
+    if (cap_mb := usage.memory_mb) is None or is_emulated:  # The emulator measures RAM, or a local GPU.
         return None
     # The peak of a call that overlapped another, or was stopped, is only a lower bound.
     alone = [call for call in usage.runs if call.outcome == "ok" and not call.memory_shared]
     peaks = [call.peak_memory_mb for call in alone if call.peak_memory_mb is not None]
     peak_mb = max((call.peak_memory_mb or 0 for call in usage.runs if call.outcome == "ok"), default=0)
-    # A subtype means that another limit stopped the call: the container's, or the budget.
+    # A failure subtype means that the container's RAM limit or the memory budget stopped the call, not the
+    # function's `memory_mb`.
     stops = [c for c in usage.runs if c.outcome == "memory_limit" and not subtype_of(c.error_type or "")]
     stopped = sum((call.memory_limit_mb or 0) >= cap_mb for call in stops)
     evidence = (
@@ -92,7 +93,7 @@ def _cap(usage: Usage) -> Advice | None:
     else:
         return None
     advice = Advice("memory_mb", usage.name, title, evidence, f"memory_mb={new_mb}", effect)
-    # A `memory_mb` above the ceiling would stop the app from starting.
+    # A `memory_mb` above its priority's limit (`usage.ceiling`) would stop the app from starting.
     if usage.ceiling is not None and new_mb > usage.ceiling[1]:
         return advice._replace(paste_in=f"the decorator, once the setting {usage.ceiling[0]} allows it")
     return advice
@@ -103,7 +104,10 @@ def _rounded(megabytes: float) -> int:
 
 
 def _leak(usage: Usage) -> Advice | None:
-    """Report a leak only if the latest calls still leave memory behind. A cache that is full is no leak."""
+    """Report a leak only if the latest calls still leave memory allocated.
+
+    A cache also grows at first, but stops when it is full, so it must not be reported as a leak.
+    """
     kept = [call.kept_mb for call in usage.runs if call.kept_mb is not None][:_LEAK_CALLS]
     if len(kept) < LEAST_CALLS // 2 or sum(kept) < _LEAK_TOTAL_MB:
         return None

@@ -32,7 +32,10 @@ _MAX_FUNCTIONS = 50
 _MAX_NAMED = 8
 _LATEST_CALLS = 100
 _IN_USE_S = 14 * DAY_S
-"""With no running app, a function counts as removed if its last call is this much older than the newest."""
+"""A function counts as removed if its last call is this much older than the newest call of any function.
+
+This applies only when no app is running.
+"""
 
 
 def report(store: Store, app: App) -> Report:
@@ -116,7 +119,7 @@ def log_soon(history: History, app: Callable[[], App]) -> None:
 
     def run() -> None:
         try:
-            app()  # This also creates the learners, so that they read the history before the first call.
+            app()  # This also creates each `Learner`, so that it reads history before the first call.
             if history.archiver is not None:
                 history.archiver.restored.wait(_RESTORE_WAIT_S)
             for item in report(history.store(), app()).advice:

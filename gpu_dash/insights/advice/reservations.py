@@ -1,4 +1,4 @@
-"""Advice on `duration`: too long, so long that it locks visitors out, or so short that calls are cut."""
+"""Advice on `duration`: too long, so long that it locks visitors out, or so short that calls are stopped."""
 
 from __future__ import annotations
 
@@ -19,7 +19,11 @@ _CUTS_THAT_SUFFICE = 10
 _MIN_GAIN = 1.1
 """Advise a shorter duration only if it multiplies a visitor's runs by at least this much."""
 _MIN_RESERVATION_S = 6
-"""Never advise less. It would gain visitors almost nothing, and a fixed duration cannot grow after a cut."""
+"""The shortest reservation to advise.
+
+A shorter one would give visitors almost no more runs. It is also risky: unlike `duration="auto"`, a fixed
+duration does not grow after a call is cut short.
+"""
 _LOCKED_SHARE = 0.05
 _LIMIT_TO_DURATION_S = 10
 
@@ -70,14 +74,14 @@ def _longer_duration(
 def better_duration(
     runs: Sequence[StoredCall], requested_s: float, scale: float, time_limit_s: float | None, price: int = 1
 ) -> int | None:
-    """Return the fixed duration to use in place of one that reserves `requested_s`, or None to keep it."""
+    """Return a better fixed `duration` for a function that reserves `requested_s`, or None for no change."""
     if cut := _cut_short_calls(runs, requested_s):
         return _longer_duration(runs, cut, scale, time_limit_s)
     if sum(call.outcome == "ok" for call in runs) < bounds.LEAST_CALLS:
         return None
     duration = quota.duration_for(_need_s(runs, time_limit_s), scale)
     held = [price * held_s(call) for call in runs]
-    for daily_s in quota.TIERS.values():  # Decide by the lowest tier that the new duration allows.
+    for daily_s in quota.TIERS.values():  # Decide by the smallest quota that the new duration fits in.
         before, after = (quota.runs_a_day(daily_s, price * s, held) for s in (requested_s, duration * scale))
         if after:
             return duration if after >= _MIN_GAIN * before else None
@@ -85,7 +89,7 @@ def better_duration(
 
 
 def _cut_short_calls(runs: Sequence[StoredCall], requested_s: float) -> list[StoredCall]:
-    """Return the calls that were cut short though they reserved `requested_s` or more, or [] if few were."""
+    """Return the calls that ran out of a reservation of `requested_s` or more, or [] if there are few."""
     under = [call for call in runs if (call.requested_s or 0) >= requested_s]
     cut = [call for call in bounds.cut_by_reservation(runs) if (call.requested_s or 0) >= requested_s]
     return cut if len(cut) >= 2 and len(cut) > _MAX_CUT_SHARE * len(under) else []
@@ -127,7 +131,10 @@ def _too_short(usage: Usage, cut: list[StoredCall], requested_s: float, duration
 
 
 def _lockout(usage: Usage, requests: list[int], scale: float) -> Advice | None:
-    """Warn if a reservation exceeds a tier's daily quota. For a fixed duration, this needs no calls."""
+    """Warn if a reservation exceeds the daily quota of anonymous, free or PRO visitors.
+
+    For a fixed duration, this works before any call has been made.
+    """
     is_constant = requests == [usage.plan.requested_s]
     if not is_constant and len(requests) < bounds.LEAST_CALLS:
         return None
@@ -153,7 +160,10 @@ def _lockout(usage: Usage, requests: list[int], scale: float) -> Advice | None:
 
 
 def _lockout_fix(usage: Usage, max_duration: int, scale: float) -> tuple[str | None, str]:
-    """Return the line that limits the duration, and its effect. There is no line if it would stop calls."""
+    """Return a line to paste that limits the duration, and its effect.
+
+    The line is `None` if that limit would stop too many calls.
+    """
     finished = [call for call in usage.runs if call.outcome in ("ok", *bounds.CUT_SHORT)]
     if usage.plan.conditions.duration_kind == "auto":
         limit_s = max_duration - _LIMIT_TO_DURATION_S

@@ -15,7 +15,10 @@ from .items import Advice
 _INPUT_ERRORS = ("Error", "ValueError", "TypeError", "AssertionError", "ValidationError", "mark_failed")
 """The error types that suggest bad input. `Error` is `gr.Error`."""
 _EARLY_SHARE = 0.1
-"""An error counts as an input check if it comes within this share of the median run time, or of 1 s."""
+"""An error counts as an input check if it is raised within this fraction of the median run time.
+
+A median under 1 s counts as 1 s.
+"""
 _LATEST_CALLS = 100
 _MIN_COLD_SHARE = 0.3
 _MIN_COLD_TIME_SHARE = 0.2
@@ -28,7 +31,7 @@ def advise(usage: Usage) -> Iterator[Advice]:
 def _late_checks(usage: Usage) -> Advice | None:
     finished = [call.run_s or 0 for call in usage.runs if call.outcome == "ok"]
     early_s = _EARLY_SHARE * max(1, statistics.median(finished or [0]))
-    # An error type that `check=` has caught since its last failure is already fixed.
+    # If `check=` has caught an error type since the function last raised it, that error is already fixed.
     checked_at = {
         call.error_type: call.started_at for call in usage.recent[::-1] if call.outcome == "rejected"
     }
