@@ -172,7 +172,7 @@ def gpu_device(request: pytest.FixtureRequest) -> str:
 
 
 def _worker_count(tests: list[_TestNeeds], items: int, settings: Settings) -> int | None:
-    """Return how many tests of the median size fit on the GPUs at once, or `None` to let xdist decide."""
+    """Return how many tests the GPUs can hold, by the median `vram` marker. `None` lets xdist decide."""
     if not tests:
         return None
     try:

@@ -90,11 +90,12 @@ _NO_CONDITIONS, _NO_RESULT = Conditions(), CallResult()
 
 
 class Call:
-    """One call of a function. It gets exactly one result, in any state, and that result wakes its caller.
+    """One call of a function. The call gets exactly one result, which wakes its caller.
 
-    For example, a call whose thread will not stop gets its result at the time limit, but stays ADMITTED.
-    `record`, which writes the call to the history, is called once, with the call and its failure, when the
-    result is set.
+    The result can come before the work has ended. For example, if a thread will not stop at its time limit,
+    the caller gets an error while the thread still holds its slot.
+
+    `record` writes the call to the history. It runs once, when the result is set.
     """
 
     def __init__(
@@ -239,7 +240,10 @@ class Call:
             time.sleep(_POLL_S)
 
     def take_result(self, wait_for_release: bool = True) -> Any:
-        """Return the call's value to its caller, or raise its error."""
+        """Return the function's value to the caller, or raise the error that ended the call.
+
+        With `wait_for_release`, first give a stopped call a moment to free its slot and memory.
+        """
         (failure, value, error), self._result = self._result, _NO_RESULT
         if failure is not None and failure.toast is not None:
             if wait_for_release:

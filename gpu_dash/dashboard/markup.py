@@ -53,7 +53,7 @@ def outcome(value: Outcome) -> str:
 
 
 def moment(at: float) -> str:
-    """Return an element in which the page shows this Unix time, in the viewer's time zone."""
+    """Return an HTML element that shows this Unix time in the viewer's time zone."""
     return f'<time data-at="{at:.3f}"></time>'
 
 

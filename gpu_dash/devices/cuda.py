@@ -226,11 +226,10 @@ class CudaMeter:
         budget_mb: float | None = None,
         isolated: bool = False,
     ) -> None:
-        """Start measuring.
+        """Start measuring the call's VRAM, and limit it to `limit_mb`.
 
-        Setting a cap initialises CUDA. So the cap is set at once only if the call is `isolated`, which means
-        that it has its own worker process. In the app's process, the cap is set after the app has initialised
-        CUDA.
+        Setting a limit initialises CUDA. That is fine in an `isolated` call's own worker process, so the
+        limit is set now. In the app's process, it is set only after the app has initialised CUDA.
         """
         self.used_mb: float | None = None
         self.peak_mb: float | None = None

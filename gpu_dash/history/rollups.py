@@ -44,7 +44,7 @@ _RULES_VERSION = 1
 LAYOUT = hashlib.sha256(
     repr((_RULES_VERSION, SUMS, MAXIMA, SLOT_RETENTION_S, _BIN_GROWTH, _FIRST_BIN_S, _LAST_BIN)).encode()
 ).hexdigest()[:16]
-"""A hash of how the roll-ups are computed. Stored roll-ups with a different hash are rebuilt."""
+"""A hash of the fields and rules of the roll-ups (stored totals). They are rebuilt when it changes."""
 
 _FIGURES = struct.Struct(f"<{len(SUMS) + len(MAXIMA)}d")
 _BIN = struct.Struct("<HI")

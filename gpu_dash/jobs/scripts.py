@@ -19,7 +19,7 @@ from ..config import options, parsers, sources
 from ..core.records import Priority
 
 QUIET_S = 1.0
-"""A script is ready once it has been unchanged for this long, and no process has it open for writing."""
+"""A script is ready once it has not changed for this many seconds, and no process has it open for writing."""
 _HEAD_BYTES = 8192
 _HEADER = re.compile(r"\s*#+\s*gpu[-_ ]?dash(?:\s*:|\s(?=[\w\s-]*?\w\s*=))([^#]*)", re.IGNORECASE)
 _PAIR = re.compile(r"""([\w-]+)\s*=\s*(.*?)[\s,;]*(?=\s[\w-]+\s*=|[,;]\s*[\w-]+\s*=|$)[\s,;]*""")
@@ -83,7 +83,7 @@ def has_crlf(path: Path) -> bool:
 
 
 class _ScriptState(NamedTuple):
-    """The state of a script when the folder was last scanned."""
+    """A script file's `stat` values at the last scan of the jobs folder, and when they were first seen."""
 
     stamp: tuple[int, ...]
     since: float

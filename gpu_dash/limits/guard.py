@@ -32,7 +32,7 @@ CLOSE_GRACE_S = 0.25
 _SUBPROCESS_POLL_S = 0.2
 """How often to look for subprocesses to kill, since a stopped call may start to wait for a new subprocess."""
 _HURRY_S = 1.0
-"""A call that has not ended this long after its stop is checked less often."""
+"""After a call is told to stop, the watchdog checks it often for this many seconds, and then seldom."""
 _POLL_S = 0.001
 _DEFAULT_TUNING = Tuning()
 

@@ -30,7 +30,7 @@ _EMPTY_LOOP_STEPS = 10
 _HOOK_BUDGET_S = 0.003
 """The most time that a thread spends in the line hook for each watchdog tick.
 
-The hook makes the thread many times slower, so after this long it is removed until the next tick.
+The hook makes the thread many times slower, so after this many seconds it is removed until the next tick.
 """
 _REENTRANT_LOCK = type(threading.RLock())
 

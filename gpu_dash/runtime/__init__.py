@@ -1,1 +1,1 @@
-"""The `Engine`, which connects the other packages, and the code that submits each call to it."""
+"""Connects the other packages in one `Engine`, and takes each call through that engine."""

@@ -19,7 +19,7 @@ class RegisteredFunction(Protocol):
     def plan(self) -> ReservationPlan: ...
 
     def check(self, settings: Settings) -> None:
-        """Raise SettingsError if the function could not be decorated under these settings."""
+        """Raise SettingsError if these settings conflict with the options of the function's decorator."""
 
     def adopt_settings(self) -> None: ...
 
@@ -42,7 +42,7 @@ class FunctionRegistry:
     def plans(self) -> dict[str, ReservationPlan | None]:
         """Return each function's `ReservationPlan` (what it requests from ZeroGPU), by function name.
 
-        The plan is `None` if the function no longer exists, for example if it was decorated for one request.
+        The plan is `None` if the function has been garbage-collected, as a temporary closure is.
         """
         functions = {name: reference() for name, reference in self._by_name.copy().items()}
         return {name: None if function is None else function.plan() for name, function in functions.items()}

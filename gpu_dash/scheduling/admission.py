@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ..core.records import PRIORITIES, Priority
 
 AGEING_S = 10.0
-"""A request gains one priority level each time it has waited this long, so low priority cannot starve."""
+"""A request gains one priority level for each wait of this many seconds, so low priority cannot starve."""
 MARGIN = 0.15
 """The fraction of a GPU's memory that must stay free when gpu_dash picks a GPU that other work uses."""
 

@@ -79,7 +79,7 @@ class Claim(NamedTuple):
     owner: Process
     """The claim ends when this process exits."""
     user: Process | None
-    """The process that will allocate the memory."""
+    """The process that will allocate the claimed GPU memory."""
 
     def unallocated_mb(self, gpu: Reading) -> float:
         """Return the part of the claim that the `user` process has not allocated yet."""

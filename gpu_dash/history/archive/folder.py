@@ -178,7 +178,8 @@ class Archive:
 def _split_by_day(batch: Batch) -> Iterator[Batch]:
     """Split a batch into one batch for each day.
 
-    A segment is deleted only when its newest row expires, so mixing days would keep old rows too long.
+    Each batch becomes one file, which is deleted only when its newest row expires. So a file with several
+    days would keep its old rows too long.
     """
     days: dict[float, tuple[list[Any], list[Any], list[Any]]] = collections.defaultdict(lambda: ([], [], []))
     for call in batch.calls:

@@ -115,7 +115,7 @@ log = logging.getLogger("gpu_dash")
 
 
 def log_soon(history: History, app: Callable[[], App]) -> None:
-    """Log the advice from a new thread, after a short wait for the archive to be restored."""
+    """Log what `gpu-dash advise` would say. A new thread does it, after a short wait for old history."""
 
     def run() -> None:
         try:

@@ -22,7 +22,7 @@ from .channel import Channel
 
 IDLE_S = 60.0
 _SAFE_MARGIN_S = 5.0
-"""An idle worker lives this much longer than `IDLE_S`, so its parent never reuses an exiting worker."""
+"""Extra seconds that an idle worker lives after `IDLE_S`, so that it never ends just as it gets a call."""
 
 _parent_sockets: set[socket.socket] = set()
 _forking = threading.Lock()
