@@ -9,7 +9,7 @@ from .interrupt import Interrupter
 WAITING_S = 3.0
 """A stopped call that uses no CPU for this many seconds is stuck, and its slot can go to another call."""
 COMPUTING_S = 120.0
-"""A stopped call that still uses the CPU keeps its slot for this many seconds. A wait for the GPU uses CPU."""
+"""A stopped call that still uses the CPU keeps its slot for this many seconds. GPU waits use the CPU."""
 _WAITING_SHARE = 0.05
 """A stopped call counts as using no CPU while it uses less than this fraction of one CPU core."""
 
