@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from . import clock, failures
-from .call_state import CallSpec, Conditions, Status
+from .call_state import CallSpec, Status
 from .failures import Failure
 from .mailbox import Mailbox
-from .records import Outcome, Source
+from .records import CallDetails, Outcome, Source
 
 log = logging.getLogger("gpu_dash")
 
@@ -86,7 +86,7 @@ class CallResult(NamedTuple):
         return cls(failures.from_exception(error, outcome), error=error)
 
 
-_NO_CONDITIONS, _NO_RESULT = Conditions(), CallResult()
+_NO_RESULT = CallResult()
 
 
 class Call:
@@ -116,7 +116,8 @@ class Call:
         self.granted_at: float | None = None
         """When ZeroGPU's reservation began."""
         self.first_output_at: float | None = None
-        self.conditions = _NO_CONDITIONS
+        self.details = CallDetails()
+        """What history will store besides the record. `core/recording.py` completes it."""
         self.fallback_reason: Outcome | None = None
         self.resume: Mailbox[None] = Mailbox()
         """Wakes a stream that is paused at a `yield`, to take its next step or to notice a stop."""

@@ -38,26 +38,13 @@ class CallSpec(NamedTuple):
     """Whether gpu_dash picks the GPU (`device="auto"`). If so, it can try another GPU when one fails."""
 
 
-class Conditions(NamedTuple):
-    """Facts about a call that are not in its `CallRecord`, but that duration advice and prediction need."""
-
-    setup: str | None = None
-    """A fingerprint of the function's code, the GPU model and the ZeroGPU size."""
-    duration_kind: str | None = None
-    """How the `duration` was given: `default`, `fixed`, `callable` or `auto`."""
-    duration_scale: float | None = None
-    """The factor by which `spaces`, the ZeroGPU client, multiplies a `duration`."""
-    queue_size: int | None = None
-    """The `max_size` of Gradio's queue, if it has one."""
-    figures: str | None = None
-    """The features of the call's arguments as JSON, for `duration="auto"`."""
-    predicted_s: float | None = None
-
-
 class ReservationPlan(NamedTuple):
     """The GPU size and the seconds that a function will request from ZeroGPU, as known before any call."""
 
-    conditions: Conditions
+    setup: str | None
+    duration_kind: str | None
+    duration_scale: float | None
+    """These three are stored with each call. `CallDetails` describes them."""
     size: str | None
     requested_s: int | None
     """The seconds that a call requests by default. `None` off ZeroGPU, or if `duration` is a callable."""

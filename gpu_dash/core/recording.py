@@ -42,16 +42,10 @@ def make_record(call: Call, failure: Failure | None) -> CallRecord:
 
 
 def make_details(call: Call, record: CallRecord) -> CallDetails:
-    status, spec, conditions = call.status, call.spec, call.conditions
-    details = CallDetails()
+    """Complete the call's details. `runtime/reservations.py` has set those about its `duration`."""
+    status, spec, details = call.status, call.spec, call.details
     details.time_limit_s = None if spec.time_limit == math.inf else spec.time_limit
     details.memory_limit_mb = spec.memory_mb
-    details.setup = conditions.setup
-    details.duration_kind = conditions.duration_kind
-    details.duration_scale = conditions.duration_scale
-    details.queue_size = conditions.queue_size
-    details.figures = conditions.figures
-    details.predicted_s = conditions.predicted_s
     details.loaded_mb = status.loaded_mb
     details.kept_mb = status.kept_mb
     # On the emulator, the advice would mistake the local GPU's memory size for ZeroGPU's.

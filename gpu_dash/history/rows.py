@@ -10,7 +10,6 @@ import typing
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from ..core.call_state import Conditions
 from ..core.records import CallDetails, CallRecord
 
 DAY_S = 86_400
@@ -71,10 +70,6 @@ class StoredCall(_CallTuple):
     def work_s(self) -> float:
         """Run time plus overhead, in seconds. A ZeroGPU reservation must cover this and any cold start."""
         return (self.run_s or 0) + (self.overhead_s or 0)
-
-    @property
-    def conditions(self) -> Conditions:
-        return Conditions._make(getattr(self, name) for name in Conditions._fields)
 
 
 def held_s(call: StoredCall) -> float:

@@ -135,11 +135,10 @@ class Engine:
 
     def learners(self) -> dict[str, Learner]:
         """Return the `Learner` of each function that has `duration="auto"`, by the function's name."""
-        conditions = {name: plan.conditions for name, plan in self.registry.plans().items() if plan}
         return {
-            name: self.learning.learner_for(name, own.setup or "")
-            for name, own in conditions.items()
-            if own.duration_kind == "auto"
+            name: self.learning.learner_for(name, plan.setup or "")
+            for name, plan in self.registry.plans().items()
+            if plan is not None and plan.duration_kind == "auto"
         }
 
     def announce(self, queue_size: int | None) -> None:
@@ -166,12 +165,11 @@ class Engine:
         return Call(spec, gradio_internals.request_source(), self._record)
 
     def _record(self, call: Call, failure: Failure | None) -> None:
-        record, conditions = recording.make_record(call, failure), call.conditions
-        self.history.add(record, recording.make_details(call, record))
-        if conditions.figures is not None:  # The call had `duration="auto"`.
-            self.learning.learner_for(record.function, conditions.setup or "").note(
-                record, conditions.predicted_s
-            )
+        record = recording.make_record(call, failure)
+        details = recording.make_details(call, record)
+        self.history.add(record, details)
+        if details.figures is not None:  # The call had `duration="auto"`.
+            self.learning.learner_for(record.function, details.setup or "").note(record, details.predicted_s)
 
     def calls(self) -> list[Call]:
         return [] if self._dispatcher is None else self._dispatcher.calls()

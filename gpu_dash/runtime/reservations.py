@@ -1,4 +1,4 @@
-"""Chooses the `duration` that each call requests from ZeroGPU, and fills in the call's `Conditions`."""
+"""Chooses the `duration` that each call requests from ZeroGPU, and notes how in the call's details."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from ..compat import spaces_internals
 from ..config import options
 from ..config.options import Options
 from ..core.call import Call
-from ..core.call_state import Conditions, ReservationPlan
+from ..core.call_state import ReservationPlan
 from ..core.signature import Args, Kwargs, UserFunction
 from ..durations import features, fingerprint, learner
 from .engine import Engine
@@ -46,8 +46,8 @@ class Reservations:
                 scale = spaces_internals.duration_scale(size)
                 if self._callable is None:
                     requested_s = spaces_internals.requested_seconds(self._default_s, size)
-            conditions = Conditions(setup, kind or ("fixed" if self._fixed_s else "default"), scale)
-            plan = self._plans[size] = ReservationPlan(conditions, size, requested_s)
+            kind = kind or ("fixed" if self._fixed_s else "default")
+            plan = self._plans[size] = ReservationPlan(setup, kind, scale, size, requested_s)
             if self._learns:
                 # Create the `Learner` for `duration="auto"` now, so that it reads the history before it
                 # predicts the first duration.
@@ -57,7 +57,7 @@ class Reservations:
     def choose(self, call: Call, args: Args, kwargs: Kwargs, queue_size: int | None) -> int | None:
         """Return the call's `duration`, or `None` for the platform's default.
 
-        This also sets `call.conditions` and, if `duration` is a callable, its time limit.
+        This also fills in `call.details` and, if `duration` is a callable, its time limit.
         """
         settings, duration_s = self._engine.settings, self._default_s
         if self._callable and (asked_s := self._call_duration(self._callable, args, kwargs)) is not None:
@@ -67,22 +67,23 @@ class Reservations:
         if settings.disable:
             return duration_s
         try:
-            conditions = self.plan().conditions
-            call.conditions = conditions if queue_size is None else conditions._replace(queue_size=queue_size)
+            plan, details = self.plan(), call.details
+            details.setup, details.queue_size = plan.setup, queue_size
+            details.duration_kind, details.duration_scale = plan.duration_kind, plan.duration_scale
             return self._learned_duration(call, args, kwargs, duration_s) if self._learns else duration_s
         except Exception as error:
             if self._learns:
                 learner.warn_once(self._name, type(error).__name__)
-            log.debug("The conditions of a call could not be recorded.", exc_info=True)
+            log.debug("The details of a call could not be recorded.", exc_info=True)
             return duration_s
 
     def _learned_duration(self, call: Call, args: Args, kwargs: Kwargs, default_s: int | None) -> int | None:
-        conditions = call.conditions
-        learner = self._engine.learning.learner_for(self._name, conditions.setup or "")
+        details = call.details
+        learner = self._engine.learning.learner_for(self._name, details.setup or "")
         arguments = self._function.arguments_with_defaults(args, kwargs)
         forecast = learner.forecast(features.extract(arguments), call.spec.time_limit)
-        call.conditions = conditions._replace(figures=forecast.figures, predicted_s=forecast.predicted_s)
-        scale = conditions.duration_scale
+        details.figures, details.predicted_s = forecast.figures, forecast.predicted_s
+        scale = details.duration_scale
         return default_s if scale is None else forecast.duration_s(scale, default_s)
 
     def _call_duration(self, duration: UserFunction, args: Args, kwargs: Kwargs) -> int | None:

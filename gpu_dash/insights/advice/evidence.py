@@ -78,7 +78,7 @@ class Usage(NamedTuple):
 
     def requests_s(self) -> list[int]:
         """Return the GPU seconds that calls request from ZeroGPU, as the function is declared now."""
-        kind, fixed_s = self.plan.conditions.duration_kind, self.plan.requested_s
+        kind, fixed_s = self.plan.duration_kind, self.plan.requested_s
         if fixed_s is not None and not (kind == "auto" and self.has_enough_runs):
             return [fixed_s]
         return [c.requested_s for c in self.recent if c.requested_s is not None and c.duration_kind == kind]
@@ -108,9 +108,15 @@ def gather(store: Store, name: str, declared: Declared | None, settings: Setting
         if last is None:
             return None
         is_constant = last.duration_kind in ("default", "fixed")
-        plan = ReservationPlan(last.conditions, last.size, last.requested_s if is_constant else None)
+        plan = ReservationPlan(
+            last.setup,
+            last.duration_kind,
+            last.duration_scale,
+            last.size,
+            last.requested_s if is_constant else None,
+        )
         priority, limits = last.priority, (last.time_limit_s, last.memory_limit_mb)
-    setup = plan.conditions.setup
+    setup = plan.setup
     ceiling = next((settings._memory_ceiling(known) for known in PRIORITIES if known == priority), None)
     return Usage(
         name,

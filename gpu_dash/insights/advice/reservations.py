@@ -29,10 +29,10 @@ _LIMIT_TO_DURATION_S = 10
 
 
 def advise(usage: Usage) -> Iterator[Advice]:
-    scale, requests = usage.plan.conditions.duration_scale, usage.requests_s()
+    scale, requests = usage.plan.duration_scale, usage.requests_s()
     if scale is None or not requests:
         return
-    kind, requested_s = usage.plan.conditions.duration_kind, statistics.fmean(requests)
+    kind, requested_s = usage.plan.duration_kind, statistics.fmean(requests)
     is_constant = kind in ("default", "fixed")
     comparable = usage.runs if is_constant else [call for call in usage.runs if call.duration_kind == kind]
     cut = _cut_short_calls(comparable, requested_s if is_constant else 0)
@@ -112,7 +112,7 @@ def _too_long(usage: Usage, requested_s: float, duration: int, new_s: int) -> Ad
 
 
 def _too_short(usage: Usage, cut: list[StoredCall], requested_s: float, duration: int) -> Advice:
-    new_s = round(duration * (usage.plan.conditions.duration_scale or 1))
+    new_s = round(duration * (usage.plan.duration_scale or 1))
     share = len(cut) / len(usage.runs)
     evidence = (
         f"{len(cut):,} of its last {len(usage.runs):,} calls outlasted their reservation, of up to "
@@ -165,7 +165,7 @@ def _lockout_fix(usage: Usage, max_duration: int, scale: float) -> tuple[str | N
     The line is `None` if that limit would stop too many calls.
     """
     finished = [call for call in usage.runs if call.outcome in ("ok", *bounds.CUT_SHORT)]
-    if usage.plan.conditions.duration_kind == "auto":
+    if usage.plan.duration_kind == "auto":
         limit_s = max_duration - _LIMIT_TO_DURATION_S
         paste, longer = f"time_limit={limit_s}", sum((call.run_s or 0) > limit_s for call in finished)
         effect = (
