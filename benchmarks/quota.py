@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from gpu_dash.core import quota
 from gpu_dash.durations import features
-from gpu_dash.durations.bounds import LEAST_CALLS
+from gpu_dash.durations.bounds import MIN_CALLS
 from gpu_dash.durations.learner import WINDOW, Forecast, Learner
 from gpu_dash.history import StoredCall
 from gpu_dash.insights.advice import reservations
@@ -51,7 +51,7 @@ class Advised(Default):
 
     def __init__(self) -> None:
         super().__init__()
-        self._requested_s, self._until_read = DEFAULT_S, LEAST_CALLS
+        self._requested_s, self._until_read = DEFAULT_S, MIN_CALLS
 
     def ask(self, arguments: dict[str, Any], true_s: float) -> float:
         return self._requested_s
@@ -75,7 +75,7 @@ class Auto(Default):
         return round((self._forecast.duration_s(SCALE, None) or quota.PLATFORM_DURATION_S) * SCALE)
 
     def note(self, call: StoredCall) -> None:
-        super().note(call._replace(figures=self._forecast.figures))
+        super().note(call._replace(figures=self._forecast.features_json))
         self.learner.note(call, self._forecast.predicted_s)
         if self.learner.is_due:
             self.learner.refit(lambda: list(self.calls))

@@ -99,7 +99,7 @@ def zerogpu_decorator(
         manager: The manager to use, in place of `get_gpu_manager()`.
         enable_queue: Ignored, as `spaces.GPU` ignores it.
     """
-    options = Options.checked(
+    options = Options.validated(
         priority=priority,
         time_limit=time_limit,
         memory_mb=memory_mb,

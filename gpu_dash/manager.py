@@ -132,7 +132,7 @@ class GPUResourceManager:
 
     def recent_calls(self, limit: int = 100) -> list[CallRecord]:
         """Return this manager's latest finished calls, newest first. The last 1,000 are kept."""
-        return self._engine.history.recent(options.read("limit", limit, partial(parsers.count, least=0)))
+        return self._engine.history.recent(options.read("limit", limit, partial(parsers.count, minimum=0)))
 
 
 _shared: GPUResourceManager | None = None

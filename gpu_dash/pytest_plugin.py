@@ -119,7 +119,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 def _picker_for(test: _TestNeeds, settings: Settings) -> GPUPicker:
     # Idle xdist workers keep their CUDA contexts. With `trusting`, those workers do not make the GPU count as
     # shared, so they do not block a test that needs most of the GPU.
-    return GPUPicker(settings, None if test.any_gpu else [str(settings.device_id or 0)], trusting=True)
+    return GPUPicker(settings, None if test.any_gpu else [str(settings.device_id or 0)], claims_only=True)
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:

@@ -101,4 +101,4 @@ def test_with_no_gpu_marked_tests_are_skipped_and_with_no_room_they_fail(machine
 def test_what_a_shared_fixture_holds_is_part_of_the_next_tests_claim(machine):
     machine.has(SMALL._replace(used_mb=5000, pid=os.getpid(), process_mb=5000))
     machine.manager()
-    assert GPUPicker(Settings(), trusting=True).try_to_claim("test", 6144, 60)
+    assert GPUPicker(Settings(), claims_only=True).try_to_claim("test", 6144, 60)

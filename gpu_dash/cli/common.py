@@ -74,7 +74,7 @@ def open_history(arguments: argparse.Namespace) -> Iterator[tuple[Settings, snap
     settings = Settings(**{name: value for name, value in given.items() if value})
     # Exit normally on SIGTERM, so that the temporary copy is deleted.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    with snapshot.taken(*paths.store_and_archive(settings, arguments.emulated)) as stored:
+    with snapshot.take(*paths.store_and_archive(settings, arguments.emulated)) as stored:
         for problem in stored.problems:
             say(problem)
         yield settings, stored

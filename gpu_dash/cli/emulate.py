@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--gpus",
-        type=common.argument_type(partial(parsers.count, least=0)),
+        type=common.argument_type(partial(parsers.count, minimum=0)),
         metavar="N",
         help=f"calls that can run at once (default: {defaults.gpus}, or one per GPU with --device cuda)",
     )
@@ -78,7 +78,7 @@ def _emulate(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> 
         gpus=defaults.gpus if arguments.gpus is None else arguments.gpus,
         queue_timeout_s=arguments.queue_timeout,
         max_duration_s=arguments.max_duration,
-        cards=uuids,
+        gpu_uuids=uuids,
     )
     try:
         return run(rules, [*(["-m"] if arguments.module else []), arguments.app, *arguments.app_arguments])
@@ -88,7 +88,7 @@ def _emulate(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> 
 
 def _usable_gpu_uuids(parser: argparse.ArgumentParser) -> tuple[str, ...]:
     """Return the UUIDs of the visible GPUs, or exit with the reason why torch cannot use them."""
-    if not (gpus := nvml.visible_cards()):
+    if not (gpus := nvml.visible_gpus()):
         parser.error(f"--device cuda needs a GPU. {inventory.explain_no_gpu()}")
     if without_uuid := [gpu.device for gpu in gpus if gpu.uuid is None]:
         parser.error(

@@ -26,7 +26,7 @@ def _export(arguments: argparse.Namespace) -> int:
         sys.stdout.reconfigure(encoding="utf-8", newline="")
     with common.open_history(arguments) as (_, stored):
         try:
-            sys.stdout.writelines(export.everything(stored.store, arguments.format))
+            sys.stdout.writelines(export.all_calls(stored.store, arguments.format))
             sys.stdout.flush()
         except OSError as error:
             # Discard the remaining output. Otherwise Python would try to flush it at exit, and fail again.

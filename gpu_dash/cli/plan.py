@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _plan(arguments: argparse.Namespace) -> int:
-    settings, gpus, needs = Settings(), nvml.visible_cards(), list[Need]()
+    settings, gpus, needs = Settings(), nvml.visible_gpus(), list[Need]()
     problems = [] if gpus else [inventory.explain_no_gpu()]
     if gpus:
         try:

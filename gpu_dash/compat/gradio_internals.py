@@ -181,7 +181,7 @@ def open_blocks() -> Any:
     return private_name("gradio.context", "Context.root_block", "the Stats tab")
 
 
-def unlisted(listener: Callable[..., Any]) -> dict[str, Any]:
+def hidden_api_options(listener: Callable[..., Any]) -> dict[str, Any]:
     """Return the options that hide an event from the API page and MCP. The event can still be called."""
     if "api_visibility" in inspect.signature(listener).parameters:
         return {"api_visibility": "private"}

@@ -11,7 +11,7 @@ from typing import Any
 
 log = logging.getLogger("gpu_dash")
 
-_lost: set[str] = set()
+_warned_features: set[str] = set()
 
 
 def private_name(module: str, path: str, feature: str) -> Any:
@@ -25,7 +25,7 @@ def private_name(module: str, path: str, feature: str) -> Any:
 
 @functools.cache
 def warn_missing(name: str, feature: str) -> None:
-    log.warning("gpu_dash goes without %s, as the installed release has no %s.", feature, name)
+    log.warning("gpu_dash runs without %s, because the installed release has no %s.", feature, name)
 
 
 @contextlib.contextmanager
@@ -37,6 +37,6 @@ def optional(feature: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if feature not in _lost:
-            _lost.add(feature)
-            log.warning("gpu_dash goes without %s, as the installed release raised %r.", feature, error)
+        if feature not in _warned_features:
+            _warned_features.add(feature)
+            log.warning("gpu_dash runs without %s, because the installed release raised %r.", feature, error)

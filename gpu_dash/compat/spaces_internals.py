@@ -209,14 +209,14 @@ def _hook_api() -> None:
 
     Each request still opens a new connection.
     """
-    make_api = private_name("spaces.zero.client", "api_client", "its quicker requests")
+    make_api = private_name("spaces.zero.client", "api_client", "reuse of HTTP clients")
     if make_api is None:
         return
     web_process = os.getpid()
 
     def reuse_api(*args: Any, **kwargs: Any) -> Any:
         if (request := _request.get()) is not None and not args and not kwargs:
-            with optional("its quicker requests"):
+            with optional("reuse of HTTP clients"):
                 if os.getpid() != web_process:
                     request.api = workers_api
                 elif request.api is None:
@@ -230,7 +230,7 @@ def _hook_api() -> None:
             request.api = None
         return make_api(*args, **kwargs)
 
-    with optional("its quicker requests"):
+    with optional("reuse of HTTP clients"):
         # Create the workers' HTTP client now. Creating it in a worker could hang on an OpenSSL lock that was
         # held at the fork.
         workers_api = make_api()
@@ -291,7 +291,7 @@ def duration_scale(size: str | None) -> float | None:
     return seconds / 10_000 if seconds else None
 
 
-def card() -> str:
+def gpu_model() -> str:
     """Return the model name of ZeroGPU's current GPU, or "" if it is unknown."""
     config = private_name("spaces.zero.config", "get_config", "relearning durations on a new GPU model")
     if config is not None:

@@ -127,7 +127,7 @@ class Options:
     name: str | None
 
     @classmethod
-    def checked(cls, **given: Any) -> Options:
+    def validated(cls, **given: Any) -> Options:
         """Validate the decorator's keyword arguments and return them as Options."""
         parser_by_option: dict[str, Callable[[Any], Any]] = {
             "time_limit": parsers.seconds,
@@ -146,7 +146,7 @@ class Options:
         }
         return cls(read("priority", given["priority"], priority), **values)
 
-    def under(self, settings: Settings, name: str) -> Options:
+    def with_overrides(self, settings: Settings, name: str) -> Options:
         """Return these options, with the `functions` setting's overrides for the function `name` applied."""
         changes: dict[str, Any] = dict(per_function.overrides_for(settings.functions, name))
         if "duration" in changes:

@@ -47,10 +47,10 @@ def factor(value: object) -> float:
     return amount
 
 
-def count(value: object, *, least: int = 1) -> int:
+def count(value: object, *, minimum: int = 1) -> int:
     amount = _parse_quantity(value, {"": 1})
-    if not (least <= amount < math.inf and amount == int(amount)):
-        raise ValueError(f"must be a whole number, {least} or more")
+    if not (minimum <= amount < math.inf and amount == int(amount)):
+        raise ValueError(f"must be a whole number, {minimum} or more")
     return int(amount)
 
 

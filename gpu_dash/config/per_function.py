@@ -27,7 +27,7 @@ def _parse_duration(value: object) -> object:
     return seconds
 
 
-READERS: dict[str, Callable[[object], object]] = {
+PARSERS: dict[str, Callable[[object], object]] = {
     "time_limit": parsers.seconds,
     "memory_mb": parsers.megabytes,
     "duration": _parse_duration,
@@ -52,14 +52,18 @@ def read(value: object, where: str) -> Overrides:
             sources.normalize_key(raw_key),
             f"{raw_key} of {name or 'no function'}, under {where},",
         )
-        if key not in READERS or not name:
-            hint = sources.nearest(key, list(READERS), "limits") if name else "Put it below [functions.NAME]."
+        if key not in PARSERS or not name:
+            hint = (
+                sources.suggest_name(key, list(PARSERS), "limits")
+                if name
+                else "Put it below [functions.NAME]."
+            )
             raise SettingsError(f"{location} is not a function's limit. {hint}")
         if key in overrides.get(name, ()):
             raise SettingsError(f"{location} is set twice.")
         if not sources.is_empty(limit):
             try:
-                overrides.setdefault(name, {})[key] = READERS[key](limit)
+                overrides.setdefault(name, {})[key] = PARSERS[key](limit)
             except ValueError as error:
                 raise SettingsError(f"{location} {error}, not {limit!r}.") from None
     return overrides

@@ -107,7 +107,7 @@ class Settings:
     token: str | None = _setting(None, _parse_secret, live=False, secret=True)
     max_concurrent: int | None = _setting(None, parsers.count)
     max_wait_s: float = _setting(60, partial(parsers.seconds, zero=True))
-    max_waiting: int = _setting(24, partial(parsers.count, least=0))
+    max_waiting: int = _setting(24, partial(parsers.count, minimum=0))
     high_time_limit_s: float = _setting(180, parsers.seconds)
     normal_time_limit_s: float = _setting(120, parsers.seconds)
     low_time_limit_s: float = _setting(60, parsers.seconds)
@@ -120,7 +120,7 @@ class Settings:
     max_history_mb: float = _setting(512, parsers.megabytes, live=False)
     store_error_text: bool = _setting(False, parsers.switch, live=False)
     webhook_url: str | None = _setting(None, _parse_url, live=False, secret=True)
-    device_id: int | None = _setting(None, partial(parsers.count, least=0))
+    device_id: int | None = _setting(None, partial(parsers.count, minimum=0))
     max_memory_gb: float | None = _setting(None, parsers.gigabytes)
     mixed_precision: bool | str = _setting(False, _parse_precision)
     tensor_cores: bool | None = _setting(None, parsers.switch)
@@ -200,7 +200,7 @@ class Settings:
     def _retention_s(self) -> float:
         return 86_400 * self.retention_days
 
-    def _most_bytes(self) -> float:
+    def _max_history_bytes(self) -> float:
         return self.max_history_mb * 2**20
 
 

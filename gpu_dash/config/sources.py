@@ -48,14 +48,14 @@ def normalize_key(raw_key: str) -> str:
     return raw_key.strip().lower().replace("-", "_")
 
 
-def nearest(key: str, known: Sequence[str], what: str) -> str:
+def suggest_name(key: str, known: Sequence[str], what: str) -> str:
     """Return a hint for an unknown key: the closest known name, or else a list of all known names."""
     near = difflib.get_close_matches(key.removeprefix(PREFIX.lower()), known, n=1)
     return f"Did you mean {near[0]}?" if near else f"The {what} are {', '.join(known)}."
 
 
 def unknown_setting_message(key: str, where: str, names: Sequence[str]) -> str:
-    return f"{where} is not a setting. {nearest(key, names, 'settings')}"
+    return f"{where} is not a setting. {suggest_name(key, names, 'settings')}"
 
 
 def from_environment(names: Sequence[str]) -> dict[str, RawValue]:

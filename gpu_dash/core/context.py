@@ -99,7 +99,7 @@ class GPUContext:
             return function
         from . import cuda_graphs
 
-        return cast(F, cuda_graphs.replaying(function, self.device, self._runs_alone))
+        return cast(F, cuda_graphs.with_graph_replay(function, self.device, self._runs_alone))
 
     def __repr__(self) -> str:
         return f"<GPUContext of {self._spec.name} on {self.device}>"

@@ -59,7 +59,7 @@ class _Graph:
             return copy.deepcopy(self._output)  # The next replay overwrites the output.
 
 
-def replaying(
+def with_graph_replay(
     function: Callable[..., Any], device: str, runs_alone: Callable[[], bool] = lambda: True
 ) -> Callable[..., Any]:
     """Wrap `function` so that it replays a CUDA graph. A graph is captured only while `runs_alone()`."""

@@ -6,7 +6,7 @@ import os
 from typing import Literal
 
 EMULATOR_VARIABLE = "_GPU_DASH_EMULATOR"
-REAL_CARD_VARIABLE = "_GPU_DASH_EMULATOR_CARD"
+REAL_GPU_VARIABLE = "_GPU_DASH_EMULATOR_CARD"
 
 Platform = Literal["zerogpu", "space", "local"]
 
@@ -22,7 +22,7 @@ def is_emulated() -> bool:
 
 def has_fake_gpu() -> bool:
     """Return whether the emulator uses the CPU as its GPU. With `--device cuda`, the GPU is real."""
-    return is_emulated() and REAL_CARD_VARIABLE not in os.environ
+    return is_emulated() and REAL_GPU_VARIABLE not in os.environ
 
 
 def is_space() -> bool:

@@ -95,7 +95,7 @@ def over_budget(name: str, budget_mb: float, frames: str | None) -> Failure:
 
 
 def gpu_failed(name: str, device: str, problem: str) -> Failure:
-    return busy(f"{device} is passed over for {name}: {problem}")._replace(subtype="card")
+    return busy(f"{device} is skipped for {name}: {problem}")._replace(subtype="card")
 
 
 def container_full(name: str, limit_mb: float, free_mb: float) -> Failure:

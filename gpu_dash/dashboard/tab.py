@@ -68,7 +68,7 @@ def stats_tab(
     def launched(app: Any) -> None:
         if not engine.settings.disable:
             engine.start()
-            engine.announce(gradio_internals.queue_size(app))
+            engine.on_serving(gradio_internals.queue_size(app))
         print_link(label, app.local_url, access)
 
     gradio_internals.on_launch(blocks, launched)
@@ -100,7 +100,7 @@ def attach(blocks: Any, label: str, view: View, **page_options: object) -> Any:
         queue=False,
         preprocess=False,
         postprocess=False,
-        **gradio_internals.unlisted(channel.submit),
+        **gradio_internals.hidden_api_options(channel.submit),
     )
     options = {
         "name": name,
@@ -109,7 +109,10 @@ def attach(blocks: Any, label: str, view: View, **page_options: object) -> Any:
         "plotlyPath": _serve_plotly(gr.set_static_paths),
     }
     blocks.load(
-        None, js=_script(options | page_options), queue=False, **gradio_internals.unlisted(blocks.load)
+        None,
+        js=_script(options | page_options),
+        queue=False,
+        **gradio_internals.hidden_api_options(blocks.load),
     )
     return tab
 

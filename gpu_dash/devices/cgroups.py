@@ -38,7 +38,7 @@ class Group(NamedTuple):
         return max(0, min(free, self.limit))
 
 
-def limited(root: Path = Path("/")) -> list[Group]:
+def find_limits(root: Path = Path("/")) -> list[Group]:
     """Return each cgroup that limits this process's memory."""
     groups = []
     for folder, (limit_file, usage_file, caches) in _folders(root):

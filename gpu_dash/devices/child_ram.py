@@ -18,7 +18,7 @@ Reading a large process's memory use takes milliseconds, so this limits the CPU 
 """
 
 
-def may_exist() -> bool:
+def may_have_children() -> bool:
     """Return False if this process certainly has no children. This is much faster than listing them."""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
@@ -55,7 +55,7 @@ class ChildrenMeter:
 def _descendant_sizes() -> dict[int, int]:
     """Return each descendant's RAM in bytes, by pid. Shared pages and mapped files are not counted."""
     sizes = {}
-    for child in psutil.Process().children(recursive=True) if may_exist() else ():
+    for child in psutil.Process().children(recursive=True) if may_have_children() else ():
         with contextlib.suppress(psutil.Error):
             memory = child.memory_full_info()
             sizes[child.pid] = min(memory.uss, memory.rss - getattr(memory, "shared", 0))

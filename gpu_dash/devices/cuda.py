@@ -53,7 +53,7 @@ def index_of(device: str) -> int:
     return int(device.partition(":")[2])
 
 
-def first_allocation(device: str) -> str | None:
+def try_allocation(device: str) -> str | None:
     """Try a tiny allocation on the device. Return the error text if it fails, else `None`.
 
     If the app has not imported torch, nothing is tried.
@@ -71,13 +71,13 @@ def allocated_mb(index: int) -> float:
     return _usage(index).allocated / MB
 
 
-def in_calls_mb(index: int) -> float:
+def allocated_by_calls_mb(index: int) -> float:
     """Return the total VRAM that this process's running calls have allocated on the GPU."""
     meters = _ledgers[index].meters.copy() if index in _ledgers else []
     return max(0, allocated_mb(index) - meters[0].before_mb) if meters else 0
 
 
-def calls_on(device: str) -> int:
+def count_calls(device: str) -> int:
     """Return how many calls are running on the GPU in this process."""
     return sum(len(tracker.meters) for index, tracker in _ledgers.copy().items() if device == f"cuda:{index}")
 
@@ -292,7 +292,7 @@ class CudaMeter:
             elif at_once or self is tracker.meters[0]:  # One snapshot updates every call.
                 tracker.sample_overlapping(at_once)
 
-    def refused(self, error: BaseException | None) -> bool:
+    def hit_cap(self, error: BaseException | None) -> bool:
         """Return whether the call's cap has made an allocation fail.
 
         `error` is the out-of-memory error that the call raised, if any.
@@ -300,7 +300,7 @@ class CudaMeter:
         with self._tracker.lock:
             return self._has_hit_cap or self._failed_at_cap(self._tracker.cap.call_cap, error)
 
-    def met_budget(self, error: BaseException | None) -> bool:
+    def hit_budget(self, error: BaseException | None) -> bool:
         """Return whether the `max_memory_gb` cap has made one of the call's allocations fail."""
         with self._tracker.lock:
             return self._failed_at_cap(self._tracker.cap.budget, error)

@@ -98,6 +98,6 @@ def read() -> Reading:
     """Return a reading of the machine's RAM, with total and free RAM capped by the container's limits."""
     machine = psutil.virtual_memory()
     total, free = machine.total, machine.available
-    for group in cgroups.limited():
+    for group in cgroups.find_limits():
         total, free = min(total, group.limit), min(free, group.free())
     return Reading("cpu", "RAM", total / MB, (total - free) / MB, free / MB, process_mb())

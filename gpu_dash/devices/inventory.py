@@ -13,9 +13,9 @@ from .base import MB, Reading
 def read_gpus() -> list[Reading]:
     """Return a reading of each GPU that this process's own calls can use.
 
-    For the GPUs that a subprocess would see, use `nvml.visible_cards`.
+    For the GPUs that a subprocess would see, use `nvml.visible_gpus`.
     """
-    gpus = nvml.visible_cards()
+    gpus = nvml.visible_gpus()
     if (torch := cuda.initialised_torch()) is not None:
         gpus = [_reading_for_torch_gpu(torch, index, gpus) for index in range(torch.cuda.device_count())]
     elif gpus and _torch_is_cpu_only():

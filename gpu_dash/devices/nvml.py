@@ -79,7 +79,7 @@ def driver() -> Driver:
     return Driver(_query("nvmlSystemGetDriverVersion"), newest, _query("nvmlDeviceGetCount") or 0)
 
 
-def visible_cards() -> list[Reading]:
+def visible_gpus() -> list[Reading]:
     """Return a reading of each GPU that CUDA would show this process, in CUDA's order.
 
     A GPU that stops responding stays in the list, so the other GPUs keep their indices.

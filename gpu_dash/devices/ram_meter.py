@@ -103,7 +103,7 @@ class RamMeter:
         with self._tracker.lock:
             self._tracker.update()
 
-    def refused(self, error: BaseException) -> bool:
+    def hit_cap(self, error: BaseException) -> bool:
         """Return whether an out-of-memory error counts as exceeding `hard_limit_mb`.
 
         Every such error counts, if this meter has set RLIMIT_DATA.

@@ -16,7 +16,7 @@ from ..core.quota import COLD_START_S
 from ..core.records import Outcome
 from ..history import StoredCall
 
-LEAST_CALLS = 30
+MIN_CALLS = 30
 """How many completed calls are needed before a model is fitted or advice is given."""
 RISK = 0.007
 """The fraction of calls that may exceed their reservation, if every call has a cold start.
@@ -127,7 +127,7 @@ def _with_cut_calls(completed: list[float], cut: list[float]) -> list[float]:
 def _upper_quantile(logs: Sequence[float], risk: float, min_step: float) -> float:
     """Return the value that the next sample will exceed with probability `risk`."""
     top = sorted(logs, reverse=True)
-    if len(top) >= LEAST_CALLS // 2 and top[0] - top[1] > max(_LOG_2, 3 * (top[1] - top[6])):
+    if len(top) >= MIN_CALLS // 2 and top[0] - top[1] > max(_LOG_2, 3 * (top[1] - top[6])):
         # Drop a single outlier, such as a first call that compiles. If there are two outliers, both are kept.
         del top[0]
     # A new sample exceeds the kth highest of n earlier samples with probability k / (n + 1).

@@ -17,7 +17,7 @@ from typing import Any
 
 Features = dict[str, float]
 
-MOST = 24
+MAX_FEATURES = 24
 """The maximum number of features per call."""
 _MAX_VALUE = 1e30
 _MAX_ITEMS_SAMPLED = 32
@@ -44,7 +44,7 @@ def extract(arguments: Mapping[str, Any]) -> Features:
                 features[f"size({name})"] = size
         elif (measured := _measure(value)) is not None:
             features[f"{measured[0]}({name})"] = measured[1]
-    return dict(itertools.islice(features.items(), MOST))
+    return dict(itertools.islice(features.items(), MAX_FEATURES))
 
 
 def _numbers_in(value: Collection[Any]) -> list[tuple[int, Any]]:

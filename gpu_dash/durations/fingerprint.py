@@ -17,12 +17,12 @@ _MAX_FUNCTIONS = 200
 _FUNCTION_TYPES = (FunctionType, staticmethod, classmethod, type(functools.cache(len)))
 
 
-def name(code: str, gpu_name: str, size: str | None) -> str:
+def hash_setup(code: str, gpu_name: str, size: str | None) -> str:
     """Combine a code hash, a GPU name and a ZeroGPU `size` into one short hash."""
     return hashlib.sha256(repr((code, gpu_name, size)).encode()).hexdigest()[:10]
 
 
-def code_of(target: Callable[..., Any]) -> str:
+def hash_code(target: Callable[..., Any]) -> str:
     """Return a hash of the function's code, and of the functions in the same file that it refers to.
 
     Comments and line numbers do not affect the hash.

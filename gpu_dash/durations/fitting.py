@@ -19,7 +19,7 @@ import numpy as np
 
 from ..history import StoredCall
 from . import bounds, features
-from .bounds import LEAST_CALLS, SLACK_S, Bound
+from .bounds import MIN_CALLS, SLACK_S, Bound
 from .model import Factor, Model
 
 _MIN_LIKELIHOOD_GAIN = 14
@@ -52,11 +52,11 @@ def fit(calls: Sequence[StoredCall]) -> Model | None:
     `Bound` (its safety margin).
     """
     completed = [call for call in calls if _is_training_sample(call)]
-    if len(completed) < LEAST_CALLS:
+    if len(completed) < MIN_CALLS:
         return None
     features_per_call = [json.loads(call.figures or "") for call in completed]
     names = list(dict.fromkeys(name for call_features in features_per_call for name in call_features))[
-        : 2 * features.MOST
+        : 2 * features.MAX_FEATURES
     ]
     values = np.array(
         [[call_features.get(name, 0) for name in names] for call_features in features_per_call], float

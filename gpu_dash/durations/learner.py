@@ -41,7 +41,7 @@ _to_json = json.JSONEncoder(separators=(",", ":")).encode
 class Forecast(NamedTuple):
     """The prediction for one call."""
 
-    figures: str
+    features_json: str
     """The call's features as JSON, the form in which they are stored."""
     predicted_s: float | None = None
     need_s: float | None = None

@@ -62,7 +62,7 @@ class Model(NamedTuple):
             return None
         return self.fixed_s + self.typical_s * math.exp(exponent)
 
-    def sentence(self) -> str:
+    def describe(self) -> str:
         """Return a sentence that describes the model, for the Stats tab."""
         powers = [_describe_power(factor) for factor in self.factors if factor.power and not factor.is_flag]
         flags = [_describe_flag(factor) for factor in self.factors if factor.power and factor.is_flag]

@@ -34,12 +34,12 @@ class Rules:
     """The number of emulated GPUs, which is how many calls can run at once."""
     queue_timeout_s: float = 60
     max_duration_s: float = 2400
-    cards: tuple[str, ...] = ()
+    gpu_uuids: tuple[str, ...] = ()
     """The UUIDs of the real GPUs. If there are none, the GPU is faked on the CPU."""
 
     def uuid_of(self, gpu: int) -> str:
         """Return the UUID for an emulated GPU. If there are fewer real GPUs, emulated GPUs share them."""
-        return self.cards[gpu % len(self.cards)] if self.cards else f"GPU-emulated-{gpu}"
+        return self.gpu_uuids[gpu % len(self.gpu_uuids)] if self.gpu_uuids else f"GPU-emulated-{gpu}"
 
     @property
     def daily_s(self) -> float:
@@ -123,7 +123,7 @@ class Scheduler:
                 return False
             _kill(lease.worker)
             lease.worker = worker
-        if self.rules.cards:
+        if self.rules.gpu_uuids:
             self._evict_idle_workers(lease.gpu)
             # The client is not patched, so the cold start delay is added here.
             time.sleep(self.rules.cold_start_s)
@@ -183,7 +183,7 @@ class Scheduler:
             free = [gpu for gpu in range(self.rules.gpus) if gpu not in taken]
             # Prefer the GPU with the fewest idle workers, because a new worker kills the idle workers on its
             # GPU.
-            if self.rules.cards:
+            if self.rules.gpu_uuids:
                 free.sort(key=[gpu for _, gpu in self._idle_workers].count)
             lease.gpu = next((gpu for gpu in free if (lease.task, gpu) in self._idle_workers), free[0])
             lease.worker, _ = self._idle_workers.pop((lease.task, lease.gpu), (None, 0))

@@ -12,7 +12,7 @@ import time
 
 import psutil
 
-from ..core.environment import EMULATOR_VARIABLE, REAL_CARD_VARIABLE
+from ..core.environment import EMULATOR_VARIABLE, REAL_GPU_VARIABLE
 from . import offload
 from .scheduler import Rules, Scheduler
 from .server import Server
@@ -33,17 +33,17 @@ if group.strip().isdigit() and int(group) > 1:
 
 def run(rules: Rules, app: list[str]) -> int:
     """Run the app and return its exit status. `app` is the arguments that would follow `python`."""
-    if not rules.cards:
+    if not rules.gpu_uuids:
         return _supervise(rules, app, {"CUDA_VISIBLE_DEVICES": ""})
     with offload.safe_variables() as variables:
-        return _supervise(rules, app, variables | {REAL_CARD_VARIABLE: "1"})
+        return _supervise(rules, app, variables | {REAL_GPU_VARIABLE: "1"})
 
 
 def _supervise(rules: Rules, app: list[str], device_variables: dict[str, str]) -> int:
     server = Server(Scheduler(rules))
     threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-    device = ", ".join(rules.cards[: rules.gpus or 1]) or "the CPU"
-    cold_start = f"{'extra ' if rules.cards else ''}cold start {rules.cold_start_s:g} s"
+    device = ", ".join(rules.gpu_uuids[: rules.gpus or 1]) or "the CPU"
+    cold_start = f"{'extra ' if rules.gpu_uuids else ''}cold start {rules.cold_start_s:g} s"
     variables = _environment(rules, server.url) | device_variables
     print(
         f"* Emulating ZeroGPU on {device}: GPUs {rules.gpus}, {cold_start}, "
@@ -68,7 +68,7 @@ def _supervise(rules: Rules, app: list[str], device_variables: dict[str, str]) -
 
 def _environment(rules: Rules, url: str) -> dict[str, str]:
     no_proxy = ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy") or os.environ.get("NO_PROXY")]))
-    dropped = ("SPACES_ZERO_GPU", REAL_CARD_VARIABLE)
+    dropped = ("SPACES_ZERO_GPU", REAL_GPU_VARIABLE)
     inherited = {name: value for name, value in os.environ.items() if name not in dropped}
     return inherited | {
         EMULATOR_VARIABLE: str(rules.cold_start_s),

@@ -31,7 +31,7 @@ def rows(calls: Sequence[StoredCall], kind: str) -> str:
     return text.getvalue()
 
 
-def everything(store: Store, kind: str) -> Iterator[str]:
+def all_calls(store: Store, kind: str) -> Iterator[str]:
     """Yield the text of an export of all the calls, oldest first, a page at a time."""
     yield header(kind)
     after = 0.0, ""

@@ -254,7 +254,7 @@ class History:
         with contextlib.suppress(OSError):
             disk = shutil.disk_usage(self._settings.home)
             self.disk_mb = disk.used / 2**20, (disk.used + disk.free) / 2**20
-        max_bytes = self._settings._most_bytes()
+        max_bytes = self._settings._max_history_bytes()
         if not self.local.on_disk:
             max_bytes = min(max_bytes, _MAX_BYTES_IN_MEMORY)
         retention_s = self._settings._retention_s()

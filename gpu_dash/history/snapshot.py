@@ -22,7 +22,7 @@ class Snapshot(NamedTuple):
 
 
 @contextlib.contextmanager
-def taken(path: Path, folder: Path | None) -> Iterator[Snapshot]:
+def take(path: Path, folder: Path | None) -> Iterator[Snapshot]:
     """Yield a snapshot of the store at `path` and the archive in `folder`. Only the copy is migrated."""
     if not path.exists() and not (folder is not None and folder.exists()):
         if path.with_stem(f"{path.stem}-emulated").exists():

@@ -26,7 +26,7 @@ class RunningInfo(NamedTuple):
     The file holds a JSON list, so the order of the fields matters.
     """
 
-    keeper: Process
+    supervisor: Process
     """The job's supervisor process."""
     uuid: str
     memory_mb: float | None
@@ -76,7 +76,7 @@ class JobFiles:
     @classmethod
     def running(cls, folder: Path) -> list[JobFiles]:
         jobs = [cls(folder, path.name) for path in sorted((folder / RUNNING).glob("*"))]
-        return [job for job in jobs if job.shelf() == RUNNING]
+        return [job for job in jobs if job.state() == RUNNING]
 
     def write_log(self, text: str) -> None:
         """Append a line to the job's log.
@@ -86,13 +86,13 @@ class JobFiles:
         with contextlib.suppress(OSError), self.log.open("a", encoding="utf-8", errors="replace") as log:
             log.write(f"[gpu-dash {time.strftime('%Y-%m-%d %H:%M:%S')}] {text}\n")
 
-    def write_note(self, info: RunningInfo) -> None:
+    def write_info(self, info: RunningInfo) -> None:
         """Save the job's RunningInfo atomically."""
         temporary = self._info_path.with_suffix(f".{os.getpid()}")
         temporary.write_text(json.dumps(info))
         temporary.replace(self._info_path)
 
-    def note(self) -> RunningInfo | None:
+    def read_info(self) -> RunningInfo | None:
         """Return the job's saved RunningInfo, or `None` if it is missing or invalid."""
         try:
             supervisor, uuid, memory_mb, started_at, script = json.loads(self._info_path.read_bytes())
@@ -119,7 +119,7 @@ class JobFiles:
             else:
                 self.script.parent.rmdir()
 
-    def shelf(self) -> str | None:
+    def state(self) -> str | None:
         """Return RUNNING, DONE or FAILED, based on where the job's files are, or `None` if they are gone."""
         if os.path.lexists(self.script):
             return RUNNING

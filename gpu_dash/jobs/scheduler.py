@@ -87,7 +87,7 @@ class JobScheduler:
         """
         self._make_folders()
         for job in JobFiles.running(self._folder):
-            if (info := job.note()) is None or not info.keeper.alive():
+            if (info := job.read_info()) is None or not info.supervisor.alive():
                 self._report_end(job)
                 continue
             request = self._request(job.name, info.memory_mb)
@@ -102,7 +102,7 @@ class JobScheduler:
     def reap(self) -> None:
         """Report the jobs that have ended, and release their slots and claims."""
         for run in list(self.running):
-            if run.info.keeper.alive() if run.process is None else run.process.poll() is None:
+            if run.info.supervisor.alive() if run.process is None else run.process.poll() is None:
                 continue
             self.running.remove(run)
             self._picker.admission.leave(run.request)
@@ -127,10 +127,10 @@ class JobScheduler:
         # Sort strictly by priority. The queue normally raises a request's priority as it waits, but that rule
         # is designed for waits of seconds, and jobs can wait for hours.
         paths = sorted(headers, key=lambda path: PRIORITIES.index(headers[path].priority))
-        picker, supervisor_pids = self._picker, {run.info.keeper.pid for run in self.running}
+        picker, supervisor_pids = self._picker, {run.info.supervisor.pid for run in self.running}
         with picker.locked():
             picker.refresh(
-                [claim for claim in picker.claims.of_others() if claim.owner.pid not in supervisor_pids],
+                [claim for claim in picker.claims.read_others() if claim.owner.pid not in supervisor_pids],
                 self._allocated_mb,
             )
             picker.admission.waiting = [self._request(path.name, headers[path].memory_mb) for path in paths]
@@ -144,7 +144,7 @@ class JobScheduler:
 
     def stop_all(self) -> None:
         for run in self.running:
-            if (process := run.info.keeper.alive()) is not None:
+            if (process := run.info.supervisor.alive()) is not None:
                 with contextlib.suppress(psutil.Error):
                     process.terminate()
 
@@ -178,7 +178,9 @@ class JobScheduler:
         freeze_cutoff, total_mb = time.time() - self._settings.claim_freeze_s, 0.0
         for run in self.running:
             if run.request.granted == gpu.device:
-                used_mb = math.inf if run.info.started_at <= freeze_cutoff else run.info.keeper.used_mb(gpu)
+                used_mb = (
+                    math.inf if run.info.started_at <= freeze_cutoff else run.info.supervisor.used_mb(gpu)
+                )
                 total_mb += min(used_mb, run.request.memory_mb)
         return total_mb
 
@@ -231,7 +233,7 @@ class JobScheduler:
         # that no script runs without it.
         with process.stdin:
             info = RunningInfo(Process.from_pid(process.pid), gpu.uuid or "", header.memory_mb, time.time())
-            job.write_note(info)
+            job.write_info(info)
             self.running.append(_RunningJob(job, info, request, process, self._claim(gpu, info)))
             process.stdin.write(json.dumps(spec).encode())
         self._say(f"{job.name} started on {gpu.device} ({gpu.name}).")
@@ -243,7 +245,9 @@ class JobScheduler:
             info.memory_mb or gpu.free_mb or 0,
             info.started_at + self._settings.claim_freeze_s,
         )
-        new_claims = [Claim(f"job{info.keeper.pid}", info.uuid, memory_mb, until, info.keeper, info.keeper)]
+        new_claims = [
+            Claim(f"job{info.supervisor.pid}", info.uuid, memory_mb, until, info.supervisor, info.supervisor)
+        ]
         if self._hold_s:
             # The scheduler owns this second claim, so it stays after the job ends. Without it, another
             # process could take the GPU before the `--hold` claim is added.
@@ -264,8 +268,8 @@ class JobScheduler:
 
         If the job is still in `running/`, the supervisor died. Then the script is killed and the job fails.
         """
-        if (state := job.shelf()) == RUNNING:
-            if (info := job.note()) is not None and info.script is not None and info.script.alive():
+        if (state := job.state()) == RUNNING:
+            if (info := job.read_info()) is not None and info.script is not None and info.script.alive():
                 signal_group(info.script.pid, signal.SIGKILL)
             self._fail(job, _INTERRUPTED_MESSAGE)
         else:

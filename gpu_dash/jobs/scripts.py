@@ -48,7 +48,9 @@ def read_header(path: Path) -> Header:
             raise ValueError(f"its header should read key=value, not {text!r}")
         for raw_key, value in _PAIR.findall(text):
             if (key := sources.normalize_key(raw_key)) not in _PARSERS:
-                raise ValueError(f"its header has {raw_key}. {sources.nearest(key, list(_PARSERS), 'keys')}")
+                raise ValueError(
+                    f"its header has {raw_key}. {sources.suggest_name(key, list(_PARSERS), 'keys')}"
+                )
             try:
                 values[key] = _PARSERS[key](value.strip("\"'"))
             except ValueError as error:

@@ -95,12 +95,12 @@ def _run(job: JobFiles, limit_s: float, stop_signals: list[int]) -> _JobResult:
     has_ended = False
     try:
         with contextlib.suppress(OSError):
-            if (info := job.note()) is not None:
-                job.write_note(info._replace(script=script))
+            if (info := job.read_info()) is not None:
+                job.write_info(info._replace(script=script))
         while not stop_signals and (left_s := deadline - time.monotonic()) > 0:
             if has_ended := wait_for_exit(process.pid, min(_POLL_S, left_s)):
                 break
-            peak_mb = max([peak_mb, *map(script.used_mb, nvml.visible_cards())])
+            peak_mb = max([peak_mb, *map(script.used_mb, nvml.visible_gpus())])
         if not has_ended:
             signal_group(process.pid, signal.SIGTERM)
             wait_for_exit(process.pid, GRACE_S)

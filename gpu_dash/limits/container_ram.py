@@ -44,7 +44,7 @@ class _ContainerGuard:
         watchdog.meters.unwatch(self.check)
         calls = [call for ref in list(_sources) if (source := ref()) for call in source.calls()]
         if self.groups is None:
-            self.groups = cgroups.limited()
+            self.groups = cgroups.find_limits()
         if not calls or not self.groups:
             self._best_free, self._stopped = {}, None
             return math.inf

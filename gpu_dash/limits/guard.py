@@ -31,7 +31,7 @@ CLOSE_GRACE_S = 0.25
 
 _SUBPROCESS_POLL_S = 0.2
 """How often to look for subprocesses to kill, since a stopped call may start to wait for a new subprocess."""
-_HURRY_S = 1.0
+_FAST_CHECKS_S = 1.0
 """After a call is told to stop, the watchdog checks it often for this many seconds, and then seldom."""
 _POLL_S = 0.001
 _DEFAULT_TUNING = Tuning()
@@ -55,7 +55,7 @@ class Guard:
         interrupter: Interrupter | None = None,
         isolated: bool = False,
     ) -> None:
-        self.context = GPUContext(spec, status, lambda: cuda.calls_on(spec.device) <= 1)
+        self.context = GPUContext(spec, status, lambda: cuda.count_calls(spec.device) <= 1)
         self.interrupter = interrupter or Interrupter()
         self.helpers = HelperThreads(self.interrupter)
         self.value: Any = None
@@ -86,7 +86,7 @@ class Guard:
                 else:
                     self.value = self.interrupter.run(function)
         except BaseException as error:
-            self.note(error)
+            self.record_error(error)
         finally:
             self.end()
 
@@ -118,7 +118,7 @@ class Guard:
         watchdog.watch(self._check_time)
         watchdog.meters.watch(self._check_memory)
 
-    def note(self, error: BaseException) -> None:
+    def record_error(self, error: BaseException) -> None:
         """Record an exception that the function raised as the call's failure, unless the call is stopping."""
         if isinstance(error, Exception) and self.helpers.error is not None:
             # The helper thread failed first, and that ended the function's stream early.
@@ -143,7 +143,7 @@ class Guard:
         self.helpers.end()
         try:
             if self.helpers.error is not None:
-                self.note(self.helpers.error)
+                self.record_error(self.helpers.error)
             self._check_at_end(now)
             if status.stopping:
                 self.helpers.stop()
@@ -161,7 +161,7 @@ class Guard:
         """After `end`, wait for the stopped helper threads to exit, since they still use the GPU."""
         while self.helpers.are_generating():
             self._mark_if_stuck(clock.now())
-            time.sleep(_POLL_S if self._status.stuck_at is None else watchdog.DOZE_S)
+            time.sleep(_POLL_S if self._status.stuck_at is None else watchdog.SLOW_TICK_S)
 
     def before_closing(self) -> None:
         """Kill the subprocesses that a stopped stream waits for.
@@ -232,7 +232,7 @@ class Guard:
             self._stop(self._time_limit_failure(), now)
         elif now >= (status.cancelled_at or 0) + self._grace_s:
             self._interrupt(now)
-        if now < (status.failed_at or status.cancelled_at or now) + _HURRY_S:
+        if now < (status.failed_at or status.cancelled_at or now) + _FAST_CHECKS_S:
             return 0
         self._mark_if_stuck(now)
         return math.inf

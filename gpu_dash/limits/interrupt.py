@@ -65,7 +65,7 @@ class Interrupter:
         self._pending: Callable[[], BaseException] | None = None
         self._resend_at = 0.0
         self._outermost: FrameType | None = None
-        self._hold = safe_points.Hold()
+        self._delay = safe_points.CleanupDelay()
         self._empty_steps = 0
         self._hooked_s = 0.0
         self._hook = LineHook()
@@ -146,7 +146,7 @@ class Interrupter:
             return
         now = clock.now()
         if self._pending is not None:
-            if self._hold.applies(self._frames_from(frame), now):
+            if self._delay.applies(self._frames_from(frame), now):
                 self._hooked_s += clock.now() - now
                 if self._hooked_s > _HOOK_BUDGET_S:
                     with self._lock:
@@ -167,7 +167,7 @@ class Interrupter:
 def _release_stranded_locks() -> None:
     """Release the locks of the import system, logging and tqdm, if this thread still holds them.
 
-    A lock can stay held when clean-up code runs longer than `safe_points.HOLD_S`, and is then interrupted.
+    A lock can stay held when clean-up code runs longer than `safe_points.CLEANUP_DELAY_S`, and is then interrupted.
     """
     handlers = [reference() for reference in list(getattr(logging, "_handlerList", ()))]
     locks = [getattr(logging, "_lock", None), *(getattr(handler, "lock", None) for handler in handlers)]

@@ -114,7 +114,7 @@ class RamLimit(MemoryLimit):
         return ((self._spec.memory_mb or math.inf) - used_mb) / FASTEST_MB_PER_S
 
     def refusal(self, out_of_memory: BaseException | None) -> Failure | None:
-        return self.exceeded() if out_of_memory is not None and self.meter.refused(out_of_memory) else None
+        return self.exceeded() if out_of_memory is not None and self.meter.hit_cap(out_of_memory) else None
 
 
 class VramLimit(MemoryLimit):
@@ -183,9 +183,9 @@ class VramLimit(MemoryLimit):
         return 0 if is_sampled or self.is_over() else math.inf
 
     def refusal(self, out_of_memory: BaseException | None) -> Failure | None:
-        if self._has_refused or self.meter.refused(out_of_memory):
+        if self._has_refused or self.meter.hit_cap(out_of_memory):
             return self.exceeded()
-        if self._budget_mb and self.meter.met_budget(out_of_memory):
+        if self._budget_mb and self.meter.hit_budget(out_of_memory):
             return failures.over_budget(self._spec.name, self._budget_mb, None)
         return None
 

@@ -8,12 +8,12 @@ import sys
 from collections.abc import Hashable, Iterable, Iterator
 from types import CodeType, FrameType
 
-HOLD_S = 0.4
+CLEANUP_DELAY_S = 0.4
 """How long one piece of clean-up code can delay an interrupt. A worker is killed soon after this."""
-IMPORT_HOLD_S = 60.0
+IMPORT_DELAY_S = 60.0
 """How long an import can delay an interrupt. A half-imported package can break every later import of it."""
 _LONGEST_STEP_S = 0.1
-"""The most that one step, such as a wait in C code, counts towards `HOLD_S`.
+"""The most that one step, such as a wait in C code, counts towards `CLEANUP_DELAY_S`.
 
 Without this cap, one slow step would use up the time, and the clean-up after it would be interrupted.
 """
@@ -28,7 +28,7 @@ _ALWAYS_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE")
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
 
-class Hold:
+class CleanupDelay:
     """Delays an interrupt while a thread is in clean-up code. Each piece of that code has a time limit."""
 
     def __init__(self) -> None:
@@ -45,7 +45,7 @@ class Hold:
             for part in _cleanup_at(frame)
         }
         return any(
-            held_s < (IMPORT_HOLD_S if part is _IMPORTING else HOLD_S)
+            held_s < (IMPORT_DELAY_S if part is _IMPORTING else CLEANUP_DELAY_S)
             for part, held_s in self._held_s.items()
         )
 

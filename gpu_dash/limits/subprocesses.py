@@ -52,7 +52,7 @@ class Subprocesses:
         Call this before the interrupt, which may end a subprocess. The children of a subprocess cannot be
         found once it has ended.
         """
-        if not child_ram.may_exist():
+        if not child_ram.may_have_children():
             return []
         argument, pids = _system_call_argument(thread), set()
         frames = thread.frames() if argument else []

@@ -43,7 +43,7 @@ def capture_modes() -> Modes | None:
     return Modes(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
 
 
-def enter(modes: Modes | None) -> AbstractContextManager[object]:
+def enter_modes(modes: Modes | None) -> AbstractContextManager[object]:
     """Apply captured modes to this thread. Use the returned value in a `with` statement."""
     if modes is None:
         return nullcontext()

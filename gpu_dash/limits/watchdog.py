@@ -14,7 +14,7 @@ from collections.abc import Callable
 from ..core import clock
 
 TICK_S = 0.01
-DOZE_S = 0.05
+SLOW_TICK_S = 0.05
 """The longer interval between ticks, used while no check is urgent.
 
 Each tick takes the GIL, and perhaps a CPU core, from the model, so fewer ticks slow the model less.
@@ -61,7 +61,7 @@ class _Watchdog:
             while idle_ticks < _IDLE_TICKS:
                 checks = self.checks.copy()
                 idle_ticks = 0 if checks else idle_ticks + 1
-                sleep_s = min(DOZE_S, min(map(_run, checks), default=0))
+                sleep_s = min(SLOW_TICK_S, min(map(_run, checks), default=0))
                 if sleep_s <= TICK_S or self._sleep(checks, sleep_s):
                     time.sleep(TICK_S)
             self._sleep(set(), None)

@@ -68,7 +68,7 @@ class _AwaitedCall:
             self._end(self._task)
         elif not self._admitted and (call.has_result or call.fallback_reason):
             self._admission.put(None)
-        return watchdog.DOZE_S
+        return watchdog.SLOW_TICK_S
 
     async def _run(self) -> None:
         await self._admission.wait_for_item()
@@ -95,7 +95,7 @@ class _AwaitedCall:
         except BaseException as error:
             if isinstance(error, asyncio.CancelledError) and not job.call.status.stopping:
                 job.call.cancel("its task was cancelled")
-            guard.note(error)
+            guard.record_error(error)
         if interrupter.was_interrupted:
             torch_state.restore_modes(modes)
         guard.end()
@@ -148,7 +148,7 @@ class _TaskInterrupter(Interrupter):
     def send(self) -> None:
         if self.armed:
             super().send()
-        elif (now := clock.now()) >= self._resend_at and not self._hold.applies(self.frames(), now):
+        elif (now := clock.now()) >= self._resend_at and not self._delay.applies(self.frames(), now):
             self._resend_at = now + RESEND_S
             with contextlib.suppress(RuntimeError):  # Its loop has been closed.
                 self._task.get_loop().call_soon_threadsafe(self._task.cancel)

@@ -37,7 +37,7 @@ class ThreadRunner:
         CURRENT.set(guard.context)
         earlier = threading.enumerate() if self._streams else None
         try:
-            with torch_state.enter(modes):
+            with torch_state.enter_modes(modes):
                 for item in guard.run(self._bind(job, guard.context), self._streams):
                     call.emit(item)
                     # Wait for the caller, as a plain generator does. Many functions yield a list and then

@@ -84,7 +84,7 @@ class Allocation:
         call, guard = self._call, self._guard
         try:
             if error is not None:
-                guard.note(error)
+                guard.record_error(error)
         finally:
             guard.end()
             CURRENT.set(self._outer)

@@ -35,7 +35,7 @@ class DecoratedFunction:
     def __init__(self, function: UserFunction, given: Options, engine: Engine) -> None:
         self.function = function
         self._name = failures.clip((given.name or function.name)[:_MAX_NAME])
-        self._given, self._options = given, given.under(engine.settings, self._name)
+        self._given, self._options = given, given.with_overrides(engine.settings, self._name)
         self._engine = engine
         self.check(engine.settings)
         for option, index in (("device", given.device), ("device_id", engine.settings.device_id)):
@@ -52,7 +52,7 @@ class DecoratedFunction:
 
     def check(self, settings: Settings) -> None:
         """Raise SettingsError if the function's memory limit is not allowed under `settings`."""
-        given = self._given.under(settings, self._name)
+        given = self._given.with_overrides(settings, self._name)
         options.check_ceiling(f"{self._name}: memory_mb", given.memory_mb, given.priority, settings)
         # Each pair is the function's memory limit and the process's budget.
         new_mb = given.limit_mb(settings) or 0, settings._budget_mb() or math.inf
@@ -68,7 +68,7 @@ class DecoratedFunction:
     def adopt_settings(self) -> None:
         """Compute the function's limits from the engine's current settings, and register the function."""
         engine, settings = self._engine, self._engine.settings
-        self._options = given = self._given.under(settings, self._name)
+        self._options = given = self._given.with_overrides(settings, self._name)
         self._reservations = Reservations(self._name, self.function, given, engine)
         fixed_s = given.duration if isinstance(given.duration, int) else None
         limits = given.limit_s(settings, fixed_s), given.limit_mb(settings)
@@ -163,7 +163,7 @@ class DecoratedFunction:
         try:
             queue_size = None if event is None else gradio_internals.queue_size()
             if event is not None:
-                self._engine.announce(queue_size)
+                self._engine.on_serving(queue_size)
             duration_s = self._reservations.choose(call, args, kwargs, queue_size)
             first, on_cpu = self._attempts(Job(call, args, kwargs, duration_s, lifecycle.on_work_ended))
         except Refused as refusal:

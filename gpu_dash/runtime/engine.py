@@ -119,10 +119,10 @@ class Engine:
         return max(known, key=known.__getitem__, default=self.default_device)
 
     @property
-    def card(self) -> str:
+    def gpu_model(self) -> str:
         """The model name of the default device."""
         device = self.default_device
-        return spaces_internals.card() if self.on_zerogpu else self._names[device]
+        return spaces_internals.gpu_model() if self.on_zerogpu else self._names[device]
 
     def app(self) -> advice.App:
         """Return the running app's settings and functions, for the advice. History may not show them yet."""
@@ -141,7 +141,7 @@ class Engine:
             if plan is not None and plan.duration_kind == "auto"
         }
 
-    def announce(self, queue_size: int | None) -> None:
+    def on_serving(self, queue_size: int | None) -> None:
         """Note that the app is now being served. The first time, log the advice."""
         self.queue_size = queue_size
         if not self.settings.disable and self._announce_once.acquire(blocking=False):
@@ -193,7 +193,7 @@ class Engine:
         The history thread calls this once a second, so other periodic work is done here too.
         """
         if self._placement is not None:
-            self._placement.keep_up()
+            self._placement.refresh_claims()
         was_idle, self._requests_sampled = self._requests_sampled == self.total_requests, self.total_requests
         if self.settings.memory_optimization and was_idle and not self.on_zerogpu and not self.calls():
             cuda.free_cache()

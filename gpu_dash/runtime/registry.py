@@ -51,7 +51,7 @@ class FunctionRegistry:
         names = list(self.specs.copy())
         for name in settings.functions:
             if name.lower() not in map(str.lower, names):
-                hint = sources.nearest(name, names, "functions") if names else ""
+                hint = sources.suggest_name(name, names, "functions") if names else ""
                 log.warning(
                     "The settings have limits for %r, but no decorated function has that name. %s", name, hint
                 )

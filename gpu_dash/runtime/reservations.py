@@ -39,7 +39,9 @@ class Reservations:
         engine = self._engine
         size = (self._options.size or spaces_internals.default_size()) if engine.on_zerogpu else None
         if (plan := self._plans.get(size)) is None:
-            setup = fingerprint.name(fingerprint.code_of(self._function.target), engine.card, size)
+            setup = fingerprint.hash_setup(
+                fingerprint.hash_code(self._function.target), engine.gpu_model, size
+            )
             kind = "callable" if self._callable else "auto" if self._learns else None
             scale = requested_s = None
             if engine.on_zerogpu:
@@ -82,7 +84,7 @@ class Reservations:
         learner = self._engine.learning.learner_for(self._name, details.setup or "")
         arguments = self._function.arguments_with_defaults(args, kwargs)
         forecast = learner.forecast(features.extract(arguments), call.spec.time_limit)
-        details.figures, details.predicted_s = forecast.figures, forecast.predicted_s
+        details.figures, details.predicted_s = forecast.features_json, forecast.predicted_s
         scale = details.duration_scale
         return default_s if scale is None else forecast.duration_s(scale, default_s)
 

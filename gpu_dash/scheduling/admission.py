@@ -77,7 +77,7 @@ class Pool:
     idle_occupancy: Occupancy | None = None
     """The latest occupancy that was read with no call running."""
 
-    def see(self, occupancy: Occupancy | None) -> None:
+    def update_occupancy(self, occupancy: Occupancy | None) -> None:
         self.occupancy = occupancy
         if not self.holders:
             self.idle_occupancy = occupancy
@@ -96,7 +96,7 @@ class Pool:
         return max(0, min(self.total_mb - self.loaded_mb, self.budget_mb) - self.reserved_mb)
 
     @property
-    def placing_room_mb(self) -> float:
+    def placement_room_mb(self) -> float:
         """The memory available to a `must_fit` request. It is negative if less than `MARGIN` is free."""
         if self.occupancy is None:
             return -math.inf
@@ -114,7 +114,7 @@ class Pool:
             return request.memory_mb <= (self.room_mb if self.holders else self.total_mb)
         if self.occupancy is not None and request.alone and (self.holders or self.occupancy.is_claimed):
             return False
-        return request.memory_mb <= self.placing_room_mb and not any(other.alone for other in self.holders)
+        return request.memory_mb <= self.placement_room_mb and not any(other.alone for other in self.holders)
 
     def still_fits(self, request: Request) -> bool:
         """Return whether a request that was already admitted still fits in memory, by the latest reading."""
@@ -206,7 +206,7 @@ class Admission:
     def _preference(self, device: str) -> tuple[float, int]:
         """Return a sort key that prefers the most free memory, and then the fewest running requests."""
         pool = self.pools[device]
-        return pool.placing_room_mb, -len(pool.holders)
+        return pool.placement_room_mb, -len(pool.holders)
 
     def _fits_when_idle(self, device: str, request: Request) -> bool:
         """Return whether the request would fit on the device once the calls running there have ended."""

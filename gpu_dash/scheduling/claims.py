@@ -114,7 +114,7 @@ class Claims:
                     path.unlink()
         return live
 
-    def of_others(self) -> list[Claim]:
+    def read_others(self) -> list[Claim]:
         """Return the claims of other processes. The caller must hold the lock.
 
         If this process is part of a job or a `gpu-dash run` command, the claims made for that job or command

@@ -108,7 +108,7 @@ class Dispatcher:
                         self._admission.measure(name, reading.total_mb, free_mb)
                     if reading.device in occupancy:
                         pool = self._admission.pools[name]
-                        pool.see(occupancy[name])
+                        pool.update_occupancy(occupancy[name])
                         if not pool.holders:
                             self._weights_mb[name] = cuda.allocated_mb(cuda.index_of(name))
                         pool.budget_mb = self._budget_mb - self._weights_mb.get(name, 0)
@@ -160,7 +160,7 @@ class Dispatcher:
         # Calls in this process are measured together. If any of them reserved no memory, it is unknown how
         # much of the total the other calls allocated, so count 0.
         in_process_mb = (
-            min(sum(in_process), cuda.in_calls_mb(cuda.index_of(device)))
+            min(sum(in_process), cuda.allocated_by_calls_mb(cuda.index_of(device)))
             if in_process and all(in_process)
             else 0
         )

@@ -24,7 +24,7 @@ class GPUPicker:
     """Picks among the visible GPUs, or among the indices or UUIDs in `only`.
 
     On a GPU that other processes use, a fraction of the memory (`admission.MARGIN`) must stay free. With
-    `trusting`, a process counts as using the GPU only if it has claimed memory there.
+    `claims_only`, a process counts as using the GPU only if it has claimed memory there.
     """
 
     def __init__(
@@ -32,9 +32,9 @@ class GPUPicker:
         settings: Settings,
         only: Sequence[str] | None = None,
         slots: float = math.inf,
-        trusting: bool = False,
+        claims_only: bool = False,
     ) -> None:
-        visible = nvml.visible_cards()
+        visible = nvml.visible_gpus()
         if not visible:
             raise ResourcesUnavailable(inventory.explain_no_gpu())
         chosen = visible if only is None else [_find_gpu(name, visible) for name in only]
@@ -47,7 +47,7 @@ class GPUPicker:
         self.claims = Claims(settings)
         pools = {device: Pool(slots, gpu.total_mb or 0) for device, gpu in self.readings.items()}
         self.admission = Admission(pools, math.inf)
-        self._claims_only = trusting
+        self._claims_only = claims_only
         self._largest_mb = max(map(_usable_mb, self.readings.values()))
 
     def too_large(self, memory_mb: float) -> str | None:
@@ -76,11 +76,13 @@ class GPUPicker:
 
         `allocated_mb` returns the memory that the caller's own requests have already allocated on a GPU.
         """
-        for gpu in nvml.visible_cards():
+        for gpu in nvml.visible_gpus():
             if (pool := self.admission.pools.get(gpu.device)) is not None:
                 self.readings[gpu.device] = gpu
                 seen = occupancy(gpu, others, allocated_mb(gpu))
-                pool.see(seen and seen._replace(has_others=seen.has_others and not self._claims_only))
+                pool.update_occupancy(
+                    seen and seen._replace(has_others=seen.has_others and not self._claims_only)
+                )
                 if gpu.total_mb is not None and gpu.free_mb is not None:
                     self.admission.measure(gpu.device, gpu.total_mb, gpu.free_mb)
 
@@ -96,7 +98,7 @@ class GPUPicker:
             return min(memory_mb, max(this_process.used_mb(gpu), cuda.reserved_mb(cuda.index_of(gpu.device))))
 
         with self.locked():
-            self.refresh(self.claims.of_others(), held_mb)
+            self.refresh(self.claims.read_others(), held_mb)
             request = Request("", "normal", memory_mb, tuple(self.readings), 0, must_fit=True)
             self.admission.arrive(request)
             self.admission.leave(request)
@@ -115,7 +117,7 @@ class GPUPicker:
             + (
                 "cannot be read"
                 if pool.occupancy is None
-                else f"has room for {max(0, pool.placing_room_mb):,.0f} MB"
+                else f"has room for {max(0, pool.placement_room_mb):,.0f} MB"
             )
             for device, pool in pools.items()
         )

@@ -24,7 +24,7 @@ from .claims import Claim, Claims, Process
 from .dispatcher import Dispatcher
 
 _DISK_WAIT_S = 1.0
-_CARD_WAIT_S = 60.0
+_GPU_WAIT_S = 60.0
 
 log = logging.getLogger("gpu_dash")
 
@@ -52,7 +52,7 @@ class Placement:
         self._refresh()
         return self._dispatcher.still_fits(call)
 
-    def keep_up(self) -> None:
+    def refresh_claims(self) -> None:
         """Publish and read the claims again. Call this once a second.
 
         It does nothing unless a call has let gpu_dash pick its GPU.
@@ -105,7 +105,7 @@ class Placement:
             self._published = wanted
             for claim in wanted.values():
                 self._claims.add(claim)
-            self._dispatcher.claims = self._claims.of_others()
+            self._dispatcher.claims = self._claims.read_others()
 
 
 def no_usable_gpu(name: str, failed_gpus: tuple[str, ...]) -> Failure:
@@ -118,19 +118,19 @@ def no_usable_gpu(name: str, failed_gpus: tuple[str, ...]) -> Failure:
 def try_allocation(call: Call) -> Failure | None:
     """Try an allocation on the call's GPU, and return its failure, if any.
 
-    If the GPU hangs, the call fails as busy after `_CARD_WAIT_S`. This separate timeout is needed because the
+    If the GPU hangs, the call fails as busy after `_GPU_WAIT_S`. This separate timeout is needed because the
     call's own time limit has not started yet.
     """
-    device, give_up_at = call.spec.device, clock.now() + _CARD_WAIT_S
+    device, give_up_at = call.spec.device, clock.now() + _GPU_WAIT_S
 
     def check(now: float) -> float:
         if now >= give_up_at:
-            call.fail(failures.busy(f"{call.spec.name} got no answer from {device} in {_CARD_WAIT_S:g} s."))
+            call.fail(failures.busy(f"{call.spec.name} got no answer from {device} in {_GPU_WAIT_S:g} s."))
         return give_up_at - now
 
     watchdog.watch(check)
     try:
-        problem = cuda.first_allocation(device)
+        problem = cuda.try_allocation(device)
     finally:
         watchdog.unwatch(check)
     return None if problem is None else failures.gpu_failed(call.spec.name, device, problem)

@@ -64,11 +64,11 @@ def test_a_release_with_no_function_for_it_gives_the_same_reservation(
 
 @pytest.mark.zerogpu
 def test_a_function_that_raises_is_warned_of_once(monkeypatch, caplog):
-    monkeypatch.setattr(private_names, "_lost", set())
+    monkeypatch.setattr(private_names, "_warned_features", set())
     change_for_us(monkeypatch, "spaces.zero.config", "get_config", CHANGES["raises"])
 
-    assert [spaces_internals.card(), spaces_internals.card()] == ["", ""]
-    assert caplog.text.count("goes without relearning durations") == 1
+    assert [spaces_internals.gpu_model(), spaces_internals.gpu_model()] == ["", ""]
+    assert caplog.text.count("runs without relearning durations") == 1
     assert "ZeroDivisionError" in caplog.text
 
 
@@ -108,4 +108,4 @@ def test_calls_work_though_the_functions_that_we_wrap_take_new_arguments():
     )
 
     assert "result 3 4" in output
-    assert "goes without its quicker requests" in output
+    assert "runs without reuse of HTTP clients" in output

@@ -66,4 +66,4 @@ def test_the_client_still_words_its_refusals_as_we_match_them(mark):
 
 def test_a_missing_name_costs_one_warning(caplog):
     assert [private_name("gradio", "Moved.away", "the weather") for _ in range(2)] == [None, None]
-    assert caplog.text.count("goes without the weather") == 1
+    assert caplog.text.count("runs without the weather") == 1

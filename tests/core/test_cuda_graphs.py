@@ -57,7 +57,7 @@ def replaying(torch, monkeypatch):
         monkeypatch.setattr(torch.cuda, name, part)
     from gpu_dash.core import cuda_graphs
 
-    return lambda function: cuda_graphs.replaying(function, "cpu")
+    return lambda function: cuda_graphs.with_graph_replay(function, "cpu")
 
 
 @pytest.mark.torch

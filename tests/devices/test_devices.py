@@ -40,7 +40,7 @@ def test_every_form_of_cuda_visible_devices(driver):
         from gpu_dash.devices import nvml
         seen = {{}}
         for os.environ["CUDA_VISIBLE_DEVICES"] in {list(cases)!r}:
-            seen[os.environ["CUDA_VISIBLE_DEVICES"]] = [card.name for card in nvml.visible_cards()]
+            seen[os.environ["CUDA_VISIBLE_DEVICES"]] = [card.name for card in nvml.visible_gpus()]
         print(json.dumps(seen))
         """,
     )
@@ -158,7 +158,7 @@ def test_the_containers_limit_is_read_and_page_cache_counts_as_free(tmp_path, me
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"{text}\n")
 
-    assert [(group.limit, group.free()) for group in cgroups.limited(tmp_path)] == [(4 * GB, 3 * GB)]
+    assert [(group.limit, group.free()) for group in cgroups.find_limits(tmp_path)] == [(4 * GB, 3 * GB)]
 
 
 @pytest.mark.parametrize(
@@ -180,7 +180,7 @@ def test_a_function_that_the_driver_lacks_costs_one_field(machine, tmp_path, fun
     read = """
         import json
         from gpu_dash.devices import nvml
-        print(json.dumps(vars(nvml.visible_cards()[0])))
+        print(json.dumps(vars(nvml.visible_gpus()[0])))
     """
     whole = json.loads(python(read))
 

@@ -136,7 +136,7 @@ def test_it_survives_a_restart_that_wipes_the_disk_and_relearns_for_new_code_or_
     function("a secret")
     assert last(after).predicted_s is not None
 
-    for changed, card in [(other_work, after._engine.card), (work, "another card")]:
+    for changed, card in [(other_work, after._engine.gpu_model), (work, "another card")]:
         monkeypatch.setattr(type(after._engine), "card", card)
         function = auto(after, changed)
         eventually(lambda: not learner(after).is_due)

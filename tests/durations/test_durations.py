@@ -91,7 +91,7 @@ def test_figures_are_few_however_the_arguments_nest():
     loop = []
     loop += [loop] * 50
     assert features.extract({"x": loop}) == {"len(x)": 50}
-    assert len(features.extract({f"x{n}": n for n in range(500)})) == features.MOST
+    assert len(features.extract({f"x{n}": n for n in range(500)})) == features.MAX_FEATURES
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -102,7 +102,7 @@ def test_it_finds_a_product_and_ignores_a_seed(seed):
     assert model.predict_s(USUAL) == pytest.approx(5.8, rel=0.05)
     assert model.predict_s(USUAL | {"seed": 2**31 + 5}) == model.predict_s(USUAL)
     assert model.bound.margin < 1.15
-    assert "plus a part in proportion to steps" in model.sentence() and "seed" not in model.sentence()
+    assert "plus a part in proportion to steps" in model.describe() and "seed" not in model.describe()
 
 
 def test_a_flag_and_a_count_that_can_be_zero_are_learnt():
@@ -114,14 +114,14 @@ def test_a_flag_and_a_count_that_can_be_zero_are_learnt():
     for upscale, images, true_s in [(0, 0, 1), (1, 0, 3), (1, 5, 18)]:
         predicted_s = model.predict_s({"upscale": upscale, "images": images})
         assert true_s <= model.bound.run_s(predicted_s) <= 1.3 * true_s + 1
-    assert "times as much with upscale" in model.sentence()
+    assert "times as much with upscale" in model.describe()
 
 
 def test_time_that_the_arguments_do_not_explain_goes_into_the_margin():
     model = fitted(lambda chance: ({"text": "x" * chance.randint(1, 99)}, chance.lognormvariate(1, 0.8)), 600)
     chance, bound_s = random.Random(9), model.bound.run_s(model.predict_s({"len(text)": 50}))
 
-    assert powers(model) == {} and "do not explain" in model.sentence()
+    assert powers(model) == {} and "do not explain" in model.describe()
     assert 0 < sum(chance.lognormvariate(1, 0.8) > bound_s for _ in range(20_000)) < 300
 
 
@@ -170,7 +170,7 @@ def test_any_figures_and_times_give_a_finite_reservation(seed):
     with np.errstate(all="raise", under="ignore"):
         model = fitting.fit([timed(arguments, chance.choice(times)) for arguments in each])
 
-    assert model.sentence()
+    assert model.describe()
     for arguments in each:
         assert 0 < model.bound.reservation_s(model.predict_s(features.extract(arguments)), None) < math.inf
 
@@ -270,7 +270,7 @@ def work(x):
 
 def code_of(source, wrap=lambda function: function):
     exec(compile(source, "app.py", "exec"), names := {})
-    return fingerprint.code_of(wrap(names["work"]))
+    return fingerprint.hash_code(wrap(names["work"]))
 
 
 def test_the_code_counts_as_changed_only_when_it_or_a_helper_is():
@@ -279,7 +279,9 @@ def test_the_code_counts_as_changed_only_when_it_or_a_helper_is():
     assert code_of(SOURCE, lambda f: functools.partial(functools.wraps(f)(lambda: None))) == same
     assert code_of(SOURCE.replace("* 2", "* 3")) != same
     assert code_of(SOURCE.replace('"c"', '"d"')) != same
-    script = f"from gpu_dash.durations import fingerprint\nexec({SOURCE!r})\nprint(fingerprint.code_of(work))"
+    script = (
+        f"from gpu_dash.durations import fingerprint\nexec({SOURCE!r})\nprint(fingerprint.hash_code(work))"
+    )
     assert {python(script, PYTHONHASHSEED=seed).strip() for seed in "12"} == {same}
 
 

@@ -96,7 +96,7 @@ def test_a_bad_command_line_names_its_fault(arguments, message):
 
 
 def test_gpus_share_the_real_cards_in_turn():
-    rules = Rules(gpus=3, cards=(SMALL.uuid, LARGE.uuid))
+    rules = Rules(gpus=3, gpu_uuids=(SMALL.uuid, LARGE.uuid))
 
     assert [rules.uuid_of(gpu) for gpu in range(3)] == [SMALL.uuid, LARGE.uuid, SMALL.uuid]
 

@@ -100,8 +100,8 @@ def test_cudas_driver_gives_the_order_of_the_cards(torch, monkeypatch):
 
 
 def test_a_first_allocation_fails_on_a_card_that_is_not_there(torch):
-    assert cuda.first_allocation("cuda:0") is None
-    assert cuda.first_allocation(f"cuda:{torch.cuda.device_count()}")
+    assert cuda.try_allocation("cuda:0") is None
+    assert cuda.try_allocation(f"cuda:{torch.cuda.device_count()}")
 
 
 @pytest.fixture
@@ -180,7 +180,7 @@ def test_a_function_that_cannot_be_captured_still_runs():
 
 def test_the_doctor_finds_that_torch_computes_on_every_card():
     seen = machine.ask_torch()
-    assert seen["gpus"] == len(nvml.visible_cards()) and not seen["errors"]
+    assert seen["gpus"] == len(nvml.visible_gpus()) and not seen["errors"]
 
 
 def test_a_command_is_run_on_one_card_that_torch_can_use():

@@ -105,7 +105,7 @@ def files_in(folder):
 def seen(tmp_path_factory, cuda_torch):
     """Run the app once, on the last visible card, and give what it reports."""
     home = tmp_path_factory.mktemp("home")
-    variables = fill_home(home, cuda_torch) | {"CUDA_VISIBLE_DEVICES": nvml.visible_cards()[-1].uuid}
+    variables = fill_home(home, cuda_torch) | {"CUDA_VISIBLE_DEVICES": nvml.visible_gpus()[-1].uuid}
     before = files_in(home)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("app"))
@@ -121,7 +121,7 @@ def test_the_clients_own_code_packs_the_weights_and_moves_them_to_the_card(seen)
 
 
 def test_a_worker_gets_the_card_that_cuda_visible_devices_names(seen):
-    assert seen["cold"]["card"] == nvml.visible_cards()[-1].uuid
+    assert seen["cold"]["card"] == nvml.visible_gpus()[-1].uuid
 
 
 def test_a_calls_memory_is_vram_and_leaves_out_the_weights(seen, torch):

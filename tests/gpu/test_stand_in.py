@@ -22,8 +22,8 @@ def test_each_card_has_its_own_memory_and_cuda_and_nvml_agree_on_it(torch):
     after = [torch.cuda.mem_get_info(index)[0] / MB for index in devices]
 
     assert after == [*before[:-1], before[-1] - len(held) / MB]
-    assert [card.free_mb for card in nvml.visible_cards()] == after
-    assert len({card.uuid for card in nvml.visible_cards()}) == len(devices)
+    assert [card.free_mb for card in nvml.visible_gpus()] == after
+    assert len({card.uuid for card in nvml.visible_gpus()}) == len(devices)
 
 
 @only_on_the_stand_in
@@ -34,7 +34,7 @@ def test_another_process_takes_memory_until_it_is_killed(torch):
     with subprocess.Popen([sys.executable, "-c", source], env=environment(), **pipes) as other:
         other.stdout.readline()
         taken_mb = (before - torch.cuda.mem_get_info()[0]) / MB
-        assert taken_mb == dict(nvml.visible_cards()[0].processes)[other.pid] >= 4096
+        assert taken_mb == dict(nvml.visible_gpus()[0].processes)[other.pid] >= 4096
         other.kill()
 
     assert torch.cuda.mem_get_info()[0] == before

@@ -255,7 +255,7 @@ def test_placing_counts_a_calls_tensors_once_unless_they_may_be_anothers(torch, 
 
     def room_mb(device):
         manager._engine.readings()
-        return manager._engine.dispatcher._admission.pools[device].placing_room_mb
+        return manager._engine.dispatcher._admission.pools[device].placement_room_mb
 
     if other_mb is not None and torch.cuda.device_count() > 1:
         pytest.skip("the second block would go to another card")

@@ -121,7 +121,7 @@ def test_pages_neither_skip_nor_repeat_calls_of_the_same_instant(monkeypatch):
     monkeypatch.setattr(export, "PAGE", 3)
     with closing(Store(None)) as store:
         store.add(Batch([call(number, at=5) for number in range(8)]))
-        lines = "".join(export.everything(store, "jsonl")).splitlines()
+        lines = "".join(export.all_calls(store, "jsonl")).splitlines()
 
     assert [json.loads(line)["id"] for line in lines] == list("01234567")
 
@@ -132,7 +132,7 @@ def test_a_format_1_store_and_archive_are_read_whole_and_not_upgraded(tmp_path):
     before = contents(tmp_path)
 
     status, lines, said = run("--format=jsonl", "--archive=bucket")
-    with snapshot.taken(tmp_path / "home/history.sqlite3", tmp_path / "bucket") as taken:
+    with snapshot.take(tmp_path / "home/history.sqlite3", tmp_path / "bucket") as taken:
         whole = summaries.summarise(taken.store, summaries.Window(0, 1000 * DAY_S, 99)).whole
 
     exported = [json.loads(line) for line in lines.splitlines()]
@@ -151,7 +151,7 @@ def test_an_unknown_outcome_is_archived_and_exported_and_breaks_no_command(tmp_p
         Archive(tmp_path / "bucket").send(store)
 
     status, lines, _ = run("--format=jsonl", "--archive=bucket")
-    with snapshot.taken(tmp_path / "home/history.sqlite3", tmp_path / "bucket") as taken:
+    with snapshot.take(tmp_path / "home/history.sqlite3", tmp_path / "bucket") as taken:
         report = advice.report(taken.store, advice.App(Settings(), is_durable=True))
         (need,) = capacity.measured_needs(taken.store)
 

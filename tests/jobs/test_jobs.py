@@ -129,13 +129,13 @@ def test_after_a_crash_no_job_is_lost_or_run_twice(machine):
     drop("waiter.sh", "memory_mb=6000")
     first = machine.start("jobs", FOLDER)
     victim = eventually(
-        lambda: (note := JobFiles(FOLDER, "victim.sh").note()) and note.script and note, timeout=60
+        lambda: (note := JobFiles(FOLDER, "victim.sh").read_info()) and note.script and note, timeout=60
     )
     eventually(lambda: len(ran()) == 2)
     assert "already running" in machine.run("jobs", FOLDER).stderr
     first.kill()
-    os.kill(victim.keeper.pid, signal.SIGKILL)
-    eventually(lambda: not victim.keeper.alive())
+    os.kill(victim.supervisor.pid, signal.SIGKILL)
+    eventually(lambda: not victim.supervisor.alive())
     drop("taken.sh")
     JobFiles.take(FOLDER / "taken.sh")  # It crashed just as it took this one.
     (FOLDER / "running/stray").mkdir()

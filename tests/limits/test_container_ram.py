@@ -36,7 +36,7 @@ def use(tmp_path, monkeypatch):
             new.replace(group / name)
 
     use(100)
-    monkeypatch.setattr(container_ram._guard, "groups", cgroups.limited(tmp_path))
+    monkeypatch.setattr(container_ram._guard, "groups", cgroups.find_limits(tmp_path))
     return use
 
 

@@ -23,7 +23,7 @@ from gpu_dash.limits import safe_points
 @pytest.fixture
 def long_hold(monkeypatch):
     """However slow the machine, an interrupt waits for clean-up code to finish."""
-    monkeypatch.setattr(safe_points, "HOLD_S", 60)
+    monkeypatch.setattr(safe_points, "CLEANUP_DELAY_S", 60)
 
 
 def work_past_the_stop(context):
@@ -179,7 +179,7 @@ def test_clean_up_code_cannot_delay_an_interrupt_for_ever(manager, work):
 
 
 def test_clean_up_code_delays_an_interrupt_by_four_tenths_of_a_second(manager, clock, monkeypatch):
-    looked_at, applies = set(), safe_points.Hold.applies
+    looked_at, applies = set(), safe_points.CleanupDelay.applies
 
     def note_the_time(hold, frames, now):
         is_held = applies(hold, frames, now)
@@ -193,7 +193,7 @@ def test_clean_up_code_delays_an_interrupt_by_four_tenths_of_a_second(manager, c
             ready.set()
             spin()
 
-    monkeypatch.setattr(safe_points.Hold, "applies", note_the_time)
+    monkeypatch.setattr(safe_points.CleanupDelay, "applies", note_the_time)
     ready = threading.Event()
     clock.stop()
     with ThreadPoolExecutor(1) as caller:
@@ -351,8 +351,8 @@ def test_the_clean_up_lines_read_from_bytecode_are_those_in_the_source(module):
 
 
 def test_code_that_holds_an_interrupt_back_is_not_hooked_all_the_while(manager, long_hold, monkeypatch):
-    looks, applies = [], safe_points.Hold.applies
-    monkeypatch.setattr(safe_points.Hold, "applies", lambda *args: looks.append(1) or applies(*args))
+    looks, applies = [], safe_points.CleanupDelay.applies
+    monkeypatch.setattr(safe_points.CleanupDelay, "applies", lambda *args: looks.append(1) or applies(*args))
 
     def work(gpu_context):
         try:

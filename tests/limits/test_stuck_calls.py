@@ -118,7 +118,9 @@ def test_a_coroutine_that_ignores_its_stop_gives_back_its_slot(manager, one_slot
     asyncio.run(main())
 
 
-@pytest.mark.parametrize("broken", [(torch_state, "enter"), (guard.Guard, "__init__"), (guard.Guard, "note")])
+@pytest.mark.parametrize(
+    "broken", [(torch_state, "enter_modes"), (guard.Guard, "__init__"), (guard.Guard, "record_error")]
+)
 def test_an_error_in_the_thread_runner_ends_the_call_with_a_record(manager, monkeypatch, broken):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(*broken, lambda *_: 1 / 0)

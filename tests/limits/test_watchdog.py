@@ -14,7 +14,7 @@ from gpu_dash.limits import container_ram, memory_limits, watchdog
 
 
 def test_a_steady_call_is_checked_less_often_but_a_new_call_or_a_near_cap_ends_that(manager, monkeypatch):
-    monkeypatch.setattr(watchdog, "DOZE_S", 60)
+    monkeypatch.setattr(watchdog, "SLOW_TICK_S", 60)
     monkeypatch.setattr(memory_limits, "_STEADY_AFTER_S", 0)
     monkeypatch.setattr(container_ram, "wake", lambda: None)
     ticks = []

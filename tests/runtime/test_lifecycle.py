@@ -84,9 +84,7 @@ def test_a_fallback_is_queued_again_and_gives_one_record(full, clock, path_of):
 
 def test_a_call_whose_gpu_fails_is_placed_again(machine, monkeypatch, path_of):
     machine.has(LARGE, SMALL)
-    monkeypatch.setattr(
-        cuda, "first_allocation", lambda device: "it is broken" if device == "cuda:0" else None
-    )
+    monkeypatch.setattr(cuda, "try_allocation", lambda device: "it is broken" if device == "cuda:0" else None)
     manager = machine.manager()
 
     with manager.acquire_resources(memory_required=100) as context:

@@ -34,7 +34,7 @@ def test_the_file_overrides_a_function_and_a_name_that_fits_none_is_warned_of(ca
     Path("gpu_dash.toml").write_text("[functions.limits]\nmemory_mb = 1GB\n[functions.limts]\nmemory_mb = 1")
     manager = GPUResourceManager(False)
     assert zerogpu_decorator(limits, memory_mb=5, manager=manager)() == (120, 1024, "normal")
-    manager._engine.announce(None)
+    manager._engine.on_serving(None)
     assert "'limts', but no decorated function has that name. Did you mean limits?" in caplog.text
 
 

@@ -130,7 +130,7 @@ def test_loaded_weights_shrink_the_room_but_a_lone_cap_may_exceed_it():
 )
 def test_a_card_that_is_shared_keeps_a_margin_from_what_is_placed(occupancy, held_mb, room_mb):
     holders = [] if held_mb is None else [request(memory_mb=held_mb)]
-    assert Pool(9, 1000, holders=holders, occupancy=occupancy).placing_room_mb == room_mb
+    assert Pool(9, 1000, holders=holders, occupancy=occupancy).placement_room_mb == room_mb
 
 
 def test_the_count_of_a_plan_is_what_admission_lets_in():
@@ -158,7 +158,7 @@ def test_a_large_request_is_not_overtaken_if_it_would_fit_the_idle_card():
 
 def test_a_request_that_would_not_fit_an_idle_card_holds_up_nobody():
     admission = one_device(slots=3)
-    admission.pools["gpu"].see(Occupancy(100, has_others=True))
+    admission.pools["gpu"].update_occupancy(Occupancy(100, has_others=True))
     first, hopeless, later = request(), request(memory_mb=800, must_fit=True), request()
     assert [admission.arrive(r) for r in (first, hopeless, later)] == [[first], [], [later]]
 

@@ -115,7 +115,7 @@ def test_a_card_that_fails_its_first_allocation_is_passed_over(machine, caplog, 
     manager = machine.manager(torch_that_fails_on("cuda:1"))
 
     assert where(manager, isolate=isolate)() == "cuda:0" == block(manager, 1000)
-    assert "cuda:1 is passed over" in caplog.text and "busy or unavailable" in caplog.text
+    assert "cuda:1 is skipped" in caplog.text and "busy or unavailable" in caplog.text
     with pytest.raises(ResourcesUnavailable, match="a first allocation failed on cuda:1, cuda:0"):
         where(machine.manager(torch_that_fails_on("cuda:0", "cuda:1")), isolate=isolate)()
     assert [record.outcome for record in manager.recent_calls()] == ["ok", "ok"]

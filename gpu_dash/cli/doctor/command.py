@@ -36,7 +36,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
             Finding("note", "ZeroGPU lends a GPU only inside a call.", "The Stats tab shows it then.")
         )
     else:
-        gpus, torch = nvml.visible_cards(), machine.ask_torch()
+        gpus, torch = nvml.visible_gpus(), machine.ask_torch()
         findings += [*machine.check_gpus(driver, gpus), *machine.check_torch(torch, driver, gpus)]
     findings += _check_settings(gpus, on_zerogpu)
     if is_space := space.is_space_folder(Path.cwd()) and environment.platform() != "space":

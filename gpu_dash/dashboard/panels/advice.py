@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from html import escape
 
-from ...durations.bounds import CUT_SHORT, LEAST_CALLS
+from ...durations.bounds import CUT_SHORT, MIN_CALLS
 from ...durations.learner import Learner
 from ...history import Store, StoredCall
 from ...insights.advice import Advice, App, Report, items, report
@@ -74,11 +74,11 @@ def _tiers(item: Advice) -> str:
 def _state(learner: Learner) -> str:
     model = learner.model
     if model is None:
-        return f"It asks for its default until it has {LEAST_CALLS} completed calls. It has {learner.calls}."
+        return f"It asks for its default until it has {MIN_CALLS} completed calls. It has {learner.calls}."
     backoff = ""
     if learner.backoff > 1:
         backoff = f" A call was cut short, so for now it asks for {learner.backoff} times that."
-    return f"{model.sentence()} From its last {model.calls:,} calls.{backoff}"
+    return f"{model.describe()} From its last {model.calls:,} calls.{backoff}"
 
 
 def figure(calls: list[StoredCall]) -> charts.Figure:

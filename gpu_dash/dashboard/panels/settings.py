@@ -81,11 +81,11 @@ def _functions(engine: Engine) -> str:
         own, data = per_function.overrides_for(settings.functions, name), f'data-function="{escape(name)}"'
         cells = [
             _input(f"{key} of {name}", _text(own.get(key)), "as decorated", f'{data} data-setting="{key}"')
-            for key in per_function.READERS
+            for key in per_function.PARSERS
         ]
         source = escape(settings._sources["functions"]) if own else "the decorator"
         rows.append(markup.row(name, [markup.name(name), *cells, f"<small>{source}</small>"]))
-    table = markup.table(["Function", *per_function.READERS, "From"], rows)
+    table = markup.table(["Function", *per_function.PARSERS, "From"], rows)
     return f'<div class="gd-scroll">{table}</div>' if rows else ""
 
 
@@ -131,7 +131,7 @@ def _text(value: object) -> str:
 def _toml(value: object) -> str:
     if isinstance(value, dict):
         pairs = (
-            f"{key if key in per_function.READERS else _toml(key)} = {_toml(own)}"
+            f"{key if key in per_function.PARSERS else _toml(key)} = {_toml(own)}"
             for key, own in value.items()
         )
         return f"{{{', '.join(pairs)}}}"

@@ -137,7 +137,7 @@ class Archiver:
         if not self._room_checked:
             # A wrong clock or stricter settings may have pruned calls. Restore them if the store is under
             # half of its size cap.
-            if store.size_bytes() < self._settings._most_bytes() / 2:
+            if store.size_bytes() < self._settings._max_history_bytes() / 2:
                 pruning.allow_restoring(store, since)
             self._room_checked = True
         for left in self._with_pauses(self._archive.restore(store, since)):
@@ -146,7 +146,7 @@ class Archiver:
     def _prune_and_merge(self) -> None:
         settings, now = self._settings, self._trusted_now()
         before = now - settings._retention_s()
-        steps = self._archive.prune_and_merge(self._local.store(), before, settings._most_bytes(), now)
+        steps = self._archive.prune_and_merge(self._local.store(), before, settings._max_history_bytes(), now)
         for _ in self._with_pauses(steps):
             pass
 

@@ -10,7 +10,7 @@ from ...config.settings import Settings
 from ...core import quota
 from ...core.call_state import CallSpec, ReservationPlan
 from ...core.records import PRIORITIES
-from ...durations.bounds import LEAST_CALLS
+from ...durations.bounds import MIN_CALLS
 from ...durations.learner import WINDOW
 from ...history import Store, StoredCall
 from ...history.rows import DAY_S, held_s
@@ -59,7 +59,7 @@ class Usage(NamedTuple):
 
     @property
     def has_enough_runs(self) -> bool:
-        return len(self.runs) >= LEAST_CALLS
+        return len(self.runs) >= MIN_CALLS
 
     def is_for_visitors(self, app_has_visitors: bool) -> bool:
         """Return False for a function that only the app itself calls, such as one that compiles at start-up.

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from ...core.failures import subtype_of
 from ...devices.cuda import ALLOWANCE_MB
-from ...durations.bounds import LEAST_CALLS
+from ...durations.bounds import MIN_CALLS
 from .evidence import Usage
 from .items import Advice
 
@@ -41,7 +41,7 @@ def _size(usage: Usage) -> Advice | None:
         was_stopped = usage.has_run_out_of_memory or any(
             call.outcome == "memory_limit" for call in usage.runs
         )
-        if was_stopped or len(measured) < LEAST_CALLS or used_mb > _USABLE_SHARE * total_mb / 2:
+        if was_stopped or len(measured) < MIN_CALLS or used_mb > _USABLE_SHARE * total_mb / 2:
             return None
         evidence += f" over {len(measured):,} calls, and large has about {total_mb / 2:,.0f} MB."
         effect = "Each second would cost half the quota: up to twice the runs. Large has half the compute "
@@ -82,7 +82,7 @@ def _cap(usage: Usage) -> Advice | None:
     elif _NEARLY_FULL * cap_mb < peak_mb <= cap_mb + ALLOWANCE_MB:
         title, new_mb = "Its memory cap is close to its peak", _rounded(_HEADROOM * peak_mb)
         effect = "An input a little larger than any so far would not be stopped."
-    elif len(peaks) >= LEAST_CALLS and not stops and cap_mb > _FAR_ABOVE * peak_mb + _MIN_SAVING_MB:
+    elif len(peaks) >= MIN_CALLS and not stops and cap_mb > _FAR_ABOVE * peak_mb + _MIN_SAVING_MB:
         title, new_mb = (
             "Its memory cap is far above its peak",
             _rounded(_HEADROOM * peak_mb + _MIN_SAVING_MB / 2),
@@ -109,7 +109,7 @@ def _leak(usage: Usage) -> Advice | None:
     A cache also grows at first, but stops when it is full, so it must not be reported as a leak.
     """
     kept = [call.kept_mb for call in usage.runs if call.kept_mb is not None][:_LEAK_CALLS]
-    if len(kept) < LEAST_CALLS // 2 or sum(kept) < _LEAK_TOTAL_MB:
+    if len(kept) < MIN_CALLS // 2 or sum(kept) < _LEAK_TOTAL_MB:
         return None
     third = len(kept) // 3
     if any(statistics.median(part) < _LEAK_MB for part in (kept[:third], kept[third:-third])):

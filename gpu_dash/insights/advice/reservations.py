@@ -77,7 +77,7 @@ def better_duration(
     """Return a better fixed `duration` for a function that reserves `requested_s`, or None for no change."""
     if cut := _cut_short_calls(runs, requested_s):
         return _longer_duration(runs, cut, scale, time_limit_s)
-    if sum(call.outcome == "ok" for call in runs) < bounds.LEAST_CALLS:
+    if sum(call.outcome == "ok" for call in runs) < bounds.MIN_CALLS:
         return None
     duration = quota.duration_for(_need_s(runs, time_limit_s), scale)
     held = [price * held_s(call) for call in runs]
@@ -136,7 +136,7 @@ def _lockout(usage: Usage, requests: list[int], scale: float) -> Advice | None:
     For a fixed duration, this works before any call has been made.
     """
     is_constant = requests == [usage.plan.requested_s]
-    if not is_constant and len(requests) < bounds.LEAST_CALLS:
+    if not is_constant and len(requests) < bounds.MIN_CALLS:
         return None
     over = {tier: [s for s in requests if s * usage.price > daily_s] for tier, daily_s in quota.TIERS.items()}
     locked = [tier for tier in over if len(over[tier]) > _LOCKED_SHARE * len(requests)]

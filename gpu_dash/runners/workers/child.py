@@ -81,7 +81,7 @@ def serve(
             status.fail(failures.unpicklable(request.spec.name, "An argument", error), clock.now())
             raise RetireWorker from None
         spec = request.spec
-        if spec.is_placed and spec.device != "cpu" and (problem := cuda.first_allocation(spec.device)):
+        if spec.is_placed and spec.device != "cpu" and (problem := cuda.try_allocation(spec.device)):
             status.fail(failures.gpu_failed(spec.name, spec.device, problem), clock.now())
             raise RetireWorker
         gradio_internals.restore_request(gradio_request)

@@ -41,7 +41,7 @@ def _serve_one(
     gradio_internals.relay_to(relay)
     kind, body = END, b""
     try:
-        with torch_state.enter(modes):
+        with torch_state.enter_modes(modes):
             for data in child.serve(function, request, isolated=True):
                 if function.streams:
                     channel.send(ITEM, data)

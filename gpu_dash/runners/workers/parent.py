@@ -134,7 +134,7 @@ class RemoteCall:
         if self._killed or not call.in_worker:
             return math.inf
         if status.started_at is None and (starting := self._starting) and now >= starting[1]:
-            late = failures.worker_died(spec.name, f"had not started it after {START_LIMIT_S:g} s")
+            late = failures.worker_died(spec.name, f"had not started the call after {START_LIMIT_S:g} s")
             self._end(starting[0], late)
             return math.inf
         if status.pid is None:

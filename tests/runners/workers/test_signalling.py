@@ -63,12 +63,12 @@ def test_ids_under_two_are_never_signalled(recorded):
     assert recorded == [2, 2]
 
 
-@pytest.mark.parametrize("role", ["keeper", "script"])
+@pytest.mark.parametrize("role", ["supervisor", "script"])
 def test_a_jobs_file_that_names_process_one_fails_its_job_and_signals_nothing(machine, recorded, role):
     machine.has(SMALL)
     machine.manager()
     job = take_job("true")
-    job.write_note(
+    job.write_info(
         RunningInfo(Process(2**22 + 1, 0), SMALL.uuid, None, 0)._replace(**{role: Process.from_pid(1)})
     )
     runner = JobScheduler(job.folder, GPUPicker(Settings()), Settings(), 0, print)
@@ -76,7 +76,7 @@ def test_a_jobs_file_that_names_process_one_fails_its_job_and_signals_nothing(ma
     runner.take_over()
     runner.stop_all()
 
-    assert recorded == [] and job.shelf() == "failed"
+    assert recorded == [] and job.state() == "failed"
 
 
 def test_what_a_job_leaves_running_is_killed_before_the_job_is_reaped(misdirected):

@@ -264,7 +264,7 @@ def test_a_worker_that_hangs_as_it_starts_is_killed_and_the_next_call_works(
         result = caller.submit(lambda: list(work()))
         eventually(Path("hanging").exists)
         eventually(lambda: clock.advance(100) or result.done())
-    with pytest.raises(WorkerDied, match="had not started it after 300 s"):
+    with pytest.raises(WorkerDied, match="had not started the call after 300 s"):
         result.result()
 
     eventually(lambda: not alive(int(Path("pid").read_text())))
