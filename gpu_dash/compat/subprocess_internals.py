@@ -6,18 +6,21 @@ import functools
 import subprocess
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
+
+StartHook = Callable[[Any, bool], AbstractContextManager[object]]
 
 
 @functools.cache
-def add_start_hook(hook: Callable[[Any, bool], None]) -> None:
-    """Call `hook(popen, started_by_asyncio)` after each subprocess starts. A hook is added only once."""
+def add_start_hook(hook: StartHook) -> None:
+    """Run each `Popen.__init__` inside `with hook(popen, started_by_asyncio)`. A hook is added only once."""
     original = subprocess.Popen.__init__
 
     @functools.wraps(original)
     def start(popen: Any, *args: Any, **kwargs: Any) -> None:
-        original(popen, *args, **kwargs)
-        hook(popen, sys._getframe(1).f_globals.get("__name__", "").startswith("asyncio."))
+        with hook(popen, sys._getframe(1).f_globals.get("__name__", "").startswith("asyncio.")):
+            original(popen, *args, **kwargs)
 
     subprocess.Popen.__init__ = start  # type: ignore[method-assign,assignment]
 

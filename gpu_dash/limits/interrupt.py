@@ -167,7 +167,8 @@ class Interrupter:
 def _release_stranded_locks() -> None:
     """Release the locks of the import system, logging and tqdm, if this thread still holds them.
 
-    A lock can stay held when clean-up code runs longer than `safe_points.CLEANUP_DELAY_S`, and is then interrupted.
+    A lock can stay held when clean-up code runs longer than `safe_points.CLEANUP_DELAY_S`, and is then
+    interrupted.
     """
     handlers = [reference() for reference in list(getattr(logging, "_handlerList", ()))]
     locks = [getattr(logging, "_lock", None), *(getattr(handler, "lock", None) for handler in handlers)]

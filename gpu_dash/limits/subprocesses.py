@@ -11,6 +11,7 @@ import subprocess
 import sys
 import traceback
 import weakref
+from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -35,12 +36,29 @@ class Subprocesses:
         self._started: dict[weakref.ref[Any], bool] = {}
         """For each `Popen`, whether asyncio started it."""
         self._held_at_stop: dict[weakref.ref[Any], set[psutil.Process]] = {}
+        self._is_stopping = False
         self._outer: Subprocesses | None = None
 
     def begin(self) -> None:
         subprocess_internals.add_start_hook(_add_to_current_call)
         self._outer = _CURRENT.get()
         _CURRENT.set(self)
+
+    @contextlib.contextmanager
+    def starting(self, popen: Any, by_asyncio: bool) -> Iterator[None]:
+        """Add the subprocess that this block starts.
+
+        `waited_for` cannot see it until the block ends. If the call is stopped meanwhile, save it for `end`.
+        """
+        began_before_stop, is_complete = not self._is_stopping, False
+        try:
+            yield
+            self.add(popen, by_asyncio)
+            is_complete = True
+        finally:
+            was_missed = self._is_stopping and (began_before_stop or not is_complete)
+            if was_missed and getattr(popen, "pid", None) and popen.returncode is None:
+                self._held_at_stop[weakref.ref(popen)] = set(_with_descendants(popen.pid))
 
     def add(self, popen: Any, by_asyncio: bool) -> None:
         self._started = {known: value for known, value in self._started.items() if known() is not None}
@@ -52,6 +70,7 @@ class Subprocesses:
         Call this before the interrupt, which may end a subprocess. The children of a subprocess cannot be
         found once it has ended.
         """
+        self._is_stopping = True
         if not child_ram.may_have_children():
             return []
         argument, pids = _system_call_argument(thread), set()
@@ -127,6 +146,6 @@ def _system_call_argument(thread: Interrupter) -> int | None:
     return None
 
 
-def _add_to_current_call(popen: Any, by_asyncio: bool) -> None:
-    if (subprocesses := _CURRENT.get()) is not None:
-        subprocesses.add(popen, by_asyncio)
+def _add_to_current_call(popen: Any, by_asyncio: bool) -> contextlib.AbstractContextManager[None]:
+    subprocesses = _CURRENT.get()
+    return contextlib.nullcontext() if subprocesses is None else subprocesses.starting(popen, by_asyncio)

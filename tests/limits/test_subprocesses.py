@@ -15,28 +15,19 @@ from support.processes import alive
 from support.waiting import eventually, everything_comes_back, outcomes
 from support.work import fill, spin
 
-from gpu_dash import MemoryLimitExceeded, TimeLimitExceeded, zerogpu_decorator
-from gpu_dash.limits.subprocesses import Subprocesses
+from gpu_dash import MemoryLimitExceeded, TimeLimitExceeded, current_context, zerogpu_decorator
 
 FAMILY = "sleep 60 & echo $$ $! > pids.new; mv pids.new pids; echo started; wait"
 """A shell that waits for a child of its own."""
 
 
 @pytest.fixture
-def past_its_limit(clock, monkeypatch):
-    """A block whose call reaches its 0.5 s time limit once the file `pids` exists and `Popen` has returned.
-
-    These tests do not cover a stop that comes while `Popen` is still starting the program.
-    """
-    add = Subprocesses.add
-    monkeypatch.setattr(Subprocesses, "add", lambda *given: (add(*given), Path("popen returned").touch()))
-
-    def is_ready():
-        return Path("pids").exists() and Path("popen returned").exists()
+def past_its_limit(clock):
+    """A block whose call reaches its 0.5 s time limit once the file `pids` exists."""
 
     @contextlib.contextmanager
     def block():
-        with clock.skipping(0.5, once=is_ready), pytest.raises(TimeLimitExceeded):
+        with clock.skipping(0.5, once=Path("pids").exists), pytest.raises(TimeLimitExceeded):
             yield
 
     return block()
@@ -62,7 +53,6 @@ def poll():
 
 
 def system():
-    Path("popen returned").touch()  # It uses none.
     os.system(FAMILY)
 
 
@@ -226,3 +216,23 @@ def test_the_weights_that_a_forked_child_shares_do_not_count(manager):
         return os.waitpid(pid, 0)[1]
 
     assert fork() == 0
+
+
+@pytest.mark.everywhere
+@pytest.mark.parametrize("start", [run, poll])
+@pytest.mark.parametrize("step", ["_close_pipe_fds", "_execute_child"])
+def test_a_stop_that_comes_while_popen_starts_a_program_ends_it(
+    manager, decorate, past_its_limit, monkeypatch, start, step
+):
+    original = getattr(subprocess.Popen, step)
+
+    def pause_after(*given):
+        original(*given)
+        eventually(lambda: current_context().cancelled)
+
+    monkeypatch.setattr(subprocess.Popen, step, pause_after)
+    with past_its_limit:
+        decorate(start, time_limit=0.5)()
+
+    assert family_has_ended()
+    everything_comes_back(manager)
