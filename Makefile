@@ -93,6 +93,7 @@ bench: $(VENV)/.dev
 stress: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.stress
 	$(BIN)/python -m benchmarks.interrupts
+	$(BIN)/python -m benchmarks.migration
 	$(EMULATED) -m benchmarks.stress
 
 soak: $(VENV)/.dev

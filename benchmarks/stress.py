@@ -142,11 +142,8 @@ def kills(calls: int, seed: int = 0, threads: int = 2) -> dict[str, int]:
         finally:
             done.set()
         outcomes = stored_outcomes(manager)
-        # ZeroGPU is blamed for a new worker that dies before the function begins.
         others = [r for r in manager.recent_calls(calls) if r.outcome not in ("ok", "worker_died")]
-        assert all(r.outcome == "platform_error" and "new worker died" in (r.error or "") for r in others), (
-            others
-        )
+        assert set(outcomes) <= {"ok", "worker_died"}, others
         assert sum(outcomes.values()) == calls, "a record was lost"
     return outcomes
 

@@ -36,16 +36,11 @@ def cuda_fails_with(error):
     return lambda monkeypatch: monkeypatch.setattr("spaces.zero.torch.init", fail)
 
 
-def worker_crashes(monkeypatch):
-    monkeypatch.setattr("spaces.zero.torch.init", lambda uuid: os.kill(os.getpid(), signal.SIGKILL))
-
-
 FAILURES = {
     "expired token": (scheduler_answers(httpx.codes.UNAUTHORIZED), "Expired ZeroGPU proxy token"),
     "server error": (scheduler_answers(httpx.codes.BAD_GATEWAY), "502"),
     "no scheduler": (scheduler_is_down, "Connection refused"),
     "no CUDA": (cuda_fails_with(RuntimeError("No CUDA GPUs are available")), "could not start a worker"),
-    "crash": (worker_crashes, "new worker died before"),
 }
 
 
@@ -79,6 +74,15 @@ def test_weights_that_do_not_fit_are_the_apps_fault(manager, monkeypatch):
 
     (record,) = manager.recent_calls()
     assert record.outcome == "out_of_memory" and "weights did not fit" in record.error
+
+
+def test_a_worker_that_is_killed_as_it_starts_may_have_used_too_much_ram(manager, monkeypatch):
+    monkeypatch.setattr("spaces.zero.torch.init", lambda uuid: os.kill(os.getpid(), signal.SIGKILL))
+
+    with pytest.raises(gr.Error):
+        zerogpu_decorator(lambda: "gpu", fallback=lambda: "cpu")()
+
+    assert [record.outcome for record in manager.recent_calls()] == ["worker_died"]
 
 
 def test_the_same_error_inside_the_function_is_the_apps_own(manager):

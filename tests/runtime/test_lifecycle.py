@@ -1,6 +1,8 @@
 """The states that a call goes through, on each path from its start to its release."""
 
+import asyncio
 import gc
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -8,9 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support.machine import LARGE, SMALL
 from support.waiting import eventually, everything_comes_back, outcomes, states
+from support.work import spin
 
 from gpu_dash import GPUResourceManager, ResourcesUnavailable, Settings, TimeLimitExceeded, zerogpu_decorator
 from gpu_dash.core.call import Call
+from gpu_dash.core.mailbox import Mailbox
 from gpu_dash.devices import cuda
 
 
@@ -105,6 +109,50 @@ def test_a_call_that_will_not_stop_has_its_result_before_it_is_released(manager,
 
     eventually(lambda: path_of("f") == "QUEUED ADMITTED RELEASED")
     assert outcomes(manager) == ["time_limit"]
+
+
+def test_an_async_call_that_ends_before_its_start_has_returned_keeps_its_value(manager, monkeypatch):
+    """Another thread admits the call, and is paused just after it wakes the call's task."""
+    manager.update_settings(max_concurrent=1)
+    go_on, put, tasks = threading.Event(), Mailbox.put, []
+
+    def put_and_pause(mailbox, item):
+        put(mailbox, item)
+        if sys._getframe(1).f_code.co_name == "start":
+            eventually(lambda: tasks and tasks[0].done())
+            paused.set()
+
+    async def quick():
+        tasks.append(asyncio.current_task())
+        asyncio.get_running_loop().call_soon(paused.wait, 20)  # It runs before the task's own callbacks.
+        return 1
+
+    async def call_it():
+        asyncio.get_running_loop().call_soon(go_on.set)
+        return await zerogpu_decorator(quick)()
+
+    paused = threading.Event()
+    monkeypatch.setattr(Mailbox, "put", put_and_pause)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(zerogpu_decorator(go_on.wait))
+        eventually(lambda: states(manager) == ["running"])
+        assert asyncio.run(call_it()) == 1
+    assert paused.is_set()
+    everything_comes_back(manager)
+
+
+@pytest.mark.zerogpu
+def test_a_fallback_from_our_own_queue_is_recorded_with_no_zerogpu_size():
+    manager = GPUResourceManager(settings=Settings(max_concurrent=1, max_wait_s=0))
+    with ThreadPoolExecutor() as pool:
+        pool.submit(zerogpu_decorator(spin, manager=manager))
+        eventually(lambda: states(manager) == ["running"])
+        assert zerogpu_decorator(len, fallback=str.upper, manager=manager)("a") == "A"
+        (record,) = manager.recent_calls()
+        manager.cleanup_all()
+
+    assert (record.fallback_reason, record.device, record.size) == ("busy", "cpu", None)
+    everything_comes_back(manager)
 
 
 def test_a_released_call_keeps_no_argument_alive(manager):
