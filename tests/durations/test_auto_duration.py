@@ -137,7 +137,7 @@ def test_it_survives_a_restart_that_wipes_the_disk_and_relearns_for_new_code_or_
     assert last(after).predicted_s is not None
 
     for changed, card in [(other_work, after._engine.gpu_model), (work, "another card")]:
-        monkeypatch.setattr(type(after._engine), "card", card)
+        monkeypatch.setattr(type(after._engine), "gpu_model", card)
         function = auto(after, changed)
         eventually(lambda: not learner(after).is_due)
         function("a secret")
