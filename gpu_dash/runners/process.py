@@ -69,7 +69,7 @@ class ProcessRunner:
         self, call: Call, remote: RemoteCall, modes: torch_state.Modes | None, request: WorkerRequest
     ) -> Iterator[Any]:
         """Send the request to an idle or new worker, and yield the pickled values that come back."""
-        message = pickle.dumps((request, modes))
+        message = child_loop.dump_request(request, modes)
         while True:
             warm = self._take_idle()
             worker = warm or self._fork()

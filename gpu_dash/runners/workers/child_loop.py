@@ -11,6 +11,7 @@ from typing import Any
 import psutil
 
 from ...compat import gradio_internals
+from ...core.call_state import CallSpec
 from ...core.signature import UserFunction
 from ...limits import descendants, torch_state
 from . import child, serialization
@@ -24,9 +25,20 @@ RESULT and every later kind end the call. LAST_END and every later kind also end
 """
 
 
+def dump_request(request: WorkerRequest, modes: torch_state.Modes | None) -> bytes:
+    """Serialize a request as plain tuples. Pickling their classes by name makes a short call slower."""
+    plain = request.call_id, request.slot, tuple(request.spec), request.arguments, modes and tuple(modes)
+    return pickle.dumps(plain)
+
+
+def _load_request(message: bytes) -> tuple[WorkerRequest, torch_state.Modes | None]:
+    call_id, slot, spec, arguments, modes = pickle.loads(message)
+    return WorkerRequest(call_id, slot, CallSpec(*spec), arguments, None), modes and torch_state.Modes(*modes)
+
+
 def serve(function: UserFunction, channel: Channel) -> None:
     while True:
-        Context().run(_serve_one, function, channel, *pickle.loads(channel.receive()[1]))
+        Context().run(_serve_one, function, channel, *_load_request(channel.receive()[1]))
 
 
 def _serve_one(
