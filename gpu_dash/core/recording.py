@@ -17,7 +17,8 @@ def make_record(call: Call, failure: Failure | None) -> CallRecord:
     if call.in_worker and started is not None:
         startup_s = 0.0 if forked is None else started - forked
     first_output_at = call.first_output_at or (now if failure is None else None)
-    return CallRecord(
+    record = object.__new__(CallRecord)  # A frozen dataclass's constructor is several times slower.
+    vars(record).update(
         id=call.id,
         function=spec.name,
         outcome="ok" if failure is None else failure.outcome,
@@ -39,6 +40,7 @@ def make_record(call: Call, failure: Failure | None) -> CallRecord:
         error=None if failure is None else failure.message,
         traceback=None if failure is None else failure.traceback,
     )
+    return record
 
 
 def make_details(call: Call, record: CallRecord) -> CallDetails:
