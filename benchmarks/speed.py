@@ -60,7 +60,7 @@ def say(text: str) -> None:
 
 
 def predictions(manager: GPUResourceManager) -> None:
-    """From a call's arguments to its duration, with a full window of calls learnt."""
+    """From a call's arguments to its duration, with a full window of calls learned."""
     for name in ("diffusion", "chat"):
         workload, way = workloads.MADE_UP[name], quota.Auto()
         quota.replay(workload, way, visitors=40)

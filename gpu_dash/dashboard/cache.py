@@ -133,7 +133,7 @@ class Overviews:
                 "tiles": lambda: tables.tiles(summary.whole, span),
                 "cost": lambda: tables.cost_tiles(summary.whole, self._has_gpu()),
                 "functions": lambda: tables.functions(summary.by_function, declared),
-                "learnt": lambda: self._adviser.learnt(function),
+                "learned": lambda: self._adviser.learned(function),
             }
         )
         panels = {

@@ -105,7 +105,7 @@ def test_it_finds_a_product_and_ignores_a_seed(seed):
     assert "plus a part in proportion to steps" in model.describe() and "seed" not in model.describe()
 
 
-def test_a_flag_and_a_count_that_can_be_zero_are_learnt():
+def test_a_flag_and_a_count_that_can_be_zero_are_learned():
     def draw(chance):
         arguments = {"upscale": chance.random() < 0.3, "images": chance.randrange(6)}
         return arguments, (1 + arguments["images"]) * (3 if arguments["upscale"] else 1)

@@ -1,4 +1,4 @@
-"""The panels and the chart about quota: the advice, and what `duration="auto"` has learnt."""
+"""The panels and the chart about quota: the advice, and what `duration="auto"` has learned."""
 
 from __future__ import annotations
 
@@ -37,14 +37,14 @@ class Adviser:
         notes = "".join(f'<p class="gd-note">{escape(note)}</p>' for note in self._report.notes)
         return "".join(map(_item, shown)) + notes or markup.empty("The calls so far suggest no change.")
 
-    def learnt(self, function: str | None) -> str:
+    def learned(self, function: str | None) -> str:
         rows = [
-            f'<div class="gd-learnt">{markup.name(name)}<p>{escape(_state(own))}</p></div>'
+            f'<div class="gd-learned">{markup.name(name)}<p>{escape(_state(own))}</p></div>'
             for name, own in sorted(self._learners().items())
             if function in (None, name)
         ]
         return "".join(rows) or markup.empty(
-            'What a function with duration="auto" has learnt will show here.'
+            'The model that duration="auto" learns for each function will appear here.'
         )
 
 
@@ -106,7 +106,7 @@ def figure(calls: list[StoredCall]) -> charts.Figure:
         "rangemode": "tozero",
         "fixedrange": True,
     }
-    empty = 'Calls with duration="auto" will be plotted here, once it has learnt.'
+    empty = 'Calls with duration="auto" will be plotted here, once it makes predictions.'
     return charts.figure(traces, "actual seconds", empty, xaxis=axis, hovermode="closest")
 
 

@@ -104,7 +104,7 @@ def _app_advice(store: Store, app: App) -> Iterator[Advice]:
             "History is not durable",
             "It is on a disk that each restart of the Space wipes.",
             "GPU_DASH_ARCHIVE_DIR=/data/gpu-dash",
-            'Charts, advice and what duration="auto" has learnt would outlast restarts.',
+            'Charts, advice and what duration="auto" has learned would outlast restarts.',
             paste_in="the Space's variables, with a Storage Bucket mounted at /data",
         )
 

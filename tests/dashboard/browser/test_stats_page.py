@@ -183,7 +183,7 @@ def test_advice_opens_and_predictions_keep_their_own_axis_through_a_zoom(page, l
 
     page.get_by_text("Its memory cap is far above its peak").click()
     expect(page.locator(".gd-advice pre")).to_contain_text("memory_mb=")
-    expect(page.locator(".gd-learnt")).to_contain_text("the bound is")
+    expect(page.locator(".gd-learned")).to_contain_text("the bound is")
     wait_for_chart(page, "calls", "true")
     page.evaluate(
         """() => {
