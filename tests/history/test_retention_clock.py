@@ -22,13 +22,6 @@ RETENTION_S = 90 * DAY_S
 
 
 @pytest.fixture
-def bucket(tmp_path, monkeypatch):
-    (folder := tmp_path / "bucket").mkdir()
-    monkeypatch.setenv("GPU_DASH_ARCHIVE_DIR", str(folder))
-    return folder
-
-
-@pytest.fixture
 def path(tmp_path):
     return tmp_path / "home/history.sqlite3"
 

@@ -27,13 +27,6 @@ from gpu_dash.history.rows import DAY_S, Batch, peaks_from
 
 
 @pytest.fixture
-def bucket(tmp_path, monkeypatch):
-    (folder := tmp_path / "bucket").mkdir()
-    monkeypatch.setenv("GPU_DASH_ARCHIVE_DIR", str(folder))
-    return folder
-
-
-@pytest.fixture
 def replica(bucket, tmp_path):
     """Gives a store and its archiver, which syncs only when it is told to."""
     opened = []
