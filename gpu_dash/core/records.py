@@ -27,13 +27,16 @@ Outcome = Literal[
     "unpicklable",
     "worker_died",
     "platform_error",
+    "queue_full",
 ]
 
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 SOURCES: tuple[Source, ...] = get_args(Source)
-CAUSED_BY_VISITOR: tuple[Outcome, ...] = ("rejected", "cancelled", "quota_exceeded")
-"""These outcomes are shown, but do not affect the app's health. Any other failure is called a fault."""
+CAUSED_BY_VISITOR: tuple[Outcome, ...] = ("rejected", "cancelled", "quota_exceeded", "queue_full")
+"""These outcomes do not count against the success rate. Any other failure is called a fault."""
+TURNED_AWAY: tuple[Outcome, ...] = ("queue_full", "busy", "quota_exceeded", "no_gpu")
+"""The outcomes of a call that never ran, because there was no room or no quota for it."""
 
 JOB_PREFIX = "job: "
 """In a job's record, `function` is this prefix followed by the script's name."""
@@ -71,6 +74,11 @@ class CallRecord:
     error: str | None = None
     traceback: str | None = None
     """The stack frames and exception types. Messages can quote a prompt, so only `error` has them."""
+    # Add a new field last, so that the columns of a CSV export keep their positions.
+    queue_s: float | None = None
+    """The seconds that the request waited in Gradio's queue, before `started_at`."""
+    visitor: str | None = None
+    """A short keyed hash that tells callers apart for one day."""
 
 
 @dataclass(init=False)
@@ -103,3 +111,7 @@ class CallDetails:
     """The memory that the call left allocated."""
     overhead_s: float | None = None
     """The time that the call had its device, apart from cold start and run: passing arguments and results."""
+    chained_error: str | None = None
+    """The types and messages of the exceptions that led to `error`. It is stored only when `error` is."""
+    repeats: int | None = None
+    """How many more calls this record stands for. Only a flood of `queue_full` refusals is merged."""

@@ -89,6 +89,16 @@ MIGRATIONS = [
             "INSERT INTO rollup_state VALUES ('format 1', 0)",
         ],
     ),
+    Migration(
+        2,
+        "record the wait in Gradio's queue, the visitor and chained errors",
+        [
+            "ALTER TABLE calls ADD COLUMN queue_s REAL",
+            "ALTER TABLE calls ADD COLUMN visitor TEXT",
+            "ALTER TABLE calls ADD COLUMN chained_error TEXT",
+            "ALTER TABLE calls ADD COLUMN repeats INTEGER",
+        ],
+    ),
 ]
 
 FORMAT = MIGRATIONS[-1].format

@@ -13,12 +13,12 @@ from gpu_dash import Settings
 from gpu_dash.history.archive.sync import Archiver
 from gpu_dash.history.recovery import LocalStore
 
-COLUMNS = ["ALTER TABLE calls ADD COLUMN queue_s REAL", "ALTER TABLE calls ADD COLUMN retried INTEGER"]
+COLUMNS = ["ALTER TABLE calls ADD COLUMN upload_s REAL", "ALTER TABLE calls ADD COLUMN retried INTEGER"]
 EDITS = [
-    ("core/records.py", "    wait_s: float", "    queue_s: float | None = None\n"),
+    ("core/records.py", "    wait_s: float", "    upload_s: float | None = None\n"),
     ("core/records.py", "    time_limit_s: float", "    retried: bool | None = None\n"),
     ("core/records.py", '    "busy",\n', '    "brand_new",\n'),
-    ("core/recording.py", "        id=call.id,\n", "        queue_s=1.5,\n"),
+    ("core/recording.py", "        id=call.id,\n", "        upload_s=1.5,\n"),
     ("core/recording.py", "    return details\n", "    details.retried = True\n"),
     ("history/migrations.py", "]\n\nFORMAT =", f"    Migration(2, 'add two fields', {COLUMNS}),\n"),
 ]
@@ -52,7 +52,7 @@ def test_a_field_and_an_outcome_need_only_the_record_its_producer_and_a_migratio
         whole = summaries.summarise(store(), summaries.Window(0, 86_400 * 1000, 99)).whole
         assert (whole.call_count(), whole.sums["brand_new"]) == ({len(old_ids) + 2}, 1)
         (new,) = store().latest_calls(9, "new")
-        assert new.queue_s == 1.5 and new.retried is True and new.time_limit_s == 120
+        assert new.upload_s == 1.5 and new.retried is True and new.time_limit_s == 120
         assert engine.history.local.on_disk and not engine.history.local.set_aside
     """
 
@@ -62,8 +62,8 @@ def test_a_field_and_an_outcome_need_only_the_record_its_producer_and_a_migratio
 
     exported = [json.loads(line) for line in output.splitlines()]
     assert status == 0 and "retried" not in exported[0]
-    assert [call["queue_s"] for call in exported if call["function"] == "new"] == [1.5]
-    assert [call["queue_s"] for call in exported if call["id"] in old_ids] == [None] * len(old_ids)
+    assert [call["upload_s"] for call in exported if call["function"] == "new"] == [1.5]
+    assert [call["upload_s"] for call in exported if call["id"] in old_ids] == [None] * len(old_ids)
     assert [call["outcome"] for call in exported if call["id"] == "odd"] == ["brand_new"]
     # This version, which knows neither the fields nor the outcome, still reads what the copy wrote.
     with closing(LocalStore(tmp_path / "home/history.sqlite3")) as local:

@@ -29,6 +29,7 @@ TO_TRY: dict[str, str] = {
     "unpicklable": "Pass and return plain values, and call .cpu() on tensors.",
     "worker_died": "Suspect native code, or too much RAM. Off ZeroGPU, isolate=True names the signal.",
     "platform_error": "ZeroGPU failed before the function began. A fallback= can serve the visitor anyway.",
+    "queue_full": "Raise max_size in demo.queue(), or the event's concurrency_limit.",
 }
 _FOR_AN_UNKNOWN_OUTCOME = "A newer gpu_dash recorded this outcome. Upgrade to see what it means."
 _FOR_THE_CONTAINER = (
