@@ -38,6 +38,7 @@ def zerogpu_decorator(
     fallback: Callable[..., Any] | None = None,
     isolate: bool = False,
     name: str | None = None,
+    in_verdict: bool = True,
     manager: GPUResourceManager | None = None,
     enable_queue: bool | None = None,
 ) -> Callable[..., R]: ...
@@ -54,6 +55,7 @@ def zerogpu_decorator(
     fallback: Callable[..., Any] | None = None,
     isolate: bool = False,
     name: str | None = None,
+    in_verdict: bool = True,
     manager: GPUResourceManager | None = None,
     enable_queue: bool | None = None,
 ) -> Callable[[Callable[..., R]], Callable[..., R]]: ...
@@ -71,6 +73,7 @@ def zerogpu_decorator(
     fallback: Callable[..., Any] | None = None,
     isolate: bool = False,
     name: str | None = None,
+    in_verdict: bool = True,
     manager: GPUResourceManager | None = None,
     enable_queue: bool | None = None,
 ) -> Callable[..., Any]:
@@ -96,6 +99,8 @@ def zerogpu_decorator(
             copy of the weights, which stays on the CPU.
         isolate: Off ZeroGPU, run in a forked worker that can be killed, instead of on a thread.
         name: The label in the Stats tab and the history, in place of the function's qualified name.
+        in_verdict: With `False`, the function's calls do not count in the app's health: the verdict in the
+            Stats tab, the health route and the webhook. They are still recorded.
         manager: The manager to use, in place of `get_gpu_manager()`.
         enable_queue: Ignored, as `spaces.GPU` ignores it.
     """
@@ -110,6 +115,7 @@ def zerogpu_decorator(
         fallback=fallback,
         isolate=isolate,
         name=name,
+        in_verdict=in_verdict,
     )
     if manager is not None and not isinstance(manager, GPUResourceManager):
         raise SettingsError(f"manager must be a GPUResourceManager, not {manager!r}.")

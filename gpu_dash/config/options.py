@@ -101,6 +101,10 @@ def _parse_flag(value: object) -> bool:
     return value
 
 
+def _no_duration() -> None:
+    """Stand in for the callable that an app gave as `duration`."""
+
+
 def check_ceiling(option: str, memory_mb: float | None, priority: Priority, settings: Settings) -> None:
     """Raise SettingsError if `memory_mb` is above this priority's ceiling, such as `low_memory_mb`."""
     ceiling = settings._memory_ceiling(priority)
@@ -125,6 +129,7 @@ class Options:
     fallback: Callable[..., Any] | None
     isolate: bool | None
     name: str | None
+    in_verdict: bool
 
     @classmethod
     def validated(cls, **given: Any) -> Options:
@@ -144,7 +149,18 @@ class Options:
             key: None if given[key] is None else read(key, given[key], parser_by_option[key])
             for key in parser_by_option
         }
-        return cls(read("priority", given["priority"], priority), **values)
+        in_verdict = read("in_verdict", given["in_verdict"], _parse_flag)
+        return cls(read("priority", given["priority"], priority), **values, in_verdict=in_verdict)
+
+    def without_callables(self) -> Options:
+        """Return a copy that keeps none of the app's functions alive. `duration` stays a callable."""
+        duration = _no_duration if callable(self.duration) else self.duration
+        return replace(self, check=None, fallback=None, duration=duration)
+
+    @property
+    def fixed_s(self) -> int | None:
+        """The `duration`, if it is a number."""
+        return self.duration if isinstance(self.duration, int) else None
 
     def with_overrides(self, settings: Settings, name: str) -> Options:
         """Return these options, with the `functions` setting's overrides for the function `name` applied."""

@@ -17,13 +17,11 @@ from urllib.parse import urlsplit
 from ..core.call_state import Tuning
 from ..core.records import Priority
 from ..errors import SettingsError
-from . import parsers, per_function, sources
-from .sources import RawValue
+from . import parsers, per_function, settings_file, sources
+from .sources import CHANGED, RawValue
 
 DEFAULT_SLOTS = 3
 """How many calls or jobs may run at once on a device when `max_concurrent` is not set."""
-CHANGED = "changed while running"
-"""The text that the Stats tab shows as a setting's source, if the setting was changed at run time."""
 _DTYPES = {
     "bf16": "bfloat16",
     "bfloat16": "bfloat16",
@@ -131,35 +129,42 @@ class Settings:
     functions: per_function.Overrides = _setting(dict, per_function.read)
 
     def __init__(self, **given: object) -> None:
-        arguments = _raw_values(given, "an argument")
-        found = sources.from_file(_field_names()) | sources.from_environment(_field_names()) | arguments
+        arguments, names = _raw_values(given, sources.ARGUMENT), field_names()
+        path = settings_file.find()
+        in_file = (
+            {} if path is None else settings_file.read_values(settings_file.read_text(path), path, names)
+        )
+        found = in_file | sources.from_environment(names) | arguments
+        self._file: Path | None
         self._sources: dict[str, str]
-        object.__setattr__(self, "_sources", {})
-        for name in _field_names():
+        """Where each setting came from."""
+        self._sources_at_start: dict[str, str]
+        """Where each setting came from before any change while running, and so will after a restart."""
+        self._limit_sources: dict[tuple[str, str], str]
+        """Where each limit in `functions` came from, by function and key. Removed limits stay listed."""
+        vars(self).update(_file=path, _sources={}, _sources_at_start={}, _limit_sources={})
+        for name in names:
             self._set_field(name, found.get(name, RawValue(None, "", "")))
 
     def _set_field(self, name: str, raw: RawValue) -> None:
-        """Parse and set one field, and record where its value came from. An empty value means the default."""
-        setting = self.__dataclass_fields__[name]
-        default, read = setting.metadata["default"], setting.metadata["read"]
-        if sources.is_empty(raw.value):
-            value = default() if callable(default) else default
-        elif name == "functions":
-            value = read(raw.value, raw.where)
-        else:
-            try:
-                value = read(raw.value)
-            except ValueError as error:
-                shown = f", not {raw.value!r}" if setting.repr else ""
-                raise SettingsError(f"{raw.where} {error}{shown}.") from None
+        """Parse and set one field, and record where its value came from."""
+        value = parse_value(name, raw)
+        if raw.source != CHANGED:
+            source = sources.DEFAULT if sources.is_empty(raw.value) else raw.source
+            self._sources[name] = self._sources_at_start[name] = source
+        elif value != getattr(self, name):
+            self._sources[name] = CHANGED
+        if name == "functions":
+            for limit in per_function.differences(vars(self).get(name, {}), value):
+                is_from_block = limit in raw.limits_from_blocks
+                self._limit_sources[limit] = sources.CHANGES_BLOCK if is_from_block else raw.source
         object.__setattr__(self, name, value)
-        is_default = sources.is_empty(raw.value) and raw.source != CHANGED
-        self._sources[name] = "default" if is_default else raw.source
 
     def _with(self, changes: Mapping[str, object], source: str) -> Settings:
         """Return a copy with these changes, and record `source` as where they came from."""
         changed = copy.copy(self)
-        object.__setattr__(changed, "_sources", dict(self._sources))
+        for record in ("_sources", "_sources_at_start", "_limit_sources"):
+            vars(changed)[record] = dict(getattr(self, record))
         for name, raw in _raw_values(changes, source).items():
             changed._set_field(name, raw)
         return changed
@@ -204,13 +209,29 @@ class Settings:
         return self.max_history_mb * 2**20
 
 
-def _field_names() -> list[str]:
+def field_names() -> list[str]:
     return [setting.name for setting in fields(Settings)]
+
+
+def parse_value(name: str, raw: RawValue) -> Any:
+    """Return the value of a setting. An empty value means the default."""
+    setting = Settings.__dataclass_fields__[name]
+    default, read = setting.metadata["default"], setting.metadata["read"]
+    # A folder or a token may really be named "default", so only a live setting is reset by that word.
+    if sources.is_reset(raw.value) if setting.metadata["live"] else sources.is_empty(raw.value):
+        return default() if callable(default) else default
+    if name == "functions":
+        return read(raw.value, raw.where)
+    try:
+        return read(raw.value)
+    except ValueError as error:
+        shown = f", not {raw.value!r}" if setting.repr else ""
+        raise SettingsError(f"{raw.where} {error}{shown}.") from None
 
 
 def _raw_values(given: Mapping[str, object], source: str) -> dict[str, RawValue]:
     """Wrap each given value with its source. An unknown name raises SettingsError."""
     for key in given:
-        if key not in _field_names():
-            raise SettingsError(sources.unknown_setting_message(key, key, _field_names()))
+        if key not in field_names():
+            raise SettingsError(sources.unknown_setting_message(key, key, field_names()))
     return {key: RawValue(value, key, source) for key, value in given.items()}

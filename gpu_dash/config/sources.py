@@ -1,8 +1,7 @@
-"""Reads the raw values of settings from `gpu_dash.toml` and from `GPU_DASH_<NAME>` variables."""
+"""Names the places that a setting can come from, reads `GPU_DASH_<NAME>` variables, and parses TOML."""
 
 from __future__ import annotations
 
-import codecs
 import difflib
 import json
 import logging
@@ -10,7 +9,6 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import SettingsError
@@ -22,7 +20,11 @@ else:
 
 FILE_NAME = "gpu_dash.toml"
 PREFIX = "GPU_DASH_"
-_MAX_FILE_BYTES = 2**20
+CHANGES_BLOCK = f"[[changes]] in {FILE_NAME}"
+ARGUMENT = "an argument"
+CHANGED = "changed while running"
+DEFAULT = "default"
+"""The source of a setting that is not set. As the value of a live setting, it restores the default."""
 _MAX_REPAIRED_LINES = 200
 _UNQUOTED_LINE = re.compile(r"""(\s*[\w.\-"' ]+?\s*=)\s*([^\s"'\[{#=][^"'#=]*?)?\s*((?<=\s)#.*)?""")
 """Matches a line whose value is missing, or is text without quotes, such as `4GB` or `yes`."""
@@ -38,10 +40,21 @@ class RawValue(NamedTuple):
     """How an error message refers to the setting, such as "max_wait_s in /app/gpu_dash.toml"."""
     source: str
     """The source that the Stats tab shows, such as the name of the file or of the variable."""
+    limits_from_blocks: frozenset[tuple[str, str]] = frozenset()
+    """For `functions`: the function and the key of each limit that a `[[changes]]` block set."""
 
 
 def is_empty(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
+
+
+def is_reset(value: object) -> bool:
+    """Return whether a value of a live setting, or of a function's limit, asks for the default."""
+    return is_empty(value) or (isinstance(value, str) and value.strip().lower() == DEFAULT)
+
+
+def is_variable(source: str) -> bool:
+    return source.upper().startswith(PREFIX)
 
 
 def normalize_key(raw_key: str) -> str:
@@ -73,39 +86,6 @@ def from_environment(names: Sequence[str]) -> dict[str, RawValue]:
         elif not is_empty(value):
             found[key] = RawValue(value, variable, variable)
     return found
-
-
-def from_file(names: Sequence[str]) -> dict[str, RawValue]:
-    """Read `gpu_dash.toml` from the working directory, or else from the main script's folder."""
-    script = getattr(sys.modules.get("__main__"), "__file__", None)
-    folders = [Path.cwd(), *([Path(script).parent] if script else [])]
-    path = next((folder / FILE_NAME for folder in folders if os.path.exists(folder / FILE_NAME)), None)
-    if path is None:
-        return {}
-    found = {}
-    for raw_key, value in parse(_read_text(path), str(path)).items():
-        key = normalize_key(raw_key)
-        if key not in names:
-            raise SettingsError(unknown_setting_message(key, f"{raw_key} in {path}", names))
-        if key in found:
-            raise SettingsError(f"{key} is set twice in {path}.")
-        found[key] = RawValue(value, f"{raw_key} in {path}", FILE_NAME)
-    return found
-
-
-def _read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_FILE_BYTES + 1)
-        if len(data) > _MAX_FILE_BYTES:
-            raise SettingsError(f"{path} is over 1 MB, too large for a settings file.")
-        return data.decode(
-            "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        )
-    except OSError as error:
-        raise SettingsError(f"{path} cannot be read: {error.strerror}.") from None
-    except UnicodeError:
-        raise SettingsError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def parse(text: str, place: str) -> dict[str, Any]:

@@ -36,6 +36,9 @@ class CallSpec(NamedTuple):
     tuning: Tuning | None = None
     is_placed: bool = False
     """Whether gpu_dash picks the GPU (`device="auto"`). If so, it can try another GPU when one fails."""
+    duration_advice: str = "Raise it with duration=…."
+    in_verdict: bool = True
+    """Whether the call counts in the app's health."""
 
 
 class ReservationPlan(NamedTuple):

@@ -263,7 +263,7 @@ def _explain(call: Call, asked_at: float, error: Exception, report: Failure | No
     if failure.outcome == "worker_died":
         granted_at = max(asked_at, (call.granted_at or 0) - overrun.GRANT_LAG_S)
         if call.requested_s is not None and clock.now() - granted_at >= call.requested_s:
-            why = f"{name} outlasted its {call.requested_s} s reservation. Raise it with duration=…."
+            why = f"{name} outlasted its {call.requested_s} s reservation. {call.spec.duration_advice}"
             failure = failure._replace(
                 outcome="reservation_exceeded", message=why, traceback=overrun.last_stack(call.id)
             )

@@ -9,6 +9,7 @@ import sys
 from types import FrameType
 from typing import NamedTuple
 
+from ..config import origins
 from ..core import failures
 from ..core.call import Call, CallResult
 from ..core.call_state import CallSpec
@@ -40,7 +41,7 @@ class Allocation:
             "cpu",
             engine.settings._time_limit(priority) if timed else math.inf,
             memory_mb or None,
-            time_advice=f"Raise it with GPU_DASH_{priority.upper()}_TIME_LIMIT_S.",
+            time_advice=origins.setting_advice(engine.settings, f"{priority}_time_limit_s"),
             memory_advice="Raise it with memory_required=….",
             tuning=engine.settings._tuning(on_zerogpu=False),
         )

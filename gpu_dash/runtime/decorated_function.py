@@ -8,6 +8,8 @@ from collections.abc import Callable
 from ..compat import gradio_internals, spaces_internals
 from ..config import options
 from ..config.options import Options
+from ..config.origins import Origins
+from ..config.per_function import MAX_NAME
 from ..config.settings import Settings
 from ..core import clock, failures
 from ..core.call import Call, CallResult
@@ -26,15 +28,13 @@ from .engine import Engine
 from .lifecycle import Attempt, Lifecycle
 from .reservations import Reservations
 
-_MAX_NAME = 200
-
 
 class DecoratedFunction:
     """Holds one decorated function's options and runner, and submits its calls."""
 
     def __init__(self, function: UserFunction, given: Options, engine: Engine) -> None:
         self.function = function
-        self._name = failures.clip((given.name or function.name)[:_MAX_NAME])
+        self._name = failures.clip((given.name or function.name)[:MAX_NAME])
         self._given, self._options = given, given.with_overrides(engine.settings, self._name)
         self._engine = engine
         self.check(engine.settings)
@@ -69,15 +69,23 @@ class DecoratedFunction:
         """Compute the function's limits from the engine's current settings, and register the function."""
         engine, settings = self._engine, self._engine.settings
         self._options = given = self._given.with_overrides(settings, self._name)
-        self._reservations = Reservations(self._name, self.function, given, engine)
-        fixed_s = given.duration if isinstance(given.duration, int) else None
-        limits = given.limit_s(settings, fixed_s), given.limit_mb(settings)
+        origins = Origins(self._name, self._given, settings)
+        self._reservations = Reservations(self._name, self.function, given, origins, engine)
         self._spec = CallSpec(
-            self._name, given.priority, "", *limits, tuning=settings._tuning(engine.on_zerogpu)
+            self._name,
+            given.priority,
+            "",
+            given.limit_s(settings, given.fixed_s),
+            given.limit_mb(settings),
+            time_advice=origins.time_advice(given.fixed_s),
+            memory_advice=origins.memory_advice(),
+            duration_advice=origins.duration_advice(),
+            tuning=settings._tuning(engine.on_zerogpu),
+            in_verdict=given.in_verdict,
         )
         torch_state.import_torch_for_precision(self._spec.tuning)
         self._settings = settings
-        engine.registry.add(self._spec, self)
+        engine.registry.add(self._spec, self._given, self)
 
     def plan(self) -> ReservationPlan:
         return self._reservations.plan()

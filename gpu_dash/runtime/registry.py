@@ -7,6 +7,7 @@ import weakref
 from typing import Protocol
 
 from ..config import sources
+from ..config.options import Options
 from ..config.settings import Settings
 from ..core.call_state import CallSpec, ReservationPlan
 
@@ -27,13 +28,16 @@ class RegisteredFunction(Protocol):
 class FunctionRegistry:
     def __init__(self) -> None:
         self.specs: dict[str, CallSpec] = {}
+        self.options: dict[str, Options] = {}
+        """The options on each function's decorator, before the settings override them."""
         self._by_name: dict[str, weakref.ref[RegisteredFunction]] = {}
         self._all: weakref.WeakValueDictionary[int, RegisteredFunction] = weakref.WeakValueDictionary()
         """Every function, by `id`, because several functions can have the same name."""
 
-    def add(self, spec: CallSpec, function: RegisteredFunction) -> None:
+    def add(self, spec: CallSpec, given: Options, function: RegisteredFunction) -> None:
         self._all[id(function)] = function
         if len(self.specs) < _MAX_NAMES or spec.name in self.specs:
+            self.options[spec.name] = given.without_callables()
             self.specs[spec.name], self._by_name[spec.name] = spec, weakref.ref(function)
 
     def functions(self) -> list[RegisteredFunction]:

@@ -7,6 +7,7 @@ import logging
 from ..compat import spaces_internals
 from ..config import options
 from ..config.options import Options
+from ..config.origins import Origins
 from ..core.call import Call
 from ..core.call_state import ReservationPlan
 from ..core.signature import Args, Kwargs, UserFunction
@@ -17,11 +18,13 @@ log = logging.getLogger("gpu_dash")
 
 
 class Reservations:
-    def __init__(self, name: str, function: UserFunction, given: Options, engine: Engine) -> None:
+    def __init__(
+        self, name: str, function: UserFunction, given: Options, origins: Origins, engine: Engine
+    ) -> None:
         self._name, self._function, self._options, self._engine = name, function, given, engine
         self._callable = UserFunction(given.duration) if callable(given.duration) else None
-        self._fixed_s = given.duration if isinstance(given.duration, int) else None
-        self._default_s = given.reservation_s(self._fixed_s)
+        self._origins = origins
+        self._default_s = given.reservation_s(given.fixed_s)
         self._learns = given.duration == "auto" and not engine.settings.disable
         self._plans: dict[str | None, ReservationPlan] = {}
         if self._learns:
@@ -48,7 +51,7 @@ class Reservations:
                 scale = spaces_internals.duration_scale(size)
                 if self._callable is None:
                     requested_s = spaces_internals.requested_seconds(self._default_s, size)
-            kind = kind or ("fixed" if self._fixed_s else "default")
+            kind = kind or ("fixed" if self._options.fixed_s else "default")
             plan = self._plans[size] = ReservationPlan(setup, kind, scale, size, requested_s)
             if self._learns:
                 # Create the `Learner` for `duration="auto"` now, so that it reads the history before it
@@ -65,7 +68,10 @@ class Reservations:
         if self._callable and (asked_s := self._call_duration(self._callable, args, kwargs)) is not None:
             duration_s = asked_s
             if not settings.disable:
-                call.spec = call.spec._replace(time_limit=self._options.limit_s(settings, asked_s))
+                call.spec = call.spec._replace(
+                    time_limit=self._options.limit_s(settings, asked_s),
+                    time_advice=self._origins.time_advice(asked_s),
+                )
         if settings.disable:
             return duration_s
         try:
