@@ -144,6 +144,7 @@ def _make_wrapper(decorated: DecoratedFunction) -> Callable[..., Any]:
     )
     wrapper = factories[function.streams](decorated)
     function.copy_metadata_to(wrapper)
+    decorated.register_wrapper(wrapper)
     return wrapper
 
 

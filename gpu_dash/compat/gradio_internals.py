@@ -1,4 +1,4 @@
-"""Every use of Gradio's private names.
+"""The uses of Gradio's private names, except those of its queue, which are in gradio_queue.py.
 
 A test fails when one of these names moves. At run time, a missing name turns off only the feature that needs
 it, with a warning. Nothing here imports Gradio unless the app has already imported it.
@@ -10,15 +10,14 @@ import copyreg
 import functools
 import inspect
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any
 
 from ..core.records import Source
-from .private_names import private_name, warn_missing
+from ..core.visitors import Caller
+from .private_names import optional, private_name, warn_missing
 
 _SOURCES: dict[str | None, Source] = {"app": "browser", "mcp": "mcp"}
-_HANDLER_THREAD = "AnyIO worker thread"
 
 _variables: dict[str, Any] = {}
 
@@ -30,92 +29,43 @@ def _context_variable(name: str, feature: str) -> Any:
     return variable
 
 
-def _context_value(name: str, feature: str) -> Any:
+def context_value(name: str, feature: str) -> Any:
+    """Return the value of `LocalContext.<name>`, or `None` outside a request."""
     variable = _context_variable(name, feature)
     return None if variable is None else variable.get(None)
 
 
-def request_source() -> Source:
-    """Return where the current request came from: a browser, the API, MCP or Python code.
+def current_request() -> Any:
+    """Return the `gr.Request` that this code is handling, or `None` for a call from Python code."""
+    return context_value("request", "the source of calls")
+
+
+def source_of(request: Any) -> Source:
+    """Return where a `gr.Request` or an HTTP request came from: a browser, the API or MCP.
 
     The client reports this in a header and could fake it, so use it only as a label.
     """
-    request = _context_value("request", "the source of calls")
-    if request is None:
-        return "python"
     headers = getattr(request, "headers", None) or {}
-    return _SOURCES.get(headers.get("x-gradio-user"), "api")
+    return _SOURCES.get(headers.get("x-gradio-user") if hasattr(headers, "get") else None, "api")
 
 
-class Event:
-    """A request in Gradio's queue, whose handler is running."""
-
-    def __init__(
-        self, event: Any, jobs: list[Any], index: int, analytics: dict[str, Any], task: Any = None
-    ) -> None:
-        self._event, self._jobs, self._index, self._analytics = event, jobs, index, analytics
-        self._task = task
-
-    def was_stopped(self) -> bool:
-        """Return whether the visitor pressed Stop.
-
-        Gradio removes a stopped event from its running jobs without setting `process_time`. For an event that
-        finishes normally, Gradio sets `process_time` first.
-        """
-        if self._task is not None:
-            return bool(self._task.cancelled())
-        running = self._event is not None and self._event in (self._jobs[self._index] or ())
-        return not running and self._analytics.get("process_time") is None
-
-    def is_disconnected(self) -> bool:
-        return not getattr(self._event, "alive", True)
+def unwrap_request(request: Any) -> tuple[Any, str | None]:
+    """Return the HTTP request inside a `gr.Request`, and its signed-in user. Either can be `None`."""
+    with optional("visitors and their time in Gradio's queue"):
+        return request.request, request.username
+    return None, None
 
 
-def current_event() -> Event | None:
-    """Return the Gradio event that this code is handling, or `None` if there is none to watch."""
-    event_id, blocks = _context_value("event_id", "Stop"), _context_value("blocks", "Stop")
-    if event_id is None or blocks is None:
-        return None
-    in_handler = threading.current_thread().name == _HANDLER_THREAD
-    try:
-        jobs, analytics = blocks._queue.active_jobs, blocks._queue.event_analytics.get(event_id)
-        if analytics is None:
-            return None
-        analytics["process_time"]
-        for index, job in enumerate(jobs):
-            for event in job or ():
-                if event._id == event_id:
-                    task = None if in_handler else _task_of(blocks._queue, event_id)
-                    return Event(event, jobs, index, analytics, task)
-    except (AttributeError, KeyError):
-        warn_missing("Queue.active_jobs or event_analytics", "Stop for plain functions")
-        return None
-    # The event has ended. If its handler is still running, the visitor pressed Stop. Any other thread is
-    # background work that is meant to outlive the event.
-    return Event(None, jobs, 0, analytics) if in_handler else None
-
-
-def _task_of(queue: Any, event_id: str) -> Any:
-    """Return the asyncio task that processes the event.
-
-    A call on a background thread needs the task. Only the task shows whether the event ended because of Stop
-    or because its handler raised.
-    """
-    return next((t for t in reversed(list(queue._asyncio_tasks)) if t.get_name().endswith(event_id)), None)
-
-
-def queue_size(blocks: Any = None) -> int | None:
-    """Return the queue's `max_size` for `blocks`, or for the current request's app. `None` means no limit."""
-    try:
-        size = (blocks or _context_value("blocks", "advice on the queue"))._queue.max_size
-    except AttributeError:
-        warn_missing("Queue.max_size", "advice on the queue")
-        return None
-    return size if isinstance(size, int) and 0 < size < 2**31 else None
+def caller_of(http_request: Any, username: str | None) -> Caller:
+    """Return what an HTTP request says about who sent it."""
+    with optional("visitors"):
+        peer = None if http_request.client is None else http_request.client.host
+        return Caller(peer, ",".join(http_request.headers.getlist("x-forwarded-for")), username)
+    return Caller(None)
 
 
 def warn_visitor(title: str, text: str) -> None:
-    if _context_value("event_id", "toasts") is not None:
+    if context_value("event_id", "toasts") is not None:
         sys.modules["gradio"].Warning(text, title=title)
 
 
@@ -124,7 +74,7 @@ def capture_request() -> dict[str, Any]:
     if "gradio.context" not in sys.modules:
         return {}
     return {
-        name: _context_value(name, "progress and toasts")
+        name: context_value(name, "progress and toasts")
         for name in ("event_id", "in_event_listener", "progress")
     }
 
@@ -154,7 +104,7 @@ def relay_to(send: Callable[..., None]) -> None:
 
 def replay(method: str, args: Any, kwargs: Any) -> None:
     """In the parent, deliver a progress update or a toast that a worker has sent."""
-    if (blocks := _context_value("blocks", "progress and toasts")) is not None:
+    if (blocks := context_value("blocks", "progress and toasts")) is not None:
         try:
             getattr(blocks._queue, method)(*args, **kwargs)
         except AttributeError:
@@ -231,3 +181,9 @@ def follows_other_content(blocks: Any) -> bool:
     parent = private_name("gradio.context", "Context.block", "folding a lone Stats tab") or blocks
     siblings = getattr(parent, "children", [])
     return bool(siblings) and not isinstance(siblings[-1], gradio.Tab)
+
+
+def queue_size(blocks: Any) -> int | None:
+    """Only dashboard/tab.py still calls this. Use `gradio_queue.queue_size`."""
+    size: int | None = sys.modules["gpu_dash.compat.gradio_queue"].queue_size(blocks)
+    return size

@@ -117,6 +117,7 @@ class Settings:
     retention_days: int = _setting(90, parsers.count, live=False)
     max_history_mb: float = _setting(512, parsers.megabytes, live=False)
     store_error_text: bool = _setting(False, parsers.switch, live=False)
+    count_visitors: bool = _setting(True, parsers.switch)
     webhook_url: str | None = _setting(None, _parse_url, live=False, secret=True)
     device_id: int | None = _setting(None, partial(parsers.count, minimum=0))
     max_memory_gb: float | None = _setting(None, parsers.gigabytes)

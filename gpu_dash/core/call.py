@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import enum
-import itertools
 import logging
-import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from . import clock, failures
+from . import call_ids, clock, failures
 from .call_state import CallSpec, Status
 from .failures import Failure
 from .mailbox import Mailbox
@@ -27,19 +25,6 @@ The wait means that the caller's next call usually finds them free.
 _POLL_S = 0.001
 _LONGEST_GRACE_S = 1.0
 """An upper bound on the time that a stopped call gets to end by itself. See `Call.stop_at_once`."""
-
-
-def restart_ids() -> None:
-    """Restart the counter of call ids at a new random number.
-
-    The random start keeps ids unique across processes. Consecutive ids are cheap for a database to index.
-    """
-    global _ids
-    _ids = itertools.count(int.from_bytes(os.urandom(8), "big") >> 1)
-
-
-_ids: Iterator[int]
-restart_ids()
 
 
 class State(enum.IntEnum):
@@ -98,10 +83,14 @@ class Call:
     `record` writes the call to the history. It runs once, when the result is set.
     """
 
+    # Only a call from a Gradio request sets these. As class attributes, they cost other calls nothing.
+    queue_s: float | None = None
+    visitor: str | None = None
+
     def __init__(
         self, spec: CallSpec, source: Source, record: Callable[[Call, Failure | None], None]
     ) -> None:
-        self.id = f"{next(_ids):016x}"
+        self.id = call_ids.new_id()
         self.spec = spec
         self.source = source
         self.started_at = time.time()
@@ -249,9 +238,9 @@ class Call:
         if failure is not None and failure.toast is not None:
             if wait_for_release:
                 self.wait_for_release(time.monotonic() + self._release_wait_s())
-            error = failure.as_error()
+            error = failure.as_error(self.id)
             if failure.outcome != "cancelled":
-                log.warning("%s", failure.message)
+                log.warning("%s", call_ids.with_short_id(failure.message, self.id))
         if error is None:
             return value
         try:

@@ -5,18 +5,24 @@ A `Failure` is plain data, so a worker process can send it to its parent.
 
 from __future__ import annotations
 
+import itertools
 import os
 import traceback
+from collections.abc import Iterator
 from types import FrameType
 from typing import Literal, NamedTuple
 
 from .. import errors
+from . import call_ids
 from .records import Outcome
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MAX_MESSAGE = 2000
 _MAX_FRAMES = 30
-_MAX_CAUSES = 3
+_MAX_TRACEBACKS = 3
+_MAX_CAUSES = 5
+_MAX_CHAINED = 1500
+"""The most characters that the messages of an error's causes have together."""
 
 _ERROR_CLASSES: dict[Outcome, tuple[type[errors.GPUDashError], str]] = {
     "time_limit": (errors.TimeLimitExceeded, "Time limit"),
@@ -53,15 +59,18 @@ class Failure(NamedTuple):
     """
 
     subtype: Subtype | None = None
+    chained_error: str | None = None
 
     @property
     def recorded_type(self) -> str | None:
         """The `error_type` of the call's `CallRecord`."""
         return _RECORDED_TYPES.get(self.subtype, self.error_type)
 
-    def as_error(self) -> errors.GPUDashError:
+    def as_error(self, call_id: str) -> errors.GPUDashError:
+        """Return the error for the caller. Its toast ends with the call's short id."""
         kind, title = _ERROR_CLASSES[self.outcome]
-        return errors.make_user_error(kind, self.message, title, self.toast or self.message)
+        toast = call_ids.with_short_id(self.toast or self.message, call_id)
+        return errors.make_user_error(kind, self.message, title, toast)
 
 
 def subtype_of(recorded_type: str | None) -> Subtype | None:
@@ -130,7 +139,8 @@ def unpicklable(name: str, what: str, error: BaseException) -> Failure:
 
 
 def from_exception(error: BaseException, outcome: Outcome = "error") -> Failure:
-    return Failure(outcome, type(error).__name__, message_of(error), format_traceback(error))
+    frames, causes = format_traceback(error), format_causes(error)
+    return Failure(outcome, type(error).__name__, message_of(error), frames, chained_error=causes)
 
 
 _OUT_OF_MEMORY = (
@@ -157,20 +167,36 @@ def message_of(error: BaseException) -> str:
         return "(the error's message could not be read)"
 
 
-def clip(text: str) -> str:
+def clip(text: str, limit: int = _MAX_MESSAGE) -> str:
     """Truncate a long text, and escape lone surrogates, which UTF-8 cannot encode."""
-    text = text if len(text) <= _MAX_MESSAGE else text[:_MAX_MESSAGE] + "…"
+    text = text if len(text) <= limit else text[:limit] + "…"
     return text.encode(errors="backslashreplace").decode()
 
 
 def format_traceback(error: BaseException) -> str | None:
     """Format the frames of an error and its causes, oldest first, without their messages."""
-    parts: list[str] = []
-    link: BaseException | None = error
-    while link is not None and len(parts) < _MAX_CAUSES:
-        parts.append(_format(traceback.extract_tb(link.__traceback__)) + type(link).__name__)
-        link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
+    parts = [
+        _format(traceback.extract_tb(link.__traceback__)) + type(link).__name__
+        for link in itertools.islice(_chain(error), _MAX_TRACEBACKS)
+    ]
     return "\n\nwhich led to:\n\n".join(reversed(parts))
+
+
+def format_causes(error: BaseException) -> str | None:
+    """Format the types and messages of an error's causes, one a line, from the outermost cause inwards."""
+    causes = list(itertools.islice(_chain(error), 1, 1 + _MAX_CAUSES))
+    lines = (f"{type(cause).__name__}: {' '.join(message_of(cause).split())}" for cause in causes)
+    return "\n".join(clip(line.removesuffix(": "), _MAX_CHAINED // len(causes)) for line in lines) or None
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    """Yield an error and then its causes, as Python's own traceback finds them."""
+    seen: set[int] = set()
+    link: BaseException | None = error
+    while link is not None and id(link) not in seen:
+        seen.add(id(link))
+        yield link
+        link = link.__cause__ if link.__cause__ is not None or link.__suppress_context__ else link.__context__
 
 
 def format_stack(frames: list[FrameType]) -> str | None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+import time
 
-from . import clock, environment
+from . import call_ids, clock, environment
 from .call import Call
 from .failures import Failure
-from .records import CallDetails, CallRecord
+from .records import CallDetails, CallRecord, Priority, Source
 
 
 def make_record(call: Call, failure: Failure | None) -> CallRecord:
@@ -39,17 +40,35 @@ def make_record(call: Call, failure: Failure | None) -> CallRecord:
         error_type=None if failure is None else failure.recorded_type,
         error=None if failure is None else failure.message,
         traceback=None if failure is None else failure.traceback,
+        queue_s=call.queue_s,
+        visitor=call.visitor,
     )
     return record
 
 
-def make_details(call: Call, record: CallRecord) -> CallDetails:
+def make_refusal(function: str, priority: Priority, source: Source, visitor: str | None) -> CallRecord:
+    """Return the record of a request that Gradio's full queue has just turned away."""
+    return CallRecord(
+        id=call_ids.new_id(),
+        function=function,
+        outcome="queue_full",
+        priority=priority,
+        started_at=time.time(),
+        source=source,
+        visitor=visitor,
+        error="Gradio's queue was full. Raise its size with demo.queue(max_size=…).",
+    )
+
+
+def make_details(call: Call, record: CallRecord, failure: Failure | None) -> CallDetails:
     """Complete the call's details. `runtime/reservations.py` has set those about its `duration`."""
     status, spec, details = call.status, call.spec, call.details
     details.time_limit_s = None if spec.time_limit == math.inf else spec.time_limit
     details.memory_limit_mb = spec.memory_mb
     details.loaded_mb = status.loaded_mb
     details.kept_mb = status.kept_mb
+    if failure is not None:
+        details.chained_error = failure.chained_error
     # On the emulator, the advice would mistake the local GPU's memory size for ZeroGPU's.
     if status.total_mb is not None and not environment.is_emulated():
         details.total_mb = status.total_mb

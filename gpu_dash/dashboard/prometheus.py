@@ -60,6 +60,7 @@ class Metrics:
         self._requested = Counter(
             "gpu_requested_seconds", "ZeroGPU reservations that were granted.", by, **own
         )
+        self._queue = Histogram("queue_seconds", "Time that a request waited in Gradio's queue.", by, **timed)
         self._wait = Histogram("wait_seconds", "Time before a call got its device.", by, **timed)
         self._cold_start = Histogram("cold_start_seconds", "Time to start a new worker.", by, **timed)
         self._run = Histogram("run_seconds", "Time in the function.", by, **timed)
@@ -69,6 +70,7 @@ class Metrics:
         engine.history.subscribe(self._count)
 
     def text(self) -> bytes:
+        self._engine.history.refusals.flush()
         self._engine.history.publish()
         for name in self._engine.registry.specs.copy():
             self._label(name)
@@ -89,7 +91,9 @@ class Metrics:
 
     def _count(self, record: StoredCall) -> None:
         function = self._label(record.function)
-        self._calls.labels(function, record.outcome).inc()
+        self._calls.labels(function, record.outcome).inc(1 + (record.repeats or 0))
+        if record.queue_s is not None:
+            self._queue.labels(function).observe(record.queue_s)
         if record.run_s is None:
             return
         self._wait.labels(function).observe(record.wait_s or 0)
@@ -113,6 +117,9 @@ class Metrics:
         yield _gauge("health", "1 for the current verdict.", "verdict", verdicts)
         yield _gauge(
             "calls_in_flight", "Calls that have not ended.", "state", {s: states.count(s) for s in _STATES}
+        )
+        yield GaugeMetricFamily(
+            "gpu_dash_queued_visitors", "Events that wait in Gradio's queue.", len(engine.queued_visitors())
         )
         yield from self._devices(engine.readings())
         yield CounterMetricFamily(

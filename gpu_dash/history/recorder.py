@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import heapq
+import itertools
 import logging
 import math
 import shutil
+import sys
 import threading
 import time
 from collections import deque
@@ -16,8 +19,10 @@ from ..core import clock, environment
 from ..core.records import CAUSED_BY_VISITOR, CallDetails, CallRecord
 from . import paths, pruning
 from .archive.sync import Archiver
+from .messages import Messages
 from .recovery import LocalStore
-from .rows import Batch, Sample, StoredCall, peaks_from
+from .refusals import RefusalMerger
+from .rows import Batch, Sample, StoredCall, ended_at, peaks_from
 from .store import Store
 
 WRITE_EVERY_S = 0.25
@@ -25,7 +30,10 @@ BUSY_SAMPLE_S = 1.0
 IDLE_SAMPLE_S = 15.0
 PRUNE_EVERY_S = 30.0
 _RECENT_CALLS = 1000
+_RECENT_REFUSALS = 500
 _BUFFER_SIZE = 20_000
+_BUFFER_SHARE_FOR_REFUSALS = 0.1
+"""`queue_full` records are dropped once this share of the buffer is used, to leave room for real calls."""
 _TRIAL_WRITE_CALLS = 100
 _MAX_BYTES_IN_MEMORY = 32 * 2**20
 _REBUILD_PAUSE_FACTOR = 3
@@ -63,11 +71,14 @@ class History:
         path, folder = paths.store_and_archive(settings, environment.is_emulated())
         self.local = LocalStore(path)
         self.archiver = None if folder is None else Archiver(folder, settings, self.local, self._unstored)
+        self.messages = Messages()
+        self.refusals = RefusalMerger(self.add)
+        """Add `queue_full` records here, so that a flood of them is merged."""
         self._settings = settings
         self._sample, self._after_write = sample, after_write
         self._recent: deque[_FinishedCall] = deque(maxlen=_RECENT_CALLS)
         self._recent_for_health: deque[CallRecord] = deque(maxlen=_RECENT_CALLS)
-        self._recent_with_error: deque[CallRecord] = deque(maxlen=_RECENT_CALLS)
+        self._recent_refusals: deque[_FinishedCall] = deque(maxlen=_RECENT_REFUSALS)
         self._unwritten: deque[_FinishedCall] = deque()
         self._unwritten_starts: list[float] = []
         self._subscriber: Callable[[StoredCall], None] | None = None
@@ -77,6 +88,11 @@ class History:
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
         self._last_samples: list[Sample] = []
+
+    @property
+    def is_restoring(self) -> bool:
+        """Whether the archive may still hold older calls that the store lacks."""
+        return self.archiver is not None and not self.archiver.has_read_all
 
     def start(self) -> bool:
         """Start the threads. Return False if they were already started."""
@@ -91,22 +107,28 @@ class History:
     def add(self, record: CallRecord, details: CallDetails) -> None:
         """Put a finished call in the buffer. This takes no lock, so it is safe to call from anywhere."""
         finished = record, details
-        self._recent.append(finished)
+        is_refusal = record.outcome == "queue_full"
+        (self._recent_refusals if is_refusal else self._recent).append(finished)
         if record.outcome not in CAUSED_BY_VISITOR:
             self._recent_for_health.append(record)
         if record.error is not None:
-            self._recent_with_error.append(record)
+            self.messages.add(record, details.chained_error)
         if self._subscriber is not None:
             self._unpublished.append(finished)
-        if len(self._unwritten) < _BUFFER_SIZE:
+        if len(self._unwritten) < (_BUFFER_SIZE * _BUFFER_SHARE_FOR_REFUSALS if is_refusal else _BUFFER_SIZE):
             self._unwritten.append(finished)
         else:
-            self.dropped += 1
+            self.dropped += 1 + (details.repeats or 0)
         self.revision += 1
 
     def recent(self, limit: int) -> list[CallRecord]:
-        """Return this process's latest records, newest first, with their error text."""
-        return [record for record, _ in list(self._recent.copy())[::-1][:limit]]
+        """Return this process's latest records, newest first, with their error text.
+
+        `queue_full` records have a buffer of their own, so that a flood of them cannot push out real calls.
+        """
+        buffers = reversed(self._recent.copy()), reversed(self._recent_refusals.copy())
+        merged = heapq.merge(*buffers, key=lambda finished: ended_at(finished[0]), reverse=True)
+        return [record for record, _ in itertools.islice(merged, min(limit, sys.maxsize))]
 
     def recent_for_health(self) -> list[CallRecord]:
         """Return this process's latest calls, newest first, without failures that the visitor caused.
@@ -115,13 +137,9 @@ class History:
         """
         return list(self._recent_for_health.copy())[::-1]
 
-    def error_texts(self) -> dict[str, str | None]:
-        """Return the error messages of this process's latest failed calls, by call id."""
-        return {record.id: record.error for record in self._recent_with_error.copy()}
-
     def subscribe(self, subscriber: Callable[[StoredCall], None]) -> None:
         """Have `publish` pass recent and future calls to `subscriber`. It replaces any earlier subscriber."""
-        self._unpublished.extend(self._recent.copy())
+        self._unpublished.extend([*self._recent.copy(), *self._recent_refusals.copy()])
         self._subscriber = subscriber
 
     def publish(self) -> None:
@@ -156,6 +174,7 @@ class History:
             samples: list[Sample] | None = []
             if now >= sample_at:
                 sample_at, samples = now + BUSY_SAMPLE_S, self._take_samples()
+            self.refusals.flush(only_due=True)
             self.publish()
             self._write(samples or [])
             self._attempt(lambda _: self._after_write(self.store))
@@ -185,6 +204,7 @@ class History:
         return clock.wait(self._closing, write_at - clock.now())
 
     def _save(self) -> None:
+        self.refusals.flush()
         self._write([])
         if self.archiver is not None:
             self.archiver.send_now()
@@ -208,7 +228,9 @@ class History:
         calls = [StoredCall.combine(record, details) for record, details in finished]
         if self._settings.store_error_text:
             return calls
-        return [call if call.error is None else call._replace(error=None) for call in calls]
+        return [
+            call if call.error is None else call._replace(error=None, chained_error=None) for call in calls
+        ]
 
     def _unstored(self) -> list[StoredCall]:
         """Return the calls that are still in the buffer because the store is failing."""

@@ -331,4 +331,5 @@ class Guard:
         if out_of_memory is None:
             message += f" After the refusal it failed with {failure.error_type}: {failure.message}"
         toast = None if keeps_error else refusal.toast
-        return refusal._replace(message=failures.clip(message), traceback=failure.traceback, toast=toast)
+        refusal = refusal._replace(traceback=failure.traceback, chained_error=failure.chained_error)
+        return refusal._replace(message=failures.clip(message), toast=toast)

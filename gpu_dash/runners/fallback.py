@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from ..compat import gradio_internals
-from ..core import environment
+from ..core import call_ids, environment
 from ..core.call import CallResult
 from ..core.context import GPUContext
 from ..core.records import Outcome
@@ -49,11 +49,11 @@ class FallbackRunner(ThreadRunner):
 
     def _run(self, job: Job, modes: torch_state.Modes | None) -> CallResult:
         call = job.call
-        log.info("%s runs its fallback on the CPU: %s.", call.spec.name, call.fallback_reason)
+        fact = f"{call.spec.name} runs its fallback on the CPU: {call.fallback_reason}."
+        log.info("%s", call_ids.with_short_id(fact, call.id))
         try:
-            gradio_internals.warn_visitor(
-                "Running on the CPU", f"{REASONS[call.fallback_reason]}, so this runs on the CPU."
-            )
+            toast = f"{REASONS[call.fallback_reason]}, so this runs on the CPU."
+            gradio_internals.warn_visitor("Running on the CPU", call_ids.with_short_id(toast, call.id))
             with zerogpu_weights.forbid_use(call.spec.name) if environment.is_zerogpu() else nullcontext():
                 return super()._run(job, modes)
         except Exception as error:

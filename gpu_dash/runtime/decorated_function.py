@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from ..compat import gradio_internals, spaces_internals
+from ..compat import gradio_queue, spaces_internals
 from ..config import options
 from ..config.options import Options
 from ..config.origins import Origins
@@ -15,6 +15,7 @@ from ..core import clock, failures
 from ..core.call import Call, CallResult
 from ..core.call_state import CallSpec, ReservationPlan, Status
 from ..core.context import GPUContext, enclosing_context
+from ..core.records import MAX_NAME
 from ..core.signature import Args, Kwargs, UserFunction
 from ..errors import SettingsError
 from ..limits import torch_state, watchdog
@@ -26,6 +27,7 @@ from ..runners.zerogpu import ZeroGPURunner
 from ..scheduling.dispatcher import FALLBACK_POOL
 from .engine import Engine
 from .lifecycle import Attempt, Lifecycle
+from .queue_watch import Handler
 from .reservations import Reservations
 
 
@@ -86,6 +88,11 @@ class DecoratedFunction:
         torch_state.import_torch_for_precision(self._spec.tuning)
         self._settings = settings
         engine.registry.add(self._spec, self._given, self)
+
+    def register_wrapper(self, wrapper: Callable[..., object]) -> None:
+        """Note the callable that the app will give to Gradio, so that its events get this function's name."""
+        if not self._engine.settings.disable:
+            self._engine.queue_watch.add_function(wrapper, Handler(self._name, self._given.priority))
 
     def plan(self) -> ReservationPlan:
         return self._reservations.plan()
@@ -162,14 +169,14 @@ class DecoratedFunction:
         except Exception as error:
             lifecycle.end(CallResult.from_error(error, "rejected"))
             return
-        event = gradio_internals.current_event()
+        event = gradio_queue.current_event()
         if event is not None:
             self._cancel_on_stop(call, event)
         if call.has_result:
             lifecycle.end(CallResult())
             return
         try:
-            queue_size = None if event is None else gradio_internals.queue_size()
+            queue_size = None if event is None else gradio_queue.queue_size()
             if event is not None:
                 self._engine.on_serving(queue_size)
             duration_s = self._reservations.choose(call, args, kwargs, queue_size)
@@ -191,7 +198,7 @@ class DecoratedFunction:
         in_worker = isinstance(self._runner, ProcessRunner)
         return Attempt(self._runner.prepare(job), pool, wait_s, test_gpu=not in_worker), on_cpu
 
-    def _cancel_on_stop(self, call: Call, event: gradio_internals.Event) -> None:
+    def _cancel_on_stop(self, call: Call, event: gradio_queue.Event) -> None:
         """Cancel the call when its visitor presses Stop or, with `stop_on_disconnect`, leaves.
 
         This has to poll, because Gradio does not tell a plain function about Stop. It only stops waiting for

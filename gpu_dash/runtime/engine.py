@@ -7,12 +7,12 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, ParamSpec, TypeVar
 
-from ..compat import gradio_internals, spaces_internals
+from ..compat import gradio_internals, gradio_queue, spaces_internals
 from ..config import device_checks
 from ..config.settings import DEFAULT_SLOTS, Settings
-from ..core import environment, recording
+from ..core import environment, recording, visitors
 from ..core.call import Call
 from ..core.call_state import CallSpec
 from ..core.failures import Failure
@@ -26,8 +26,10 @@ from ..limits import container_ram
 from ..scheduling.dispatcher import Dispatcher
 from ..scheduling.placement import Placement
 from . import shutdown
+from .queue_watch import Handler, QueuedVisitor, QueueWatch
 from .registry import FunctionRegistry
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -38,6 +40,7 @@ class Engine:
         self._enable_gpu = enable_gpu
         self.registry = FunctionRegistry()
         self.queue_size: int | None = None
+        self.queue_watch = QueueWatch(_weakly(self._record_refusal))
         self.reset()
         shutdown.include(self, keeps_history=not settings.disable)
 
@@ -162,11 +165,41 @@ class Engine:
         self.start()
         with self._count_lock:
             self.total_requests += 1
-        return Call(spec, gradio_internals.request_source(), self._record)
+        if (request := gradio_internals.current_request()) is None:
+            return Call(spec, "python", self._record)
+        call = Call(spec, gradio_internals.source_of(request), self._record)
+        http_request, username = gradio_internals.unwrap_request(request)
+        if http_request is not None:
+            call.visitor = self._visitor(http_request, username)
+            if (queue := gradio_queue.queue_of()) is not None:
+                self.queue_watch.watch(queue)
+                call.queue_s = gradio_queue.take_wait_s(http_request, queue)
+        return call
+
+    def _visitor(self, http_request: Any, username: str | None) -> str | None:
+        if not self.settings.count_visitors:
+            return None
+        return visitors.visitor_hash(gradio_internals.caller_of(http_request, username))
+
+    def watch_queue(self, blocks: Any) -> None:
+        """Show the waiting visitors and the refusals of this app's queue, even before any call has run."""
+        if not self.settings.disable:
+            self.queue_watch.watch(gradio_queue.queue_of(blocks))
+
+    def queued_visitors(self) -> list[QueuedVisitor]:
+        """Return the events that wait in Gradio's queue now, longest wait first. This never raises."""
+        return self.queue_watch.visitors()
+
+    def _record_refusal(self, handler: Handler, refusal: gradio_queue.Refusal) -> None:
+        self.start()
+        self.queue_watch.watch(refusal.queue)
+        source = gradio_internals.source_of(refusal.http_request)
+        visitor = self._visitor(refusal.http_request, refusal.username)
+        self.history.refusals.add(recording.make_refusal(handler.name, handler.priority, source, visitor))
 
     def _record(self, call: Call, failure: Failure | None) -> None:
         record = recording.make_record(call, failure)
-        details = recording.make_details(call, record)
+        details = recording.make_details(call, record, failure)
         self.history.add(record, details)
         if details.figures is not None:  # The call had `duration="auto"`.
             self.learning.learner_for(record.function, details.setup or "").note(record, details.predicted_s)
@@ -192,6 +225,7 @@ class Engine:
 
         The history thread calls this once a second, so other periodic work is done here too.
         """
+        visitors.drop_old_key()
         if self._placement is not None:
             self._placement.refresh_claims()
         was_idle, self._requests_sampled = self._requests_sampled == self.total_requests, self.total_requests
@@ -219,11 +253,11 @@ class Engine:
         return Reading("cuda:0", environment.label(), total_mb, used_mb, own_mb=used_mb)
 
 
-def _weakly(method: Callable[[], T]) -> Callable[[], T | None]:
+def _weakly(method: Callable[P, T]) -> Callable[P, T | None]:
     """Return a function that calls `method`, or returns `None` once the method's object is gone.
 
     The reference is weak, so a background thread does not keep an unused manager alive. The thread ends when
     it gets `None`.
     """
     reference = weakref.WeakMethod(method)
-    return lambda: None if (alive := reference()) is None else alive()
+    return lambda *args, **kwargs: None if (alive := reference()) is None else alive(*args, **kwargs)

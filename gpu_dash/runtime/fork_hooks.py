@@ -11,7 +11,7 @@ import functools
 import os
 
 from ..compat import threading_internals
-from ..core import call
+from ..core import call_ids, visitors
 from ..devices import block_owners, cuda, host, ram_meter, retained_memory
 from ..history import fork_lock
 from ..limits import container_ram, line_hooks, watchdog
@@ -37,7 +37,8 @@ _IN_CHILD = (
     retained_memory.reset_after_fork,
     container_ram.reset_after_fork,
     # The parent's calls, sockets and history.
-    call.restart_ids,
+    call_ids.restart,
+    visitors.reset_after_fork,
     fork.reset_after_fork,
     file_descriptors.reset_after_fork,
     shutdown.reset_engines_after_fork,

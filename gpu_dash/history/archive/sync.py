@@ -48,6 +48,8 @@ class Archiver:
         self.is_mounted = True
         self.restored = threading.Event()
         """Set once the first sync has ended, even if it failed."""
+        self.has_read_all = False
+        """Whether a restore has run to its end, so that the store has the archive's older calls."""
         self._archive = Archive(folder)
         self._settings = settings
         self._local = local
@@ -142,6 +144,7 @@ class Archiver:
             self._room_checked = True
         for left in self._with_pauses(self._archive.restore(store, since)):
             self.left_to_restore = left
+        self.has_read_all = self.has_read_all or not self._closing.is_set()
 
     def _prune_and_merge(self) -> None:
         settings, now = self._settings, self._trusted_now()

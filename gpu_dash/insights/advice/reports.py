@@ -92,7 +92,7 @@ def _app_advice(store: Store, app: App) -> Iterator[Advice]:
             None,
             "Gradio's queue holds one visitor",
             "That is its default on ZeroGPU. While one event waits, every other is turned away before it "
-            "reaches a function, so no record shows it.",
+            "reaches a function, and is recorded as queue_full.",
             "demo.queue(max_size=32)",
             "Up to 32 events would wait their turn.",
             paste_in="the app, before launch()",

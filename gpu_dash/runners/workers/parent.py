@@ -159,7 +159,9 @@ class RemoteCall:
         status = self._call.status
         if failure.toast is None:  # The function's own exception is lost with the worker.
             how = f"hung after its function had failed with {failure.error_type}: {failure.message}"
-            failure = failures.worker_died(self._call.spec.name, how)._replace(traceback=failure.traceback)
+            failure = failures.worker_died(self._call.spec.name, how)._replace(
+                traceback=failure.traceback, chained_error=failure.chained_error
+            )
         # If the worker failed before the function started, leave the result to `run`, which names the bad
         # argument or lets another GPU be tried.
         if status.started_at is not None or status.failed_at is None:

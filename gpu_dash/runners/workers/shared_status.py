@@ -25,7 +25,7 @@ _LENGTH = struct.Struct("I")
 _MAX_TRACEBACK = 6000
 """The most characters of a traceback that are kept.
 
-With this limit and the limit on the message, a failure fits its slot even at six bytes a character.
+With this limit and the limits on messages, a failure fits its slot even at six bytes a character.
 """
 
 

@@ -1,0 +1,39 @@
+"""Makes the ids of calls: 8 hex digits of a counter, and then 8 that are random for each process.
+
+The counter starts at a random number, so the first 8 digits are a short id that visitors can quote. The
+store finds a short id by prefix, and consecutive ids are cheap for it to index.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterator
+
+_SHORT_DIGITS = 8
+
+_counter: Iterator[int]
+_process: str
+
+
+def restart() -> None:
+    """Draw a new start for the counter, and new digits for the process. A forked child must call this."""
+    global _counter, _process
+    _counter = itertools.count(int.from_bytes(os.urandom(4), "big"))
+    _process = os.urandom(4).hex()
+
+
+restart()
+
+
+def new_id() -> str:
+    return f"{next(_counter) & 0xFFFFFFFF:08x}{_process}"
+
+
+def is_from_this_process(call_id: str) -> bool:
+    return call_id[_SHORT_DIGITS:] == _process
+
+
+def with_short_id(text: str, call_id: str) -> str:
+    """Return the text of a toast or a log line, followed by the call's short id."""
+    return f"{text} (call {call_id[:_SHORT_DIGITS]})"
