@@ -9,6 +9,18 @@ from .settings import Settings
 DECORATOR = "the decorator"
 
 
+def override_source(settings: Settings, function: str, key: str) -> str | None:
+    """Return the place that overrides this option of a function's decorator, or `None` if none does."""
+    listed_as = per_function.matching_name(settings.functions, function)
+    return settings._limit_sources[listed_as, key] if key in settings.functions.get(listed_as, ()) else None
+
+
+def place_of_limits(source: str) -> str:
+    """Return where to edit a function's limits that came from `source`, as it reads after "in"."""
+    place = "on the Settings page" if source == sources.CHANGED else f"in {_place(source)}"
+    return f"this function's limits {place}"
+
+
 def setting_advice(settings: Settings, name: str) -> str:
     """Return the sentence that says where to raise a setting."""
     source = settings._sources[name]
@@ -23,7 +35,11 @@ def _advice(what: str, source: str) -> str:
             f"Raise it with {what}, which was changed while the app ran, on the Settings page or by "
             "update_settings(…)."
         )
-    return f"Raise it with {what} in {'Settings(…)' if source == sources.ARGUMENT else source}."
+    return f"Raise it with {what} in {_place(source)}."
+
+
+def _place(source: str) -> str:
+    return "Settings(…)" if source == sources.ARGUMENT else source
 
 
 class Origins:
@@ -35,11 +51,8 @@ class Origins:
 
     def source(self, key: str) -> str | None:
         """Return the place that set an option, or `None` if neither the settings nor the decorator did."""
-        settings = self._settings
-        listed_as = per_function.matching_name(settings.functions, self._name)
-        if key in settings.functions.get(listed_as, ()):
-            return settings._limit_sources[listed_as, key]
-        return None if getattr(self._given, key) is None else DECORATOR
+        on_decorator = None if getattr(self._given, key) is None else DECORATOR
+        return override_source(self._settings, self._name, key) or on_decorator
 
     def time_source(self) -> str:
         if (source := self.source("time_limit")) is not None:

@@ -16,7 +16,7 @@ from collections.abc import Callable
 
 from ..config.settings import Settings
 from ..core import clock, environment
-from ..core.records import CAUSED_BY_VISITOR, CallDetails, CallRecord
+from ..core.records import CallDetails, CallRecord
 from . import paths, pruning
 from .archive.sync import Archiver
 from .messages import Messages
@@ -52,6 +52,7 @@ class History:
             the threads then end.
         after_write: Runs on the history thread after each write, for work on the store that must not
             delay a call. It is given a function that returns the store.
+        on_refusal: Is given each `queue_full` record, after a flood has been merged.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class History:
         settings: Settings,
         sample: Callable[[], list[Sample] | None],
         after_write: Callable[[Callable[[], Store]], None] = lambda store: None,
+        on_refusal: Callable[[CallRecord, CallDetails], None] = lambda record, details: None,
     ) -> None:
         self.dropped = 0
         """How many finished calls will never be stored."""
@@ -75,9 +77,8 @@ class History:
         self.refusals = RefusalMerger(self.add)
         """Add `queue_full` records here, so that a flood of them is merged."""
         self._settings = settings
-        self._sample, self._after_write = sample, after_write
+        self._sample, self._after_write, self._on_refusal = sample, after_write, on_refusal
         self._recent: deque[_FinishedCall] = deque(maxlen=_RECENT_CALLS)
-        self._recent_for_health: deque[CallRecord] = deque(maxlen=_RECENT_CALLS)
         self._recent_refusals: deque[_FinishedCall] = deque(maxlen=_RECENT_REFUSALS)
         self._unwritten: deque[_FinishedCall] = deque()
         self._unwritten_starts: list[float] = []
@@ -109,8 +110,8 @@ class History:
         finished = record, details
         is_refusal = record.outcome == "queue_full"
         (self._recent_refusals if is_refusal else self._recent).append(finished)
-        if record.outcome not in CAUSED_BY_VISITOR:
-            self._recent_for_health.append(record)
+        if is_refusal:
+            self._on_refusal(record, details)
         if record.error is not None:
             self.messages.add(record, details.chained_error)
         if self._subscriber is not None:
@@ -129,13 +130,6 @@ class History:
         buffers = reversed(self._recent.copy()), reversed(self._recent_refusals.copy())
         merged = heapq.merge(*buffers, key=lambda finished: ended_at(finished[0]), reverse=True)
         return [record for record, _ in itertools.islice(merged, min(limit, sys.maxsize))]
-
-    def recent_for_health(self) -> list[CallRecord]:
-        """Return this process's latest calls, newest first, without failures that the visitor caused.
-
-        They have a buffer of their own, so that a flood of refused calls cannot push them out.
-        """
-        return list(self._recent_for_health.copy())[::-1]
 
     def subscribe(self, subscriber: Callable[[StoredCall], None]) -> None:
         """Have `publish` pass recent and future calls to `subscriber`. It replaces any earlier subscriber."""

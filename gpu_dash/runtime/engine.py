@@ -10,18 +10,20 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from ..compat import gradio_internals, gradio_queue, spaces_internals
-from ..config import device_checks
+from ..config import device_checks, per_function
 from ..config.settings import DEFAULT_SLOTS, Settings
 from ..core import environment, recording, visitors
 from ..core.call import Call
 from ..core.call_state import CallSpec
 from ..core.failures import Failure
+from ..core.records import CallDetails, CallRecord
 from ..devices import cuda, host, inventory
 from ..devices.base import Reading
 from ..durations.learner import Learner, LearnerRegistry
 from ..errors import SettingsError
 from ..history import History, Sample
 from ..insights import advice, health
+from ..insights.ended_calls import EndedCalls
 from ..limits import container_ram
 from ..scheduling.dispatcher import Dispatcher
 from ..scheduling.placement import Placement
@@ -56,7 +58,10 @@ class Engine:
         self._requests_sampled = 0
         self._announce_once = threading.Lock()
         self.learning = LearnerRegistry()
-        self.history = History(self.settings, _weakly(self.samples), self.learning.catch_up)
+        self.ended_calls = EndedCalls()
+        self.history = History(
+            self.settings, _weakly(self.samples), self.learning.catch_up, _weakly(self._count_refusal)
+        )
 
     @property
     def max_concurrent(self) -> int | None:
@@ -197,10 +202,15 @@ class Engine:
         visitor = self._visitor(refusal.http_request, refusal.username)
         self.history.refusals.add(recording.make_refusal(handler.name, handler.priority, source, visitor))
 
+    def _count_refusal(self, record: CallRecord, details: CallDetails) -> None:
+        spec = self.registry.specs.get(record.function)
+        self.ended_calls.add(record, details, spec is None or spec.in_verdict)
+
     def _record(self, call: Call, failure: Failure | None) -> None:
         record = recording.make_record(call, failure)
         details = recording.make_details(call, record, failure)
         self.history.add(record, details)
+        self.ended_calls.add(record, details, call.spec.in_verdict)
         if details.figures is not None:  # The call had `duration="auto"`.
             self.learning.learner_for(record.function, details.setup or "").note(record, details.predicted_s)
 
@@ -209,10 +219,13 @@ class Engine:
 
     def verdict(self) -> health.Verdict:
         """Return the app's health. This uses no disk or GPU driver, so it works even if they hang."""
-        history, slots = self.history, self.max_concurrent or math.inf
-        return health.verdict_for(
-            history.recent_for_health(), history.recent(1), self.calls(), slots, host.read(), time.time()
+        settings, slots = self.settings, self.max_concurrent or math.inf
+        if settings.disable:
+            return health.Verdict("idle", "Calls are not watched, because the setting disable is on.", None)
+        ended = self.ended_calls.snapshot(
+            lambda name: per_function.overrides_for(settings.functions, name).get("in_verdict") is False
         )
+        return health.verdict_for(ended, self.calls(), slots, host.read(), time.time())
 
     def readings(self) -> list[Reading]:
         """Read every device now, GPUs first, and tell the dispatcher how much memory is free."""

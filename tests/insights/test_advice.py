@@ -80,6 +80,39 @@ def test_the_default_reservation_gets_a_duration_and_the_runs_of_each_tier():
     assert report(calls(200) + calls(1, **WELL_SET)) == ([], [])
 
 
+def timed(seconds, **fields):
+    return [
+        made._replace(run_s=run_s) for made, run_s in zip(calls(len(seconds), **fields), seconds, strict=True)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "fields", "varies"),
+    [
+        ([0.2] * 60, {}, False),
+        ([1.0] * 60, {"cold": False, "startup_s": 0.0}, False),
+        ([25.0] + [1.0] * 59, {}, False),
+        ([20.0, 24.0] * 30, {}, False),
+        ([1.0, 1.0, 1.0, 20.0] * 15, {}, True),
+        ([2.0 + step / 2 for step in range(60)], {}, True),
+    ],
+    ids=["short", "no cold start measured", "one compiles", "long", "two kinds", "spread"],
+)
+def test_times_are_said_to_vary_only_if_the_run_times_do(seconds, fields, varies):
+    assert ("Times vary widely" in only(timed(seconds, **fields), "duration").effect) == varies
+
+
+def test_cold_starts_do_not_make_run_times_vary():
+    made = timed([1.0] * 50) + timed([1.0] * 10, cold=True, startup_s=15.0)
+    assert "vary" not in only(made, "duration").effect
+
+
+def test_a_line_is_pasted_where_the_option_is_really_set(monkeypatch):
+    monkeypatch.setenv("GPU_DASH_FUNCTIONS", "{f = {duration = 60}}")
+    assert only(calls(200), "duration").paste_in == "this function's limits in GPU_DASH_FUNCTIONS"
+    assert only(calls(200), "duration", functions={"f": {"memory_mb": 9}}).paste_in == "the decorator"
+
+
 def test_xlarge_is_not_scaled_and_costs_double():
     item = only(calls(200, size="xlarge", duration_scale=1.0, requested_s=60), "duration")
     assert item.paste == "duration=8"

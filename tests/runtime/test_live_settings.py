@@ -1,18 +1,16 @@
 """Changing settings while the app runs, and limits for single functions."""
 
-import html
-import re
+import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from threading import Event
 
-import gradio as gr
 import pytest
 from support.machine import LARGE, SMALL
-from support.stats import asker, words
 from support.waiting import eventually
 
-from gpu_dash import GPUResourceManager, Settings, SettingsError, stats_tab, zerogpu_decorator
+from gpu_dash import GPUResourceManager, Settings, SettingsError, zerogpu_decorator
+from gpu_dash.runtime.live_settings import apply_edits
 
 
 def limits(gpu_context):
@@ -93,50 +91,64 @@ def test_a_setting_that_was_already_unusable_does_not_block_another_change():
     assert manager.update_settings(max_wait_s=1).cuda_graphs
 
 
-@pytest.fixture
-def ask(launch, monkeypatch):
-    monkeypatch.setenv("GPU_DASH_TOKEN", "sesame")
-    monkeypatch.setenv("GPU_DASH_MAX_WAITING", "9")
-    Path("gpu_dash.toml").write_text("low_time_limit_s = 3\nmax_concurrent = 2")
-    with gr.Blocks() as demo:
-        stats_tab(public=True)
-    return asker(demo, launch(demo))
+def test_edits_are_merged_into_the_limits_in_force(manager):
+    manager.update_settings(max_waiting=1, functions={"A.b": {"duration": "auto", "time_limit": 3}})
+    edits = {"a.b": {"priority": "low", "time_limit": ""}, "c": {"memory_mb": "1GB"}}
+    apply_edits(manager._engine, {"max_wait_s": "2m", "max_waiting": "", "functions": edits})
 
-
-def test_only_a_maintainer_sees_or_changes_settings_and_no_secret_is_shown(ask):
-    answer = ask({"settings": True, "change": {"max_waiting": 1}})
-    assert "refusal" not in answer and "settings" not in answer["panels"]
-
-    panel = ask({"token": "sesame", "settings": True})["panels"]["settings"]
-    assert 'data-setting="max_waiting" value="9"' in panel and "sesame" not in panel
-    for row in ("max_waiting GPU_DASH_MAX_WAITING", "low_time_limit_s gpu_dash.toml", "max_wait_s default"):
-        assert row in words(panel)
-    for change in ([], {"functions": 3}, {"functions": {"f": 3}}, {"token": "mine"}, {"max_wait_s": 10**400}):
-        assert ask({"token": "sesame", "change": change})["refusal"]
-
-
-def test_the_lines_that_it_shows_bring_a_change_back_after_a_restart(ask, monkeypatch):
-    from gpu_dash import get_gpu_manager
-
-    change = {
-        "high_time_limit_s": "inf",
-        "mixed_precision": "on",
-        "batch_size_factor": "0.5",
-        "max_concurrent": "",
+    assert (manager.settings.max_wait_s, manager.settings.max_waiting) == (120, 24)
+    assert manager.settings.functions == {
+        "A.b": {"duration": "auto", "priority": "low"},
+        "c": {"memory_mb": 1024},
     }
-    ask({"token": "sesame", "change": {"functions": {"A.b": {"duration": "auto", "time_limit": 3}}}})
-    change["functions"] = {'<"é">': {"memory_mb": "1GB"}, "a.b": {"priority": "low", "time_limit": ""}}
-    panel = ask({"token": "sesame", "settings": True, "change": change})["panels"]["permanent"]
-    file, variables = map(html.unescape, re.findall("<pre>(.*?)</pre>", panel, re.DOTALL))
-    changed = get_gpu_manager().settings
-    assert (
-        changed.functions["a.b"] == {"duration": "auto", "priority": "low"}
-        and "Remove max_concurrent" in file
-    )
 
-    Path("gpu_dash.toml").write_text(f"low_time_limit_s = 3\n{file}", encoding="utf-8")
-    assert Settings() == changed
-    Path("gpu_dash.toml").write_text("low_time_limit_s = 3")
-    for name, value in re.findall(r"^(\w+)=(.*)", variables, re.MULTILINE):
-        monkeypatch.setenv(name, value)
-    assert Settings() == changed
+
+def test_an_edit_leaves_alone_a_function_whose_name_differs_only_in_case(manager):
+    upper, lower = (zerogpu_decorator(limits, name=name) for name in ("Run", "run"))
+    apply_edits(manager._engine, {"functions": {"Run": {"time_limit": 7}}})
+    apply_edits(manager._engine, {"functions": {"run": {"time_limit": 9}}})
+    assert (upper()[0], lower()[0]) == (7, 9)
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [
+        {"functions": 3},
+        {"functions": ""},
+        {"functions": {"f": 3}},
+        {"functions": {"f": {"g": {"time_limit": 3}}}},
+        {"functions": {"f": {"\ud800": 3}}},
+        {"functions": {"f": {"time_limit": "\ud800"}}},
+        {"functions": {"": {"time_limit": 3}}},
+        {"token": "mine"},
+        {"home": "~\ud800"},
+        {"max_wait_s": 10**400},
+        {"max_wait_s": float("nan")},
+        {"max_wait_s": [1]},
+        {"\ud800": 1},
+        {"x" * 100_000: 1},
+    ],
+    ids=lambda edits: ascii(edits)[:50],
+)
+def test_bad_edits_are_refused_whole_with_a_message_that_can_be_sent(manager, edits):
+    before = manager.settings
+    for asked in ({"max_waiting": 1} | edits, [edits]):
+        with pytest.raises(SettingsError) as caught:
+            apply_edits(manager._engine, asked)
+        assert len(str(caught.value).encode()) < 3000 and manager.settings is before
+
+
+@pytest.mark.parametrize("name", ["\ud800", "a\nb", "a\x1b[2J", "a\u2028b", "a\u202eb", "x" * 201], ids=ascii)
+def test_a_name_that_cannot_be_shown_is_refused_on_every_path(manager, name):
+    table = {name: {"time_limit": 5}}
+    for change in (
+        lambda: apply_edits(manager._engine, {"functions": table}),
+        lambda: manager.update_settings(functions=table),
+        lambda: Settings(functions=table),
+    ):
+        with pytest.raises(SettingsError, match=r"cannot be shown|longer than 200") as caught:
+            change()
+        assert str(caught.value).isprintable()
+    Path("gpu_dash.toml").write_text(f"[functions.{json.dumps(name)}]\ntime_limit = 5")
+    with pytest.raises(SettingsError):
+        Settings()

@@ -7,6 +7,8 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 
+from ...config import origins
+from ...config.settings import Settings
 from ...durations.bounds import MIN_CALLS
 from ...history import History, Store
 from ...history.rows import DAY_S
@@ -50,9 +52,20 @@ def report(store: Store, app: App) -> Report:
             own += [*memory.advise(usage), *waste.advise(usage)]
         else:
             too_few.append((len(usage.runs), name))
+        own = [_with_real_place(item, app.settings) for item in own]
         advice += own if usage.is_for_visitors(has_visitors) else _without_visitor_advice(own)
     advice.sort(key=lambda item: KINDS.index(item.kind))
     return Report(advice, list(_notes(too_few, len(functions))))
+
+
+def _with_real_place(item: Advice, settings: Settings) -> Advice:
+    """Send the reader to the settings if they override the option, since the decorator would be ignored."""
+    key = (item.paste or "").partition("=")[0]
+    if (source := origins.override_source(settings, item.function or "", key)) is None:
+        return item
+    return item._replace(
+        paste_in=item.paste_in.replace(origins.DECORATOR, origins.place_of_limits(source), 1)
+    )
 
 
 def _without_visitor_advice(advice: list[Advice]) -> list[Advice]:

@@ -24,6 +24,9 @@ _MIN_RESERVATION_S = 6
 A shorter one would give visitors almost no more runs. It is also risky: unlike `duration="auto"`, a fixed
 duration does not grow after a call is cut short.
 """
+_WIDE_RATIO = 2
+_WIDE_GAP_S = 3
+"""Times vary widely if slow calls take twice as long as quick ones, and this much longer than the mean."""
 _LOCKED_SHARE = 0.05
 _LIMIT_TO_DURATION_S = 10
 
@@ -95,6 +98,17 @@ def _cut_short_calls(runs: Sequence[StoredCall], requested_s: float) -> list[Sto
     return cut if len(cut) >= 2 and len(cut) > _MAX_CUT_SHARE * len(under) else []
 
 
+def _run_times_vary(runs: Sequence[StoredCall]) -> bool:
+    """Return whether the slow calls, which set the reservation, work far longer than other calls do.
+
+    The reservation itself does not show this, since it also covers a cold start and has a minimum. Like the
+    reservation, this ignores the few slowest calls, such as a first call that compiles.
+    """
+    times = sorted(call.work_s for call in runs if call.outcome == "ok")
+    quick_s, slow_s = times[len(times) // 10], times[-1 - max(1, int(bounds.RISK * len(times)))]
+    return slow_s > _WIDE_RATIO * quick_s and slow_s > statistics.fmean(times) + _WIDE_GAP_S
+
+
 def _too_long(usage: Usage, requested_s: float, duration: int, new_s: int) -> Advice:
     held = [held_s(call) for call in usage.runs if call.outcome == "ok"]
     evidence = (
@@ -104,7 +118,7 @@ def _too_long(usage: Usage, requested_s: float, duration: int, new_s: int) -> Ad
     effect = f"It would ask for {new_s:,} s, and under 1 % of calls would be cut short."
     if new_s * usage.price > quota.TIERS["anonymous"]:
         effect += " That is still more than an anonymous visitor has: only quicker work would let them in."
-    if new_s > 3 * statistics.fmean(held) + 3:
+    if _run_times_vary(usage.runs):
         effect += ' Times vary widely: if the arguments explain that, duration="auto" asks for less still.'
     runs = changes(usage.runs_a_day(requested_s), usage.runs_a_day(new_s))
     title = "A shorter reservation gives visitors more runs"
