@@ -1,7 +1,8 @@
-"""Made-up calls for filling a store: seeded, with five unlike functions and a daily rhythm."""
+"""Made-up calls for filling a store: seeded, with five unlike functions, a daily rhythm and many visitors."""
 
 from __future__ import annotations
 
+import hashlib
 import math
 import random
 from collections.abc import Iterator
@@ -12,39 +13,78 @@ from gpu_dash.history.rows import DAY_S, Batch, peaks_from
 _FUNCTIONS = {"generate": (6, 0.35, 3000), "chat": (3, 0.8, 900), "upscale": (11, 0.3, 5200)}
 _FUNCTIONS |= {"transcribe": (1.5, 0.6, 600), "caption": (0.4, 0.25, 300)}
 """The median seconds, their spread, and the usual MB."""
-_OUTCOMES = {"ok": 900, "quota_exceeded": 40, "cancelled": 20, "error": 15, "time_limit": 8, "rejected": 8}
-_OUTCOMES |= {"memory_limit": 4, "no_gpu": 3, "worker_died": 2}
-_NEVER_RAN = ("quota_exceeded", "rejected", "no_gpu")
+_OUTCOMES = {"ok": 900, "quota_exceeded": 34, "cancelled": 20, "error": 15, "time_limit": 8, "rejected": 8}
+_OUTCOMES |= {"queue_full": 6, "memory_limit": 4, "no_gpu": 3, "worker_died": 2}
+_NEVER_RAN = ("quota_exceeded", "rejected", "no_gpu", "queue_full")
+_ERRORS = {
+    "error": ("ValueError", "Expected an image of 512 x 512 pixels, but got {number} x 512."),
+    "rejected": ("ValueError", "The prompt has {number} words, which is too many."),
+    "quota_exceeded": ("Error", "You have exceeded your GPU quota (45s requested vs. {number}s left)."),
+    "cancelled": ("CallCancelled", "{function} was cancelled: the visitor pressed Stop."),
+    "time_limit": ("TimeLimitExceeded", "{function} ran past its 60 s time limit and was stopped."),
+    "memory_limit": ("MemoryLimitExceeded", "{function} went over its memory limit and was stopped."),
+    "queue_full": (None, "Gradio's queue was full."),
+    "no_gpu": ("Error", "No GPU was available after 60s."),
+    "worker_died": ("WorkerDied", "The worker of {function} was killed by SIGSEGV."),
+}
+"""The type and the message of each failure."""
+_LINES = {"error": (41, 58), "rejected": (41, 58), "time_limit": (44, 63), "memory_limit": (44,)}
+_CALLS_PER_VISITOR = 6
+_HEAVY_VISITORS, _HEAVY_SHARE = 4, 0.15
 
 
-def calls(count: int, since: float, until: float, seed: int = 0) -> Iterator[StoredCall]:
-    """Oldest first."""
+def calls(
+    count: int, since: float, until: float, seed: int = 0, error_text: bool = False
+) -> Iterator[StoredCall]:
+    """Yield calls, oldest first. With `error_text`, failures have messages, as under `store_error_text`."""
     chance = random.Random(seed)
+    process = _hash("process", seed)
+    swing_s = min(8000, (until - since) / 20) if until - since > DAY_S else 0
+    first, last = (at + swing_s * math.sin(at * math.tau / DAY_S) for at in (since, until))
     for number in range(count):
         even = since + (until - since) * (number + chance.random()) / count
-        at = even + min(8000, (until - since) / 20) * math.sin(even * math.tau / DAY_S) * (
-            until - since > DAY_S
-        )
-        yield call(f"{seed:04x}{number:012x}", min(until, max(since, at)), chance)
+        at = even + swing_s * math.sin(even * math.tau / DAY_S)
+        at = since + (at - first) * (until - since) / ((last - first) or 1)
+        call_id = f"{(int(process[8:], 16) * 0xFFFF + number) % 2**32:08x}{process[:8]}"
+        # A few visitors call all day. Each of the others makes a few calls, close together.
+        person = number // _CALLS_PER_VISITOR + chance.randrange(4)
+        if chance.random() < _HEAVY_SHARE:
+            person = -1 - int(_HEAVY_VISITORS * chance.random() ** 2)
+        yield call(call_id, at, chance, error_text)._replace(visitor=_hash(seed, at // DAY_S, person))
 
 
-def call(call_id: str, at: float, chance: random.Random) -> StoredCall:
+def _hash(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:12]
+
+
+def call(call_id: str, at: float, chance: random.Random, error_text: bool = False) -> StoredCall:
     (function,) = chance.choices(list(_FUNCTIONS), (8, 6, 2, 3, 1))
     (outcome,) = chance.choices(list(_OUTCOMES), list(_OUTCOMES.values()))
-    median_s, spread, usual_mb = _FUNCTIONS[function]
-    ran, cold, raised = outcome not in _NEVER_RAN, chance.random() < 0.2, outcome in ("error", "rejected")
-    run_s = 60.0 if outcome == "time_limit" else min(59, chance.lognormvariate(math.log(median_s), spread))
-    wait_s, startup_s = chance.expovariate(2), chance.uniform(1.5, 3) * cold
-    line = chance.choice((41, 58)) if raised else 0
-    frames = f'  File "/app/app.py", line {line}, in {function}\n    result = model(**inputs)\nValueError'
-    return StoredCall(
+    (source,) = chance.choices(("browser", "api"), (4, 1))
+    error_type, message = _ERRORS.get(outcome, (None, ""))
+    message = message.format(function=function, number=chance.randrange(2000))
+    made = StoredCall(
         id=call_id,
         function=function,
         outcome=outcome,
         priority="normal",
+        started_at=at,
+        source=source,
+        error_type=error_type,
+        error=message if error_text and message else None,
+        queue_size=32,
+    )
+    if outcome == "queue_full":
+        return made._replace(repeats=chance.randrange(1, 9) if chance.random() < 0.1 else None)
+    median_s, spread, usual_mb = _FUNCTIONS[function]
+    ran, cold = outcome not in _NEVER_RAN, chance.random() < 0.2
+    run_s = 60.0 if outcome == "time_limit" else min(59, chance.lognormvariate(math.log(median_s), spread))
+    wait_s, startup_s = chance.expovariate(2), chance.uniform(1.5, 3) * cold
+    is_queued = chance.random() < 0.3 - 0.2 * math.cos(at * math.tau / DAY_S)
+    return made._replace(
         device="cuda:0" if ran else None,
         size="large",
-        started_at=at,
+        queue_s=chance.expovariate(1 / 6) if is_queued else chance.uniform(0.002, 0.05),
         wait_s=wait_s,
         startup_s=startup_s if ran else None,
         run_s=run_s if ran else None,
@@ -52,24 +92,28 @@ def call(call_id: str, at: float, chance: random.Random) -> StoredCall:
         cold=cold if ran else None,
         requested_s=45,
         peak_memory_mb=usual_mb * chance.uniform(0.8, 1.1) if ran else None,
-        memory_shared=False,
-        fallback_reason=None,
-        source=chance.choices(("browser", "api"), (4, 1))[0],
-        error_type=None if outcome == "ok" else "ValueError" if raised else "Error",
-        error=None,
-        traceback=frames if raised else None,
+        traceback=_traceback(function, outcome, chance),
         time_limit_s=60.0,
         memory_limit_mb=1024.0 * math.ceil(usual_mb * 1.2 / 1024),
         setup="0123456789",
         duration_kind="fixed",
         duration_scale=1.5,
-        queue_size=32,
     )
 
 
-def fill(store: Store, count: int, since: float, until: float, seed: int = 0) -> None:
-    """With a sample of each device every ten minutes, and a restart every nine days."""
-    made, chance = calls(count, since, until, seed), random.Random(seed)
+def _traceback(function: str, outcome: str, chance: random.Random) -> str | None:
+    if outcome not in _LINES:
+        return None
+    line = chance.choice(_LINES[outcome])
+    frames = f'  File "/app/app.py", line {line}, in {function}\n    result = model(**inputs)'
+    return frames if outcome.endswith("_limit") else f"{frames}\nValueError"
+
+
+def fill(
+    store: Store, count: int, since: float, until: float, seed: int = 0, error_text: bool = False
+) -> None:
+    """Add calls, a reading of each device every ten minutes, and a restart every nine days."""
+    made, chance = calls(count, since, until, seed, error_text), random.Random(seed)
     while batch := [call for _, call in zip(range(5000), made, strict=False)]:
         store.add(Batch(batch))
     samples = [

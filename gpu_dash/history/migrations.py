@@ -99,6 +99,46 @@ MIGRATIONS = [
             "ALTER TABLE calls ADD COLUMN repeats INTEGER",
         ],
     ),
+    # The indexes are partial, so they are empty at first. The rebuild of the roll-ups fills in `kind`.
+    Migration(
+        2,
+        "index the calls by kind, and keep roll-ups by outcome and by visitor",
+        [
+            """CREATE TABLE size_before_upgrade (
+                bytes INTEGER NOT NULL, calls INTEGER NOT NULL, newest_at REAL NOT NULL, added_bytes INTEGER
+            )""",
+            """INSERT INTO size_before_upgrade (bytes, calls, newest_at)
+                SELECT page_count * page_size, (SELECT count(*) FROM calls), (SELECT max(started_at) FROM calls)
+                FROM pragma_page_count, pragma_page_size WHERE EXISTS (SELECT 1 FROM calls)""",
+            "DELETE FROM tallies",
+            "DELETE FROM failures",
+            "UPDATE rollup_state SET layout = 'none'",
+            "ALTER TABLE rollup_state ADD COLUMN narrowest_since REAL NOT NULL DEFAULT 0",
+            """CREATE TABLE kinds (
+                number INTEGER PRIMARY KEY, key TEXT NOT NULL UNIQUE, function TEXT NOT NULL,
+                outcome TEXT NOT NULL, error_type TEXT NOT NULL, place TEXT NOT NULL, source TEXT NOT NULL
+            )""",
+            """CREATE TABLE slots (
+                width INTEGER, outcome TEXT, at INTEGER, function TEXT,
+                kinds BLOB NOT NULL, figures BLOB NOT NULL, run_times BLOB NOT NULL,
+                PRIMARY KEY (width, outcome, at, function)
+            ) WITHOUT ROWID""",
+            """CREATE TABLE visitor_days (
+                at INTEGER, visitor TEXT, kind INTEGER, calls INTEGER NOT NULL, held_s REAL NOT NULL,
+                first_minute INTEGER NOT NULL, last_minute INTEGER NOT NULL, PRIMARY KEY (at, visitor, kind)
+            ) WITHOUT ROWID""",
+            "ALTER TABLE calls ADD COLUMN kind INTEGER",
+            "CREATE INDEX calls_by_kind ON calls (kind, started_at) WHERE kind IS NOT NULL",
+            *(
+                f"CREATE INDEX calls_by_{name} ON calls (kind, {value}, started_at) WHERE kind IS NOT NULL"
+                for name, value in [
+                    ("duration", "coalesce(run_s, -1)"),
+                    ("memory", "coalesce(peak_memory_mb, -1)"),
+                    ("wait", "coalesce(queue_s + wait_s, queue_s, wait_s, -1)"),
+                ]
+            ),
+        ],
+    ),
 ]
 
 FORMAT = MIGRATIONS[-1].format

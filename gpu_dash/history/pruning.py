@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
+import math
 import time
 
+from .rollups import NARROWEST_KEPT_S
 from .rows import SLOT_RETENTION_S
 from .store import Store
 
-_CALLS_PER_DELETE = 5000
+_CALLS_PER_DELETE = 1000
+_MAX_GROWTH = 10
+"""The size cap allows for an unfinished upgrade to make the store this many times as large."""
 
 
 def prune(store: Store, before: float, max_bytes: float, now: float) -> None:
@@ -20,7 +23,7 @@ def prune(store: Store, before: float, max_bytes: float, now: float) -> None:
     while _delete_oldest_calls(store, before, _CALLS_PER_DELETE):
         pass
     _delete_old_slots(store, before, now)
-    while store.size_bytes() > max_bytes:
+    while (size := store.size_bytes()) > max_bytes and size > max_bytes + _room_for_upgrade(store):
         ((calls,),) = store.query("SELECT count(*) FROM calls")
         if not _delete_oldest_calls(store, time.time(), min(_CALLS_PER_DELETE, 1 + calls // 10)):
             break
@@ -55,11 +58,28 @@ def _delete_old_slots(store: Store, before: float, now: float) -> None:
     system_now = time.time()
     if (pruned_until := store.pruned_until()) <= system_now:  # A future time comes from a wrong clock.
         before = max(before, pruned_until)
-    tables = ("tallies", "failures", "levels")
     with store.transaction() as connection:
         connection.execute("DELETE FROM starts WHERE at < ?", (before,))
-        for table, (width, kept_s) in itertools.product(tables, SLOT_RETENTION_S.items()):
-            delete = f"DELETE FROM {table} WHERE width = ? AND at < ?"
+        for width, kept_s in SLOT_RETENTION_S.items():
+            delete = "DELETE FROM levels WHERE width = ? AND at < ?"
             connection.execute(delete, (width, max(before, now - kept_s) - width))
             if (until := system_now - kept_s - width) > now:
                 connection.execute(f"{delete} AND at > ?", (width, until, now))
+        store.rollups.delete_before(before)
+        store.rollups.delete_narrowest(-math.inf, now - NARROWEST_KEPT_S)
+        store.rollups.delete_narrowest(now, system_now - NARROWEST_KEPT_S)
+
+
+def _room_for_upgrade(store: Store) -> float:
+    """Return the bytes by which the store may exceed its cap, because an upgrade added indexes and roll-ups.
+
+    The room shrinks as the calls from before the upgrade are deleted, and ends with the last of them.
+    """
+    rows = store.query("SELECT bytes, calls, newest_at, added_bytes FROM size_before_upgrade")
+    if not rows:
+        return 0
+    ((old_bytes, old_calls, newest_at, added_bytes),) = rows
+    if added_bytes is None:
+        return float((_MAX_GROWTH - 1) * old_bytes)
+    ((left,),) = store.query("SELECT count(*) FROM calls WHERE started_at <= :at", at=newest_at)
+    return float(added_bytes * min(1, left / old_calls))

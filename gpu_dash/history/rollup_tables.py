@@ -1,4 +1,4 @@
-"""Updates and rebuilds the roll-ups: the totals for each time slot, in the tables `tallies` and `failures`.
+"""Updates and rebuilds the roll-ups: the tables `slots` and `visitor_days`, and the column `calls.kind`.
 
 One rule makes each call count exactly once: the roll-ups count the calls that started at or after
 `rollup_state.complete_since`, and no others. That time is minus infinity, except during a rebuild.
@@ -15,20 +15,43 @@ import math
 import struct
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from . import call_table, rollups
+from . import call_table, rollups, visitor_days
 from .database import Database
-from .rollups import SlotTotals
+from .kinds import kind_of, number_kinds
+from .rollups import SlotKey, SlotTotals
 from .rows import DAY_S, StoredCall
 
 _CALLS_PER_STEP = 250
 """Summing this many calls holds the GIL for about 2 ms, so a running call never waits long for the GIL."""
 _IN_STEP = "calls WHERE started_at >= :since AND started_at < :until"
+_SET_KINDS = (
+    "UPDATE calls SET kind = json_extract(:kinds, '$.' || rowid)"
+    " WHERE started_at >= :since AND started_at < :until AND kind IS NOT json_extract(:kinds, '$.' || rowid)"
+)
+_NOTE_GROWTH = "UPDATE size_before_upgrade SET added_bytes = max(0, :size - bytes) WHERE added_bytes IS NULL"
+_EACH_OUTCOME = """WITH RECURSIVE each(outcome) AS (
+    SELECT min(outcome) FROM slots WHERE width = :width UNION ALL
+    SELECT (SELECT min(outcome) FROM slots WHERE width = :width AND outcome > each.outcome)
+    FROM each WHERE outcome IS NOT NULL
+) SELECT outcome FROM each"""
+"""Naming the outcomes lets SQLite use the primary key of `slots` to find a time."""
 
-_ADD_TO_FAILURES = """ON CONFLICT (width, at, function, outcome, error_type, place) DO UPDATE SET
-    calls = calls + excluded.calls, last_at = max(last_at, excluded.last_at),
-    last_id = CASE WHEN excluded.last_at > last_at THEN excluded.last_id ELSE last_id END"""
+
+class _Counted(NamedTuple):
+    """What some calls add to the roll-ups."""
+
+    slots: dict[SlotKey, SlotTotals]
+    visitors: list[tuple[Any, ...]]
+    too_old_until: float | None
+    """The time of the newest call that was too old for the narrowest slots."""
+
+
+def _count(calls: Sequence[tuple[StoredCall, int]], now: float) -> _Counted:
+    since = now - rollups.NARROWEST_KEPT_S
+    too_old = max((call.started_at for call, _ in calls if call.started_at < since), default=None)
+    return _Counted(rollups.slot_totals(calls, since), visitor_days.rows_for(calls), too_old)
 
 
 class RollupTables:
@@ -45,17 +68,57 @@ class RollupTables:
     def is_complete(self) -> bool:
         return self.complete_since() == -math.inf
 
+    def usable_since(self) -> dict[int, float]:
+        """Return, for each width, the time from which its slots count no deleted call and lack no stored one.
+
+        A rebuild is not taken into account: see `complete_since`.
+        """
+        ((pruned_until, narrowest_since),) = self._database.query(
+            "SELECT (SELECT max(at) FROM horizon), (SELECT max(narrowest_since) FROM rollup_state)"
+        )
+        since = math.nextafter(pruned_until, math.inf) if pruned_until else -math.inf
+        return dict.fromkeys(rollups.WIDTHS, since) | {rollups.WIDTHS[0]: max(since, narrowest_since or 0)}
+
     def adopt_our_layout(self) -> None:
         """Begin a rebuild, if the stored roll-ups were made with a different `rollups.LAYOUT`."""
         if self.complete_since() == math.inf:
             with self._database.transaction():
                 self._complete_since_or_reset()
 
-    def count_new(self, calls: Iterable[StoredCall], now: float) -> None:
-        """Count calls that the current transaction has inserted."""
+    def count_new(self, calls: Iterable[tuple[StoredCall, int]], now: float) -> None:
+        """Count calls that the current transaction has inserted. Each comes with the number of its kind."""
         since = self._complete_since_or_reset()
-        counted = [call for call in calls if call.started_at >= since]
-        self._add(rollups.slot_totals(counted, now), rollups.failure_rows(counted, now))
+        self._add(_count([pair for pair in calls if pair[0].started_at >= since], now))
+
+    def delete_before(self, before: float) -> None:
+        """Delete the roll-ups that end before `before`, and the kinds that no call has any more.
+
+        Call this inside a transaction.
+        """
+        for width in rollups.WIDTHS:
+            self._delete_slots(width, -math.inf, before - width)
+        self._database.query("DELETE FROM visitor_days WHERE at < :at", at=before - DAY_S)
+        self._database.query("DELETE FROM kinds WHERE NOT EXISTS (SELECT 1 FROM calls WHERE kind = number)")
+
+    def delete_narrowest(self, since: float, until: float) -> None:
+        """Delete the narrowest slots that start in this time range. Call this inside a transaction."""
+        if (last := self._delete_slots(rollups.WIDTHS[0], since, until)) is not None:
+            self._note_no_narrowest_slot(last)
+
+    def _delete_slots(self, width: int, since: float, until: float) -> float | None:
+        """Delete the slots of one width that start in this time range. Return the last one's start."""
+        slots = (
+            f"slots WHERE width = :width AND outcome IN ({_EACH_OUTCOME}) AND at >= :since AND at < :until"
+        )
+        bounds = {"width": width, "since": since, "until": until}
+        ((last,),) = self._database.query(f"SELECT max(at) FROM {slots}", **bounds)
+        if last is not None:
+            self._database.query(f"DELETE FROM {slots}", **bounds)
+        return None if last is None else float(last)
+
+    def _note_no_narrowest_slot(self, at: float) -> None:
+        update = "UPDATE rollup_state SET narrowest_since = :since WHERE narrowest_since < :since"
+        self._database.query(update, since=at + rollups.WIDTHS[0])
 
     def recount_until(self, at: float) -> None:
         """Delete the roll-ups up to the end of the day that contains `at`, so that they are rebuilt.
@@ -82,21 +145,29 @@ class RollupTables:
         step = {"since": oldest[0][0] if oldest else -math.inf, "until": until}
         # The calls are summed up outside the transaction, so that forks and other writers need not wait.
         # The result is discarded if another thread or process has changed these calls in the meantime.
-        before = self._checksum(step)
+        rowids = self._rowids(step)
         calls = call_table.select(database, _IN_STEP, **step)
-        totals, failures = rollups.slot_totals(calls, now), rollups.failure_rows(calls, now)
+        kinds = [*map(kind_of, calls)]
         with database.transaction():
-            if self.complete_since() == until != math.inf and self._checksum(step) == before:
+            numbers = number_kinds(database, kinds)
+        counted = _count([*zip(calls, numbers, strict=True)], now)
+        by_rowid = {rowids.get(call.id): number for call, number in zip(calls, numbers, strict=True)}
+        with database.transaction():
+            is_same = self._rowids(step) == rowids and number_kinds(database, kinds) == numbers
+            if is_same and self.complete_since() == until != math.inf:
                 database.query("UPDATE rollup_state SET complete_since = :since", since=step["since"])
-                self._add(totals, failures)
+                database.query(_SET_KINDS, kinds=json.dumps(by_rowid), **step)
+                self._add(counted)
+                if not oldest:
+                    database.query(_NOTE_GROWTH, size=database.size_bytes())
         return True
 
     def finish_rebuild(self) -> None:
         while self.rebuild_step():
             pass
 
-    def _checksum(self, step: dict[str, float]) -> list[Any]:
-        return self._database.query(f"SELECT count(*), total(rowid) FROM {_IN_STEP}", **step)
+    def _rowids(self, step: dict[str, float]) -> dict[str, int]:
+        return dict(self._database.table("id, rowid", _IN_STEP, **step))
 
     def _complete_since_or_reset(self) -> float:
         # Another version that shares the store may have changed the layout since we opened it.
@@ -109,37 +180,39 @@ class RollupTables:
         `until` must be the end of a day, or infinity.
         """
         query = self._database.query
-        for table in ("tallies", "failures"):
-            query(f"DELETE FROM {table} WHERE at < :until", until=until)
+        for table in ("slots", "visitor_days"):
+            query(f"DELETE FROM {table}" + (" WHERE at < :until" if until < math.inf else ""), until=until)
         ((newest,),) = query("SELECT max(started_at) FROM calls WHERE started_at < :until", until=until)
         since = -math.inf if newest is None else math.nextafter(newest, math.inf)
+        narrowest_since = 0 if until == math.inf else self.usable_since()[rollups.WIDTHS[0]]
         query("DELETE FROM rollup_state")
         query(
-            "INSERT INTO rollup_state (layout, complete_since) VALUES (:layout, :since)",
+            "INSERT INTO rollup_state (layout, complete_since, narrowest_since) VALUES (:layout, :since, :at)",
             layout=rollups.LAYOUT,
             since=since,
+            at=narrowest_since,
         )
         return since
 
-    def _add(self, totals: dict[tuple[int, int, str], SlotTotals], failures: Sequence[Sequence[Any]]) -> None:
+    def _add(self, counted: _Counted) -> None:
+        keys = [*counted.slots]
         stored = self._database.table(
-            "width, at, function, hex(figures), hex(run_times)",
-            "json_each(:keys) CROSS JOIN tallies ON width = json_extract(value, '$[0]')"
-            " AND at = json_extract(value, '$[1]') AND function = json_extract(value, '$[2]')",
-            keys=json.dumps([*totals]),
+            "key, hex(kinds), hex(figures), hex(run_times)",
+            "json_each(:keys) CROSS JOIN slots ON width = json_extract(value, '$[0]')"
+            " AND outcome = json_extract(value, '$[1]') AND at = json_extract(value, '$[2]')"
+            " AND function = json_extract(value, '$[3]')",
+            keys=json.dumps(keys),
         )
         try:
-            for width, at, function, *packed in stored:
-                totals[width, at, function].merge(SlotTotals.unpack(*map(bytes.fromhex, packed)))
+            for index, *packed in stored:
+                counted.slots[keys[index]].merge(SlotTotals.unpack(*map(bytes.fromhex, packed)))
         except struct.error:  # A roll-up is damaged. The calls are intact, so rebuild from them.
             self._drop_before(math.inf)
             return
         self._database.insert(
-            "REPLACE INTO tallies (width, at, function, figures, run_times)",
-            [(*key, *slot.pack()) for key, slot in totals.items()],
+            "REPLACE INTO slots (width, outcome, at, function, kinds, figures, run_times)",
+            [(*key, *slot.pack()) for key, slot in counted.slots.items()],
         )
-        self._database.insert(
-            "INSERT INTO failures (width, at, function, outcome, error_type, place, calls, last_at, last_id)",
-            failures,
-            _ADD_TO_FAILURES,
-        )
+        visitor_days.add(self._database, counted.visitors)
+        if counted.too_old_until is not None:
+            self._note_no_narrowest_slot(counted.too_old_until)

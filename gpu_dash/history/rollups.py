@@ -1,4 +1,4 @@
-"""Computes roll-ups: the totals of each function's calls in each time slot.
+"""Computes roll-ups: the totals of the calls in each time slot, by function and outcome.
 
 Charts read the roll-ups, so their cost does not grow with the number of calls.
 """
@@ -9,28 +9,41 @@ import collections
 import hashlib
 import math
 import operator
-import re
 import struct
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable
 
-from ..core.records import OUTCOMES, SOURCES
-from .rows import SLOT_RETENTION_S, StoredCall, held_s, slots_containing
+from ..core.records import SOURCES
+from .rows import DAY_S, StoredCall, call_count, held_s
+from .selection import NOT_FAULTS
 
-SUMS = (
-    "calls",
-    *OUTCOMES,
-    *SOURCES,
-    *("ran", "wait_s", "startup_s", "run_s"),
-    *("in_worker", "cold"),
-    *("outputs", "first_output_s"),
+WIDTHS = (5, 300, 1800, 10_800, DAY_S)
+"""The widths of the slots, in seconds. Each divides the next."""
+NARROWEST_KEPT_S = 4 * 3600
+"""How long the narrowest slots are kept. The others are kept as long as their calls."""
+
+ANY_FAILURE, ANY_FAULT = "* failures", "* faults"
+COMBINED_FROM_WIDTH = 1800
+"""A slot of at least this width also has the rows `ANY_FAILURE` and `ANY_FAULT` for each function.
+
+A wide slot of a busy app has nearly every outcome. These rows save reading one row for each.
+"""
+
+COUNTS = ("calls", *SOURCES, "ran", "in_worker", "cold", "outputs", "reservations", "queued", "waited")
+"""A call with an unknown source is in "calls", but not in the count for any source."""
+SECONDS = (
+    *("wait_s", "startup_s", "run_s", "first_output_s", "requested_s", "queue_s", "whole_wait_s"),
     *("gpu_s", "wasted_gpu_s", "cpu_s", "wasted_cpu_s"),
-    *("reservations", "requested_s"),
 )
-"""A call with an unknown outcome or source is in "calls", but not in the sum for any outcome or source."""
-MAXIMA = ("peak_memory_mb", "memory_limit_mb", "time_limit_s")
+SUMS = (*COUNTS, *SECONDS)
+MAXIMA = ("peak_memory_mb", "memory_limit_mb", "time_limit_s", "run_s", "whole_wait_s")
 NO_MAXIMUM = -1.0
 """The stored maximum when no call had a value."""
+FIELDS_READ = (
+    *("function", "outcome", "source", "device", "cold", "fallback_reason", "requested_s", "repeats"),
+    *("started_at", "queue_s", "wait_s", "startup_s", "run_s", "overhead_s", "first_output_s"),
+    *("peak_memory_mb", "memory_limit_mb", "time_limit_s"),
+)
+"""The fields of a call that the roll-ups depend on, apart from its kind."""
 
 _BIN_GROWTH = 1.03
 """Run times go in a histogram. Each bin is this much wider than the last, so a bin's middle is within 1.5 %
@@ -39,17 +52,18 @@ _FIRST_BIN_S = 1e-6
 _LAST_BIN = 1023
 _BINS_PER_LOG = 1 / math.log(_BIN_GROWTH)
 
-_RULES_VERSION = 1
+_RULES_VERSION = 2
 """Increase this when you change how a call is counted or grouped. A new sum or outcome does not need it."""
-LAYOUT = hashlib.sha256(
-    repr((_RULES_VERSION, SUMS, MAXIMA, SLOT_RETENTION_S, _BIN_GROWTH, _FIRST_BIN_S, _LAST_BIN)).encode()
-).hexdigest()[:16]
+_RULES = (_RULES_VERSION, SUMS, MAXIMA, WIDTHS, NOT_FAULTS, _BIN_GROWTH, _FIRST_BIN_S, _LAST_BIN)
+LAYOUT = hashlib.sha256(repr(_RULES).encode()).hexdigest()[:16]
 """A hash of the fields and rules of the roll-ups (stored totals). They are rebuilt when it changes."""
 
-_FIGURES = struct.Struct(f"<{len(SUMS) + len(MAXIMA)}d")
+_FIGURES = struct.Struct(f"<{len(COUNTS)}I{len(SECONDS) + len(MAXIMA)}d")
 _BIN = struct.Struct("<HI")
-_FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
-_LIBRARY = re.compile(r"-packages[/\\]|[/\\]lib[/\\]python3|^<frozen")
+_KIND = struct.Struct("<II")
+
+SlotKey = tuple[int, str, int, str]
+"""The width, outcome, start and function of a row of the table `slots`."""
 
 
 def bin_middle_s(bin_number: int) -> float:
@@ -57,107 +71,124 @@ def bin_middle_s(bin_number: int) -> float:
 
 
 class SlotTotals:
-    """The sums, the maxima and the histogram of run times of one function's calls in one time slot."""
+    """The sums and maxima of some calls of one function, their run times, and how many are of each kind."""
+
+    __slots__ = ("kinds", "maxima", "run_times", "sums")
 
     def __init__(self) -> None:
-        self.sums = dict.fromkeys(SUMS, 0.0)
+        self.sums: list[float] = [0] * len(SUMS)
         self.maxima = [NO_MAXIMUM] * len(MAXIMA)
-        self.run_times: dict[int, int] = collections.defaultdict(int)
-
-    def add_calls(self, calls: Sequence[StoredCall]) -> None:
-        sums = self.sums
-        sums["calls"] += len(calls)
-        for index, name in enumerate(MAXIMA):
-            values = [value for value in map(operator.attrgetter(name), calls) if value is not None]
-            self.maxima[index] = max([self.maxima[index], *values])
-        for call in calls:
-            if call.outcome in OUTCOMES:
-                sums[call.outcome] += 1
-            if call.source in SOURCES:
-                sums[call.source] += 1
-            if call.first_output_s is not None:
-                sums["outputs"] += 1
-                sums["first_output_s"] += call.first_output_s
-            if (run_s := call.run_s) is None:
-                continue
-            held = "cpu_s" if call.device == "cpu" else "gpu_s"
-            sums["ran"] += 1
-            sums["wait_s"] += call.wait_s or 0
-            sums["run_s"] += run_s
-            sums[held] += held_s(call)
-            if call.outcome not in ("ok", "cancelled"):
-                sums[f"wasted_{held}"] += held_s(call)
-            if call.cold is not None:
-                sums["in_worker"] += 1
-                sums["cold"] += call.cold
-                sums["startup_s"] += call.startup_s or 0
-            if call.requested_s is not None and call.fallback_reason is None:
-                sums["reservations"] += 1
-                sums["requested_s"] += call.requested_s
-            number = int(math.log(run_s / _FIRST_BIN_S) * _BINS_PER_LOG) if run_s > _FIRST_BIN_S else 0
-            self.run_times[number if number < _LAST_BIN else _LAST_BIN] += 1
-
-    def merge(self, other: SlotTotals) -> None:
-        for name, value in other.sums.items():
-            if value:
-                self.sums[name] += value
-        self.maxima = list(map(max, self.maxima, other.maxima))
-        for number, count in other.run_times.items():
-            self.run_times[number] += count
-
-    def pack(self) -> tuple[bytes, bytes]:
-        """Return the `figures` and `run_times` columns of the `tallies` table."""
-        bins = b"".join(map(_BIN.pack, self.run_times, self.run_times.values()))
-        return _FIGURES.pack(*self.sums.values(), *self.maxima), bins
+        self.run_times: dict[int, int] = {}
+        self.kinds: dict[int, int] = {}
 
     @classmethod
-    def unpack(cls, figures: bytes, run_times: bytes) -> SlotTotals:
+    def count(cls, calls: Iterable[tuple[StoredCall, int]]) -> SlotTotals:
+        """Return the totals of these calls. Each comes with the number of its kind."""
+        totals = cls()
+        sums: dict[str, float] = dict.fromkeys(SUMS, 0)
+        values: list[tuple[float | None, ...]] = []
+        for call, kind in calls:
+            count = call_count(call)
+            totals.kinds[kind] = totals.kinds.get(kind, 0) + count
+            whole_wait_s = _add_call(sums, call, count)
+            run_s = call.run_s
+            values.append((call.peak_memory_mb, call.memory_limit_mb, call.time_limit_s, run_s, whole_wait_s))
+            if run_s is not None:
+                scale = math.log(run_s / _FIRST_BIN_S) * _BINS_PER_LOG if run_s > _FIRST_BIN_S else 0
+                number = int(scale) if scale < _LAST_BIN else _LAST_BIN
+                totals.run_times[number] = totals.run_times.get(number, 0) + count
+        totals.sums = list(sums.values())
+        totals.maxima = [
+            max([NO_MAXIMUM if value is None else value for value in column])
+            for column in zip(*values, strict=True)
+        ]
+        return totals
+
+    def merge(self, other: SlotTotals) -> None:
+        self.sums = list(map(operator.add, self.sums, other.sums))
+        self.maxima = [a if a > b else b for a, b in zip(self.maxima, other.maxima, strict=True)]
+        self.run_times = _add_counts(self.run_times, other.run_times)
+        self.kinds = _add_counts(self.kinds, other.kinds)
+
+    def pack(self) -> tuple[bytes, bytes, bytes]:
+        """Return the `kinds`, `figures` and `run_times` columns of the table `slots`."""
+        return (
+            b"".join(map(_KIND.pack, self.kinds, self.kinds.values())),
+            _FIGURES.pack(*self.sums, *self.maxima),
+            b"".join(map(_BIN.pack, self.run_times, self.run_times.values())),
+        )
+
+    @classmethod
+    def unpack(cls, kinds: bytes, figures: bytes, run_times: bytes) -> SlotTotals:
         """Decode the columns that `pack` returns. Raises struct.error if one has the wrong length."""
         totals, values = cls(), _FIGURES.unpack(figures)
-        totals.sums, totals.maxima = dict(zip(SUMS, values, strict=False)), list(values[len(SUMS) :])
-        totals.run_times.update(_BIN.iter_unpack(run_times))
+        totals.sums, totals.maxima = list(values[: len(SUMS)]), list(values[len(SUMS) :])
+        totals.run_times, totals.kinds = dict(_BIN.iter_unpack(run_times)), dict(_KIND.iter_unpack(kinds))
         return totals
 
 
-def slot_totals(calls: Iterable[StoredCall], now: float) -> dict[tuple[int, int, str], SlotTotals]:
-    """Return the totals of these calls, by slot width, slot start and function."""
-    # Each call is counted once, in its narrowest slot. That slot's totals are then added to the wider ones.
-    groups: dict[tuple[int, float, str], list[StoredCall]] = collections.defaultdict(list)
-    kept_since = [(width, now - kept_s) for width, kept_s in SLOT_RETENTION_S.items()]
-    for call in calls:
-        at = call.started_at
-        for width, since in kept_since:
-            if at >= since:
-                groups[width, at // width, call.function].append(call)
-                break
-    totals: dict[tuple[int, int, str], SlotTotals] = collections.defaultdict(SlotTotals)
-    for (_, _, function), group in groups.items():
-        narrowest = SlotTotals()
-        narrowest.add_calls(group)
-        for width, start in slots_containing(group[0].started_at, now):
-            totals[width, start, function].merge(narrowest)
+def _add_counts(ours: dict[int, int], theirs: dict[int, int]) -> dict[int, int]:
+    """Return the sum of two sets of counts. This may change `ours`."""
+    if len(ours) < len(theirs):
+        ours, theirs = theirs.copy(), ours
+    for key, count in theirs.items():
+        ours[key] = ours.get(key, 0) + count
+    return ours
+
+
+def _add_call(sums: dict[str, float], call: StoredCall, count: int) -> float | None:
+    """Add a record that stands for `count` calls to `sums`. Return its whole wait, if it has one."""
+    sums["calls"] += count
+    if call.source in SOURCES:
+        sums[call.source] += count
+    if call.first_output_s is not None:
+        sums["outputs"] += count
+        sums["first_output_s"] += count * call.first_output_s
+    if call.run_s is not None:
+        held = "cpu_s" if call.device == "cpu" else "gpu_s"
+        sums["ran"] += count
+        sums["wait_s"] += count * (call.wait_s or 0)
+        sums["run_s"] += count * call.run_s
+        sums[held] += count * held_s(call)
+        if call.outcome not in ("ok", "cancelled"):
+            sums[f"wasted_{held}"] += count * held_s(call)
+        if call.cold is not None:
+            sums["in_worker"] += count
+            sums["cold"] += count * call.cold
+            sums["startup_s"] += count * (call.startup_s or 0)
+        if call.requested_s is not None and call.fallback_reason is None:
+            sums["reservations"] += count
+            sums["requested_s"] += count * call.requested_s
+    if call.queue_s is not None:
+        sums["queued"] += count
+        sums["queue_s"] += count * call.queue_s
+    elif call.wait_s is None:
+        return None
+    whole_wait_s = (call.queue_s or 0) + (call.wait_s or 0)
+    sums["waited"] += count
+    sums["whole_wait_s"] += count * whole_wait_s
+    return whole_wait_s
+
+
+def slot_totals(calls: Iterable[tuple[StoredCall, int]], narrowest_since: float) -> dict[SlotKey, SlotTotals]:
+    """Return the rows of `slots` for these calls. Calls before `narrowest_since` get no narrowest slot."""
+    # Each call is counted once, in its narrowest slot. Each slot is then added to the next wider one.
+    groups: dict[SlotKey, list[tuple[StoredCall, int]]] = collections.defaultdict(list)
+    for pair in calls:
+        call = pair[0]
+        width = WIDTHS[0] if call.started_at >= narrowest_since else WIDTHS[1]
+        groups[width, call.outcome, int(call.started_at // width) * width, call.function].append(pair)
+    totals = collections.defaultdict(
+        SlotTotals, {key: SlotTotals.count(each) for key, each in groups.items()}
+    )
+    for narrow, wide in zip(WIDTHS, WIDTHS[1:], strict=False):
+        for (_, outcome, at, function), slot in [item for item in totals.items() if item[0][0] == narrow]:
+            for row in _with_combined(outcome) if wide == COMBINED_FROM_WIDTH else (outcome,):
+                totals[wide, row, at // wide * wide, function].merge(slot)
     return totals
 
 
-def failure_rows(calls: Iterable[StoredCall], now: float) -> list[tuple[Any, ...]]:
-    """Return the rows of the `failures` table for these calls."""
-    groups: dict[tuple[Any, ...], tuple[int, float, str]] = {}
-    for call in sorted((call for call in calls if call.outcome != "ok"), key=lambda call: call.started_at):
-        cause = call.function, call.outcome, call.error_type or "", error_location(call)
-        for slot in slots_containing(call.started_at, now):
-            groups[slot + cause] = groups.get(slot + cause, (0,))[0] + 1, call.started_at, call.id
-    return [key + count_and_latest for key, count_and_latest in groups.items()]
-
-
-def error_location(call: StoredCall) -> str:
-    """Return the innermost line of the app's own code in a call's traceback, or "" if there is none.
-
-    A call that was stopped, for example by its time limit, gets "", because the line that it was on is not
-    the cause.
-    """
-    frames = _FRAME.findall(call.traceback or "") if call.outcome in ("error", "rejected") else []
-    if not frames:
-        return ""
-    path, line, function = ([frame for frame in frames if not _LIBRARY.search(frame[0])] or frames)[-1]
-    file_name = path.replace("\\", "/").rpartition("/")[2]
-    return f"{file_name}:{line} in {function}"
+def _with_combined(outcome: str) -> tuple[str, ...]:
+    if outcome == "ok":
+        return (outcome,)
+    return (outcome, ANY_FAILURE) if outcome in NOT_FAULTS else (outcome, ANY_FAILURE, ANY_FAULT)

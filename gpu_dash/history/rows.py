@@ -15,10 +15,9 @@ from ..core.records import CallDetails, CallRecord
 DAY_S = 86_400
 
 SLOT_RETENTION_S: dict[int, float] = {5: 4 * 3600, 300: 4 * DAY_S, 10_800: math.inf, DAY_S: math.inf}
-"""Maps the width of a time slot, in seconds, to how long such slots are kept.
+"""Maps the width of a time slot of memory readings, in seconds, to how long such slots are kept.
 
-Calls and memory readings are aggregated in these slots. Each width divides the next, so a narrow slot is
-inside exactly one wide slot.
+Each width divides the next, so a narrow slot is inside exactly one wide slot.
 """
 
 RECORD_FIELDS = tuple(field.name for field in dataclasses.fields(CallRecord))
@@ -78,6 +77,11 @@ def held_s(call: StoredCall) -> float:
     The advice, the tab and the metrics all use this function, so that they agree.
     """
     return (call.startup_s or 0) + (call.run_s or 0) + (call.overhead_s or 0)
+
+
+def call_count(call: StoredCall) -> int:
+    """Return how many calls a record stands for. It is 1, except in a flood of refusals."""
+    return 1 + (call.repeats or 0)
 
 
 def ended_at(call: CallRecord) -> float:

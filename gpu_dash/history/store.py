@@ -12,8 +12,9 @@ from pathlib import Path
 
 from . import call_table
 from .database import Database
+from .kinds import kind_of, number_kinds
 from .rollup_tables import RollupTables
-from .rows import DAY_S, SLOT_RETENTION_S, Batch, MemoryPeak, StoredCall
+from .rows import SLOT_RETENTION_S, Batch, MemoryPeak, StoredCall
 
 _ROWS_PER_MOVE = 1000
 _MAX_CALLS_SEARCHED = 10_000
@@ -109,8 +110,12 @@ class Store(Database):
 
     def function_names(self) -> set[str]:
         """Return the names of the functions that the roll-ups have counted."""
-        source = "(SELECT DISTINCT function FROM tallies WHERE width = :width)"
-        return {name for (name,) in self.table("function", source, width=DAY_S)}
+        return {name for (name,) in self.table("function", "(SELECT DISTINCT function FROM kinds)")}
+
+    def first_at(self) -> float | None:
+        """Return the time of the oldest stored call or app start, if there is one."""
+        (times,) = self.query("SELECT (SELECT min(started_at) FROM calls), (SELECT min(at) FROM starts)")
+        return min((at for at in times if at is not None), default=None)
 
     def pruned_until(self) -> float:
         """Return the time of the newest call that was pruned, or 0. Roll-ups may still count that call."""
@@ -143,8 +148,10 @@ class Store(Database):
                 for (known,) in self.table("id", f"calls WHERE id IN {_LIST}", list=json.dumps([*calls])):
                     del calls[known]
             if calls:
-                call_table.insert(self, [*calls.values()], archived)
-                self.rollups.count_new(calls.values(), now)
+                numbers = number_kinds(self, [*map(kind_of, calls.values())])
+                with_kinds = [*zip(calls.values(), numbers, strict=True)]
+                call_table.insert(self, with_kinds, archived)
+                self.rollups.count_new(with_kinds, now)
                 self.restored_calls += len(calls) * archived
             peaks = [
                 peak for peak in batch.peaks if peak.at + peak.width > pruned_until and peak.is_kept(now)

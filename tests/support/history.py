@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 import os
 import shutil
 import time
@@ -9,12 +10,13 @@ import time
 from gpu_dash import CallRecord
 from gpu_dash.history import StoredCall
 from gpu_dash.history.archive import segments
-from gpu_dash.history.rows import DAY_S
+from gpu_dash.history.selection import Selection
 from gpu_dash.insights import summaries
 
 from .processes import ROOT
 
 FORMAT_1 = ROOT / "tests/fixtures/format-1"
+EVERYTHING = Selection(0, math.inf)
 
 
 def record(id, outcome="ok", at=None, function="f", **fields):
@@ -32,8 +34,7 @@ def ids(store):
 
 def counted(store):
     """Return the number of calls according to the roll-ups, which is what the charts show."""
-    today = int(time.time() // DAY_S)
-    return summaries.summarise(store, summaries.Window((today - 400) * DAY_S, DAY_S, 402)).whole.call_count()
+    return summaries.summarise(store, EVERYTHING).whole.call_count()
 
 
 def archived(folder):

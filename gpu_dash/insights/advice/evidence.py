@@ -17,9 +17,7 @@ from ...history.rows import DAY_S, held_s
 from .items import Change
 
 _RECENT_CALLS = 100
-_RAN_OUT = (
-    f"SELECT 1 FROM failures WHERE width = {DAY_S} AND function = :function AND outcome = 'out_of_memory'"
-)
+_RAN_OUT = f"SELECT 1 FROM slots WHERE width = {DAY_S} AND function = :function AND outcome = 'out_of_memory'"
 
 
 class Declared(NamedTuple):

@@ -73,7 +73,7 @@ def _without_visitor_advice(advice: list[Advice]) -> list[Advice]:
 
 
 def _functions_in_use(store: Store) -> list[str]:
-    latest = f"(SELECT function, max(at) AS at FROM tallies WHERE width = {DAY_S} GROUP BY 1)"
+    latest = f"(SELECT function, max(at) AS at FROM slots WHERE width = {DAY_S} GROUP BY 1)"
     rows = sorted(store.table("at, function", latest), key=lambda row: (-row[0], row[1]))
     return [name for at, name in rows if at >= rows[0][0] - _IN_USE_S]
 

@@ -1,0 +1,71 @@
+"""Sorts calls into kinds: calls of one kind have the same function, outcome, source, error type and place.
+
+The table `kinds` gives each kind a small number, which is stored in `calls.kind`. The indexes of `calls`
+begin with that number. Every filter of the dashboard is a set of kinds, so a rare one is found at once.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .database import Database
+from .rows import StoredCall
+from .selection import Selection
+
+_FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
+_LIBRARY = re.compile(r"-packages[/\\]|[/\\]lib[/\\]python3|^<frozen")
+
+
+class Kind(NamedTuple):
+    function: str
+    outcome: str
+    error_type: str
+    place: str
+    source: str
+
+    def group_key(self) -> str:
+        """Return the key of the failure group: a short hash of every field but the source."""
+        return hashlib.sha256(json.dumps(self[:4]).encode()).hexdigest()[:12]
+
+
+def kind_of(call: StoredCall) -> Kind:
+    return Kind(call.function, call.outcome, call.error_type or "", error_place(call), call.source)
+
+
+def error_place(call: StoredCall) -> str:
+    """Return the innermost line of the app's own code in a call's traceback, or "" if there is none.
+
+    A cancelled call gets "", because the line that it was on has nothing to do with the cause.
+    """
+    if not call.traceback or call.outcome in ("ok", "cancelled"):
+        return ""
+    frames = _FRAME.findall(call.traceback)
+    chosen = [frame for frame in frames if not _LIBRARY.search(frame[0])] or frames
+    return "{}:{} in {}".format(*chosen[-1]) if chosen else ""
+
+
+def number_kinds(database: Database, kinds: Sequence[Kind]) -> list[int]:
+    """Return the number of each of `kinds`, and store those that are new. Call this inside a transaction."""
+    keys = {kind: f"{kind.group_key()} {json.dumps(kind.source)}" for kind in set(kinds)}
+    stored = "kinds WHERE key IN (SELECT value FROM json_each(:keys))"
+    numbers = dict(database.table("key, number", stored, keys=json.dumps([*keys.values()])))
+    if new := sorted((key, *kind) for kind, key in keys.items() if key not in numbers):
+        database.insert(f"INSERT INTO kinds (key, {', '.join(Kind._fields)})", new)
+        numbers = dict(database.table("key, number", stored, keys=json.dumps([*keys.values()])))
+    return [numbers[keys[kind]] for kind in kinds]
+
+
+def selected_kinds(database: Database, selection: Selection, group: str | None = None) -> dict[int, Kind]:
+    """Return the stored kinds that pass the selection's filters and belong to `group`, by number."""
+    condition, parameters = selection.filters_as_sql()
+    rows = database.table(
+        f"number, {', '.join(Kind._fields)}",
+        f"kinds WHERE {condition} AND (:group IS NULL OR substr(key, 1, 12) = :group)",
+        group=group,
+        **parameters,
+    )
+    return {row[0]: Kind._make(row[1:]) for row in rows}
