@@ -265,5 +265,8 @@ def test_our_errors_are_toasts_too_and_survive_pickling(manager):
 
     for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
         assert isinstance(error, gr.Error) and isinstance(error, GPUDashError)
-        assert error.message == "This request ran past its 0.05 s time limit and was stopped."
+        short_id = manager.recent_calls()[0].id[:8]
+        assert (
+            error.message == f"This request ran past its 0.05 s time limit and was stopped. (call {short_id})"
+        )
         assert "time_limit=" in str(error)

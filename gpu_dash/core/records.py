@@ -38,9 +38,6 @@ CAUSED_BY_VISITOR: tuple[Outcome, ...] = ("rejected", "cancelled", "quota_exceed
 TURNED_AWAY: tuple[Outcome, ...] = ("queue_full", "busy", "quota_exceeded", "no_gpu")
 """The outcomes of a call that never ran, because there was no room or no quota for it."""
 
-MAX_NAME = 200
-"""The most characters that a record keeps of a function's name."""
-
 JOB_PREFIX = "job: "
 """In a job's record, `function` is this prefix followed by the script's name."""
 

@@ -19,6 +19,7 @@ from .rows import SLOT_RETENTION_S, Batch, MemoryPeak, StoredCall
 _ROWS_PER_MOVE = 1000
 _MAX_CALLS_SEARCHED = 10_000
 """A filtered search looks through only this many of the latest calls, so that its cost is bounded."""
+_WAS_HANDLED = "outcome != 'queue_full'"
 _LIST = "(SELECT value FROM json_each(:list))"
 _PEAK_COLUMNS = ", ".join(MemoryPeak._fields)
 
@@ -59,6 +60,14 @@ class Store(Database):
         )
         return self._newest_first(latest, since=since, function=function, limit=limit)
 
+    def latest_handled_calls(self, limit: int, function: str | None = None) -> list[StoredCall]:
+        """Return the latest calls, newest first, without those that Gradio's queue turned away."""
+        latest = (
+            f"SELECT * FROM calls WHERE {_WAS_HANDLED} {_function_filter(function)}"
+            " ORDER BY started_at DESC LIMIT :limit"
+        )
+        return self._newest_first(latest, function=function, limit=limit)
+
     def latest_runs(
         self, function: str, setup: str | None, limit: int, timed: bool = False
     ) -> list[StoredCall]:
@@ -71,7 +80,7 @@ class Store(Database):
         if timed:
             ran += " AND outcome IN ('ok', 'reservation_exceeded', 'time_limit')"
         latest = (
-            "SELECT * FROM calls WHERE function = :function"
+            f"SELECT * FROM calls WHERE function = :function AND {_WAS_HANDLED}"
             f" ORDER BY started_at DESC LIMIT {_MAX_CALLS_SEARCHED}"
         )
         runs = f"SELECT * FROM ({latest}) WHERE setup IS :setup AND {ran}"

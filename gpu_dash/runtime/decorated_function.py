@@ -15,7 +15,6 @@ from ..core import clock, failures
 from ..core.call import Call, CallResult
 from ..core.call_state import CallSpec, ReservationPlan, Status
 from ..core.context import GPUContext, enclosing_context
-from ..core.records import MAX_NAME
 from ..core.signature import Args, Kwargs, UserFunction
 from ..errors import SettingsError
 from ..limits import torch_state, watchdog

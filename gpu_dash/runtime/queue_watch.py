@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ..compat import gradio_queue
+from ..config.per_function import MAX_NAME
 from ..core import failures
-from ..core.records import MAX_NAME, Priority
+from ..core.records import Priority
 
 _MAX_LAYERS = 20
 

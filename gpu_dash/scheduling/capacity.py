@@ -36,7 +36,11 @@ def measured_needs(store: Store) -> list[Need]:
     """
     needs = []
     for name in sorted(store.function_names()):
-        ran = [call for call in store.latest_calls(_MAX_CALLS_READ, name) if call.device not in (None, "cpu")]
+        ran = [
+            call
+            for call in store.latest_handled_calls(_MAX_CALLS_READ, name)
+            if call.device not in (None, "cpu")
+        ]
         alone = [c for c in ran if c.outcome == "ok" and c.peak_memory_mb is not None and not c.memory_shared]
         if alone and not name.startswith(JOB_PREFIX):
             peak_mb = max(call.peak_memory_mb or 0 for call in alone)

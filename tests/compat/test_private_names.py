@@ -1,10 +1,12 @@
 """Each private name of Gradio and `spaces` that we use is still where we look for it."""
 
 import importlib.util
+import inspect
 import re
 
 import pytest
 from support.processes import ROOT
+from support.visitor import Visit
 
 from gpu_dash.compat import spaces_internals
 from gpu_dash.compat.private_names import private_name
@@ -37,6 +39,32 @@ def test_the_queue_has_what_stop_and_workers_use():
     assert callable(queue.set_progress) and callable(queue.log_message)
 
 
+@pytest.mark.parametrize(("module", "path"), names_in("compat/gradio_queue.py"))
+def test_the_methods_of_the_queue_that_we_wrap(module, path):
+    assert callable(private_name(module, path, "a test"))
+
+
+def test_the_queue_has_what_waits_and_refusals_use(launch):
+    import gradio as gr
+
+    def look(text, request: gr.Request):
+        queue = demo._queue
+        ((event,),) = filter(None, queue.active_jobs)
+        line = queue.event_queue_per_concurrency_id[event.concurrency_id]
+        (started_at,) = line.start_times_per_fn[event.fn]
+        assert (line.queue, event.fn.fn, request.username) == ([], look, None)
+        assert event.request is request.request
+        assert queue.event_analytics[event._id]["time"] <= started_at
+        session = queue.server_app.get_blocks().state_holder.session_data[event.data.session_hash]
+        assert session.blocks_config.fns[event.data.fn_index].fn is demo.fns[event.data.fn_index].fn is look
+        assert list(inspect.signature(queue.push).parameters) == ["body", "request", "username"]
+        return text
+
+    with gr.Blocks() as demo:
+        gr.Button().click(look, gr.Textbox(), gr.Textbox(), api_name="look")
+    assert Visit(launch(demo), "look", "hi").seen().get("result") == ["hi"]
+
+
 def test_blocks_have_startup_events():
     import gradio as gr
 
@@ -54,8 +82,6 @@ def test_the_names_of_spaces(module, path):
 @pytest.mark.zerogpu
 @pytest.mark.parametrize("mark", [mark for mark, _ in spaces_internals._REFUSALS])
 def test_the_client_still_words_its_refusals_as_we_match_them(mark):
-    import inspect
-
     from spaces.zero import api, client, wrappers
 
     is_expected = mark != "ZeroGPU pending credits exceeded" or hasattr(

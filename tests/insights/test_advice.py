@@ -66,6 +66,13 @@ def test_with_too_few_calls_it_says_so_and_advises_nothing():
     assert not found.advice and found.notes[0].startswith("Too few calls to advise on: f (29).")
 
 
+def test_a_long_flood_of_full_queue_refusals_changes_no_advice():
+    made = calls(200)
+    flood = [call(f"refused {n}", "queue_full", source="api")._replace(repeats=9) for n in range(10_001)]
+    served = [each._replace(source="api") for each in made]
+    assert report(served + flood) == report(served) and report(served).advice
+
+
 def test_calls_of_other_code_or_on_the_cpu_as_a_fallback_are_no_evidence():
     made = calls(99, setup="old") + calls(99, fallback_reason="no_gpu", size=None) + calls(5)
     assert not report(made).advice

@@ -306,9 +306,13 @@ def test_the_visitor_is_told_why_and_the_log_names_the_option(manager, decorate,
         gr.Button().click(decorate(lambda: grow(), memory_mb=64), api_name="large")
     client = Client(launch(demo), verbose=False)
 
-    with pytest.raises(AppError, match=r"^This request ran past its 0.2 s time limit and was stopped.$"):
+    with pytest.raises(
+        AppError, match=r"^This request ran past its 0.2 s time limit and was stopped. \(call \w{8}\)$"
+    ):
         client.predict(api_name="/slow")
-    with pytest.raises(AppError, match=r"^This request went over its 64 MB memory limit and was stopped.$"):
+    with pytest.raises(
+        AppError, match=r"^This request went over its 64 MB memory limit and was stopped. \(call \w{8}\)$"
+    ):
         client.predict(api_name="/large")
 
     assert "time_limit=" in caplog.text and "memory_mb=" in caplog.text

@@ -101,6 +101,7 @@ def test_the_fallback_runs_on_the_cpu_in_one_record_and_the_visitor_is_told(refu
 
     assert seen["result"] == ["hi on cpu"]
     assert seen["toasts"][-1][:2] == ("warning", "Running on the CPU")
+    assert seen["toasts"][-1][2].endswith(f"runs on the CPU. (call {manager.recent_calls()[0].id[:8]})")
     (record,) = manager.recent_calls()
     assert (record.outcome, record.fallback_reason, record.device, record.cold) == ("ok", reason, "cpu", None)
 

@@ -9,8 +9,8 @@ import httpx
 
 
 class Visit:
-    def __init__(self, url, api_name, *data, session=None, **extra):
-        self._client = httpx.Client(base_url=f"{url}gradio_api", timeout=40)
+    def __init__(self, url, api_name, *data, session=None, headers=None, **extra):
+        self._client = httpx.Client(base_url=f"{url}gradio_api", headers=headers, timeout=40)
         events = self._client.get(f"{url}config").json()["dependencies"]
         index = next(event["id"] for event in events if event["api_name"] == api_name)
         self._who = {"session_hash": session or uuid.uuid4().hex, "fn_index": index}

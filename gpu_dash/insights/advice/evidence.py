@@ -43,7 +43,7 @@ class Usage(NamedTuple):
     runs: list[StoredCall]
     """The calls that got a device."""
     recent: list[StoredCall]
-    """All the latest calls, including refused ones."""
+    """All the latest calls, including refused ones, but not those that Gradio's queue turned away."""
     plan: ReservationPlan
     time_limit_s: float | None
     memory_mb: float | None
@@ -95,7 +95,7 @@ def changes(before: dict[str, float], after: dict[str, float]) -> dict[str, Chan
 
 
 def gather(store: Store, name: str, declared: Declared | None, settings: Settings) -> Usage | None:
-    recent = store.latest_calls(_RECENT_CALLS, name)
+    recent = store.latest_handled_calls(_RECENT_CALLS, name)
     if declared is not None:
         plan, spec = declared.plan, declared.spec
         priority, limits = str(spec.priority), (spec.time_limit or None, spec.memory_mb)

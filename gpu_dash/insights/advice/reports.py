@@ -94,7 +94,9 @@ def _app_advice(store: Store, app: App) -> Iterator[Advice]:
     queue_size = app.queue_size
     if app.functions is None:
         served = (
-            c for c in store.latest_calls(_LATEST_CALLS) if c.source != "python" and c.setup is not None
+            c
+            for c in store.latest_handled_calls(_LATEST_CALLS)
+            if c.source != "python" and c.setup is not None
         )
         queue_size = (
             None if (last := next(served, None)) is None or not last.duration_scale else last.queue_size
