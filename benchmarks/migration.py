@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import os
 import sqlite3
 import statistics
@@ -19,6 +20,7 @@ from pathlib import Path
 from gpu_dash import GPUResourceManager, Settings, zerogpu_decorator
 from gpu_dash.history.migrations import MIGRATIONS
 from gpu_dash.history.rows import DAY_S
+from gpu_dash.history.selection import Selection
 from gpu_dash.insights import summaries
 
 from . import traffic
@@ -104,6 +106,7 @@ def main(count: int) -> None:
     without, during = Timings(), Timings()
     with tempfile.TemporaryDirectory() as empty_home, tempfile.TemporaryDirectory() as home:
         write_format_1(Path(home, "history.sqlite3"), count)
+        old_mb = Path(home, "history.sqlite3").stat().st_size / 2**20
         os.sync()  # Or the upgrade's first commit would wait for the file that we have just written.
         before, manager = (
             GPUResourceManager(False, settings=Settings(home=folder, normal_memory_mb=None))
@@ -120,9 +123,8 @@ def main(count: int) -> None:
         say(f"{count:,} calls: tables upgraded in {opened_s:.1f} s, roll-ups rebuilt in {rebuilt_s:.0f} s")
 
         store = manager._engine.history.store()
-        counted = summaries.summarise(
-            store, summaries.window(store, 90 * DAY_S, time.time())
-        ).whole.call_count()
+        say(f"The store grew from {old_mb:.0f} to {store.size_bytes() / 2**20:.0f} MB")
+        counted = summaries.summarise(store, Selection(0, math.inf)).whole.call_count()
         assert counted == store.query("SELECT count(*) FROM calls")[0][0] == count + len(during.calls)
         drive_baseline(manager, without)
         manager._engine.history.close()

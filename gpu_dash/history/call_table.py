@@ -23,12 +23,12 @@ def insert(database: Database, calls: Iterable[tuple[StoredCall, int]], archived
     database.insert(head, [(*call, kind) for call, kind in calls], constants=f"1, {int(not archived)}")
 
 
-def select(database: Database, source: str, **parameters: object) -> list[StoredCall]:
+def select(database: Database, source: str, /, **parameters: object) -> list[StoredCall]:
     """Return the calls of `SELECT … FROM source` quickly, but unordered. Most floats keep 15 digits."""
     return [_to_call(row) for row in select_fields(database, StoredCall._fields, source, **parameters)]
 
 
-def select_fields(database: Database, names: Sequence[str], source: str, **parameters: object) -> list[Any]:
+def select_fields(database: Database, names: Sequence[str], source: str, /, **parameters: object) -> list[Any]:
     """Do what `select` does, but return only some columns, as a list for each call."""
     columns = (f"json(nullif(quote({n}), 'NULL'))" if n in _EXACT_FIELDS else f"`{n}`" for n in names)
     try:
@@ -41,7 +41,7 @@ def select_fields(database: Database, names: Sequence[str], source: str, **param
         return [*map(list, database.query(f"SELECT {plain} FROM {source}", **parameters))]
 
 
-def select_exactly(database: Database, source: str, **parameters: object) -> list[StoredCall]:
+def select_exactly(database: Database, source: str, /, **parameters: object) -> list[StoredCall]:
     """Return the calls of `SELECT … FROM source` in order, with exact floats."""
     return [_to_call(list(row)) for row in database.query(f"SELECT {_COLUMNS} FROM {source}", **parameters)]
 

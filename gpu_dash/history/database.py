@@ -53,6 +53,7 @@ class Database:
                 raise
 
     def _prepare(self) -> None:
+        self._db.create_function("casefold", 1, lambda text: text and text.casefold())
         if self._db.execute("PRAGMA journal_mode").fetchall() == [("wal",)]:
             self._db.execute("PRAGMA synchronous = NORMAL")  # So that no fork waits for a migration's fsync.
         self._db.set_progress_handler(self._lock.let_forks_through, _INSTRUCTIONS_BETWEEN_FORKS)
@@ -96,7 +97,7 @@ class Database:
             self._note_damage(error)
             raise
 
-    def table(self, columns: str, source: str, **parameters: object) -> list[Any]:
+    def table(self, columns: str, source: str, /, **parameters: object) -> list[Any]:
         """Return the rows of `SELECT columns FROM source`, without releasing the GIL for each.
 
         The rows come in any order, and floats keep only 15 digits.

@@ -139,6 +139,14 @@ MIGRATIONS = [
             ),
         ],
     ),
+    Migration(
+        2,
+        "keep Bloom filters of the error messages",
+        [
+            "CREATE TABLE message_filters"
+            " (kind INTEGER, week INTEGER, bits BLOB NOT NULL, PRIMARY KEY (kind, week)) WITHOUT ROWID"
+        ],
+    ),
 ]
 
 FORMAT = MIGRATIONS[-1].format

@@ -1,4 +1,4 @@
-"""Updates and rebuilds the roll-ups: the tables `slots` and `visitor_days`, and the column `calls.kind`.
+"""Updates and rebuilds the roll-ups: `slots`, `visitor_days`, `message_filters` and `calls.kind`.
 
 One rule makes each call count exactly once: the roll-ups count the calls that started at or after
 `rollup_state.complete_since`, and no others. That time is minus infinity, except during a rebuild.
@@ -17,7 +17,7 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from . import call_table, rollups, visitor_days
+from . import call_table, message_filters, rollups, visitor_days
 from .database import Database
 from .kinds import kind_of, number_kinds
 from .rollups import SlotKey, SlotTotals
@@ -44,6 +44,7 @@ class _Counted(NamedTuple):
 
     slots: dict[SlotKey, SlotTotals]
     visitors: list[tuple[Any, ...]]
+    filters: message_filters.Filters
     too_old_until: float | None
     """The time of the newest call that was too old for the narrowest slots."""
 
@@ -51,7 +52,8 @@ class _Counted(NamedTuple):
 def _count(calls: Sequence[tuple[StoredCall, int]], now: float) -> _Counted:
     since = now - rollups.NARROWEST_KEPT_S
     too_old = max((call.started_at for call, _ in calls if call.started_at < since), default=None)
-    return _Counted(rollups.slot_totals(calls, since), visitor_days.rows_for(calls), too_old)
+    slots, visitors = rollups.slot_totals(calls, since), visitor_days.rows_for(calls)
+    return _Counted(slots, visitors, message_filters.filters_for(calls), too_old)
 
 
 class RollupTables:
@@ -98,6 +100,9 @@ class RollupTables:
         for width in rollups.WIDTHS:
             self._delete_slots(width, -math.inf, before - width)
         self._database.query("DELETE FROM visitor_days WHERE at < :at", at=before - DAY_S)
+        self._database.query(
+            "DELETE FROM message_filters WHERE week < :week", week=before / message_filters.WEEK_S - 1
+        )
         self._database.query("DELETE FROM kinds WHERE NOT EXISTS (SELECT 1 FROM calls WHERE kind = number)")
 
     def delete_narrowest(self, since: float, until: float) -> None:
@@ -182,6 +187,7 @@ class RollupTables:
         query = self._database.query
         for table in ("slots", "visitor_days"):
             query(f"DELETE FROM {table}" + (" WHERE at < :until" if until < math.inf else ""), until=until)
+        query("DELETE FROM message_filters WHERE week <= :week", week=until / message_filters.WEEK_S - 1)
         ((newest,),) = query("SELECT max(started_at) FROM calls WHERE started_at < :until", until=until)
         since = -math.inf if newest is None else math.nextafter(newest, math.inf)
         narrowest_since = 0 if until == math.inf else self.usable_since()[rollups.WIDTHS[0]]
@@ -214,5 +220,6 @@ class RollupTables:
             [(*key, *slot.pack()) for key, slot in counted.slots.items()],
         )
         visitor_days.add(self._database, counted.visitors)
+        message_filters.add(self._database, counted.filters)
         if counted.too_old_until is not None:
             self._note_no_narrowest_slot(counted.too_old_until)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import hashlib
+import itertools
 import math
 import operator
 import struct
@@ -52,7 +53,7 @@ _FIRST_BIN_S = 1e-6
 _LAST_BIN = 1023
 _BINS_PER_LOG = 1 / math.log(_BIN_GROWTH)
 
-_RULES_VERSION = 2
+_RULES_VERSION = 3
 """Increase this when you change how a call is counted or grouped. A new sum or outcome does not need it."""
 _RULES = (_RULES_VERSION, SUMS, MAXIMA, WIDTHS, NOT_FAULTS, _BIN_GROWTH, _FIRST_BIN_S, _LAST_BIN)
 LAYOUT = hashlib.sha256(repr(_RULES).encode()).hexdigest()[:16]
@@ -181,7 +182,7 @@ def slot_totals(calls: Iterable[tuple[StoredCall, int]], narrowest_since: float)
     totals = collections.defaultdict(
         SlotTotals, {key: SlotTotals.count(each) for key, each in groups.items()}
     )
-    for narrow, wide in zip(WIDTHS, WIDTHS[1:], strict=False):
+    for narrow, wide in itertools.pairwise(WIDTHS):
         for (_, outcome, at, function), slot in [item for item in totals.items() if item[0][0] == narrow]:
             for row in _with_combined(outcome) if wide == COMBINED_FROM_WIDTH else (outcome,):
                 totals[wide, row, at // wide * wide, function].merge(slot)

@@ -1,38 +1,33 @@
 """Finds pages of stored calls, under any filter and in any order.
 
-A filter is turned into a set of kinds (see kinds.py). Each order has an index that begins with the kind, and
-SQLite reads each kind's entries only for as long as they can still get onto the page.
+This module turns a filter into the kinds of call (see kinds.py) and the time ranges that can match it.
+`PageReader` reads those. Calls that a rebuild of the roll-ups has not reached are scanned.
 """
 
 from __future__ import annotations
 
-import base64
 import json
-import math
-import struct
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from . import call_table
-from .kinds import kind_of, selected_kinds
+from . import call_table, message_filters, visitor_days
+from .kinds import Kind, kind_of, selected_kinds
+from .message_filters import WEEK_S
+from .orders import SORTS, Order
+from .page_reader import PageReader
 from .rows import StoredCall
 from .selection import Selection
-from .slot_reads import Span, split_span
+from .slot_reads import Span
 from .store import Store
 
-SORTS = ("newest", "oldest", "duration", "memory", "wait")
+__all__ = ["SORTS", "CallFilter", "CallPage", "calls_with_id", "find_calls"]
 
-_VALUES = {
-    "duration": "coalesce(run_s, -1)",
-    "memory": "coalesce(peak_memory_mb, -1)",
-    "wait": "coalesce(queue_s + wait_s, queue_s, wait_s, -1)",
-}
-"""What each order sorts by. SQLite uses an index only if its expression in migrations.py is the same."""
-_CURSOR = struct.Struct("<Bddq")
-_FEW_CALLS = 2500
-"""Sorting this many calls is faster than looking for their time range in an index of values."""
-_CALLS_PER_SCAN = 5000
-_IN_SPAN = "started_at >= :since AND started_at < :until"
+_IN_PAGE_ORDER = (
+    "(SELECT key AS place, value AS wanted FROM json_each(:rowids))"
+    " CROSS JOIN calls ON calls.rowid = wanted ORDER BY place"
+)
+_KINDS_PER_WEEK = 2**32
+_IN_WEEKS = f"CAST(started_at AS INTEGER) / {WEEK_S} * {_KINDS_PER_WEEK} + kind IN (SELECT value FROM json_each(:weeks))"
 
 
 class CallFilter(NamedTuple):
@@ -53,14 +48,6 @@ class CallPage(NamedTuple):
     """The cursor for the next page, or `None` if this is the last. It is safe in a URL."""
 
 
-class _Position(NamedTuple):
-    """A call's place in an order. `value` is 0 in an order by time."""
-
-    value: float
-    started_at: float
-    rowid: int
-
-
 def find_calls(
     store: Store, filter: CallFilter, sort: str = "newest", after: str | None = None, limit: int = 25
 ) -> CallPage:
@@ -68,14 +55,15 @@ def find_calls(
 
     The orders by value begin with the highest, and then the newest. Calls without the value come last.
     """
-    if sort not in SORTS or limit < 1:
-        raise ValueError(f"sort must be one of {', '.join(SORTS)}, and limit at least 1.")
-    search = _Search(store, filter, sort, None if after is None else _decode(after, sort), limit + 1)
-    found = search.run()
-    rowids = json.dumps([position.rowid for position in found[:limit]])
-    page = "(SELECT key AS place, value AS wanted FROM json_each(:rowids)) CROSS JOIN calls ON calls.rowid = wanted"
-    calls = call_table.select_exactly(store, f"{page} ORDER BY place", rowids=rowids) if found else []
-    return CallPage(calls, _encode(found[limit - 1], sort) if len(found) > limit else None)
+    if limit < 1:
+        raise ValueError("A page must have room for a call.")
+    order = Order(sort)
+    reader = PageReader(store, order, None if after is None else order.position(after), limit + 1, {})
+    _Search(store, filter, reader).run(order)
+    page = reader.found[:limit]
+    rowids = json.dumps([position.rowid for position in page])
+    calls = call_table.select_exactly(store, _IN_PAGE_ORDER, rowids=rowids)
+    return CallPage(calls, order.cursor(page[-1]) if len(reader.found) > limit else None)
 
 
 def calls_with_id(store: Store, prefix: str, limit: int = 25) -> list[StoredCall]:
@@ -91,64 +79,65 @@ def _storable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _encode(position: _Position, sort: str) -> str:
-    return base64.urlsafe_b64encode(_CURSOR.pack(SORTS.index(sort), *position)).decode().rstrip("=")
-
-
-def _decode(cursor: str, sort: str) -> _Position:
-    try:
-        position = _Position(*_CURSOR.unpack(base64.urlsafe_b64decode(cursor + "=="))[1:])
-        if _encode(position, sort) == cursor and not any(map(math.isnan, position)):
-            return position
-    except (ValueError, struct.error):
-        pass
-    raise ValueError("The cursor is not one for this order of calls.")
-
-
 class _Search:
-    def __init__(
-        self, store: Store, filter: CallFilter, sort: str, after: _Position | None, limit: int
-    ) -> None:
-        self.store, self.filter, self.sort, self.after, self.limit = store, filter, sort, after, limit
+    def __init__(self, store: Store, filter: CallFilter, reader: PageReader) -> None:
+        self._store, self._filter, self._reader = store, filter, reader
+        self._text = _storable(filter.text).casefold()
+        self._of_visitor = "1" if filter.visitor is None else "visitor = :visitor"
+        selected, parameters = filter.selection.filters_as_sql()
+        self._plain_filters = f"{selected} AND (:source IS NULL OR source = :source) AND {self._of_visitor}"
+        reader.parameters |= parameters | {"source": filter.source, "visitor": filter.visitor}
+        reader.parameters["text"] = self._text
 
-    def run(self) -> list[_Position]:
-        f = self.filter
-        condition, parameters = f.selection.filters_as_sql()
-        value = _VALUES.get(self.sort, "0")
-        direction, sign = ("", ">") if self.sort == "oldest" else ("DESC", "<")
-        where = [
-            _IN_SPAN,
-            condition,
-            "(:source IS NULL OR source = :source)",
-            "(:visitor IS NULL OR visitor = :visitor)",
-        ]
-        if f.group is not None:
-            where.append("kind IN (SELECT value FROM json_each(:kinds))")
-        if f.text:
-            where.append(
-                "(instr(lower(error_type), :text) OR instr(lower(error), :text) OR instr(lower(chained_error), :text) OR id IN (SELECT value FROM json_each(:ids)))"
+    def run(self, order: Order) -> None:
+        filter, reader = self._filter, self._reader
+        since, until = filter.selection.since, filter.selection.until
+        if order.is_by_time and filter == CallFilter(Selection(since, until), text_ids=filter.text_ids):
+            reader.scan((since, until), "1")
+            return
+        indexed_since = min(max(since, self._store.rollups.complete_since()), until)
+        if indexed_since < until:
+            self._read_indexed((indexed_since, until))
+        if since < indexed_since:
+            has_text = self._has_text("error_type", "error", "chained_error") if self._text else "1"
+            condition = f"{self._plain_filters} AND {has_text}"
+            if filter.group is not None:
+                condition += " AND outcome != 'ok'"
+            reader.scan((since, indexed_since), condition, self._group_test())
+        if self._text and filter.text_ids:
+            reader.read_ids(filter.text_ids, (since, until), self._plain_filters, self._group_test())
+
+    def _group_test(self) -> Callable[[StoredCall], bool] | None:
+        group = self._filter.group
+        return None if group is None else lambda call: kind_of(call).group_key() == group
+
+    def _has_text(self, *columns: str) -> str:
+        # SQLite's own `lower` knows only ASCII, but it is faster, and needs no GIL.
+        fold = "lower" if self._filter.text.isascii() else "casefold"
+        return f"({' OR '.join(f'instr({fold}({column}), :text)' for column in columns)})"
+
+    def _read_indexed(self, span: Span) -> None:
+        filter = self._filter
+        kinds = selected_kinds(self._store, filter.selection, filter.group)
+        kinds = {number: kind for number, kind in kinds.items() if filter.source in (None, kind.source)}
+        if filter.visitor is None:
+            self._read_kinds(kinds, span)
+            return
+        for numbers, (since, until) in visitor_days.find(self._store, filter.visitor, span):
+            self._read_kinds({number: kinds[number] for number in numbers if number in kinds}, (since, until))
+
+    def _read_kinds(self, kinds: dict[int, Kind], span: Span) -> None:
+        by_type = {number for number, kind in kinds.items() if self._text in kind.error_type.casefold()}
+        self._read(by_type, span, self._of_visitor)
+        if others := kinds.keys() - by_type:
+            weeks = message_filters.weeks_that_may_have(self._store, self._text, others)
+            weeks = [(kind, week) for kind, week in weeks if span[0] - WEEK_S < week * WEEK_S < span[1]]
+            self._reader.parameters["weeks"] = json.dumps([w * _KINDS_PER_WEEK + kind for kind, w in weeks])
+            has_text = self._has_text("error", "chained_error")
+            self._read(
+                {kind for kind, _ in weeks}, span, f"{_IN_WEEKS} AND {self._of_visitor} AND {has_text}"
             )
-        if self.after:
-            where.append(f"({value}, started_at, rowid) {sign} (:v, :at, :rowid)")
-        order = (f"{value} DESC, " if value != "0" else "") + f"started_at {direction}, rowid {direction}"
-        v, at, rowid = self.after or (0, 0, 0)
-        return [
-            *map(
-                _Position._make,
-                self.store.query(
-                    f"SELECT {value}, started_at, rowid FROM calls WHERE {' AND '.join(where)} ORDER BY {order} LIMIT :limit",
-                    since=f.selection.since,
-                    until=f.selection.until,
-                    source=f.source,
-                    visitor=f.visitor,
-                    kinds=json.dumps([*selected_kinds(self.store, f.selection, f.group)]),
-                    text=_storable(f.text).lower(),
-                    ids=json.dumps([*f.text_ids]),
-                    v=v,
-                    at=at,
-                    rowid=rowid,
-                    limit=self.limit,
-                    **parameters,
-                ),
-            )
-        ]
+
+    def _read(self, kinds: set[int], span: Span, condition: str) -> None:
+        # One visitor's calls are a small part of one day's, so an index of values would not help.
+        self._reader.read_kinds(sorted(kinds), span, condition, by_time=self._filter.visitor is not None)

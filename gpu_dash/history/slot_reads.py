@@ -70,13 +70,17 @@ def cover(store: Store, edges: Sequence[float], widths: Sequence[int] = rollups.
     return result
 
 
-def split_span(store: Store, span: Span, calls: int) -> Iterator[Span]:
+def split_span(store: Store, span: Span, calls: int, backward: bool = False) -> Iterator[Span]:
     """Yield consecutive parts of a time range, each with about `calls` calls at most."""
     since, until = span
-    following = "SELECT started_at FROM calls WHERE started_at > :since AND started_at < :until ORDER BY 1"
-    while cut := store.query(f"{following} LIMIT 1 OFFSET {calls}", since=since, until=until):
-        yield since, cut[0][0]
-        since = cut[0][0]
+    next_cut = (
+        "SELECT started_at FROM calls WHERE started_at > :since AND started_at < :until"
+        f" ORDER BY 1 {'DESC' if backward else 'ASC'} LIMIT 1 OFFSET {calls}"
+    )
+    while rows := store.query(next_cut, since=since, until=until):
+        ((cut,),) = rows
+        yield (cut, until) if backward else (since, cut)
+        since, until = (since, cut) if backward else (cut, until)
     yield since, until
 
 

@@ -16,8 +16,8 @@ from .health import RECENT_S
 from .totals import KindCounts
 
 _FIRST_AND_LAST = """(
-    SELECT value AS number, (SELECT min(started_at) FROM calls WHERE kind = value) AS first_at,
-        calls.id, started_at
+    SELECT value AS number, calls.id, started_at,
+        (SELECT min(started_at) FROM calls WHERE kind = value AND started_at >= :counted_since) AS first_at
     FROM json_each(:numbers) LEFT JOIN calls ON calls.rowid = (
         SELECT rowid FROM calls WHERE kind = value AND started_at >= :since AND started_at < :until
         ORDER BY started_at DESC LIMIT 1
@@ -73,6 +73,7 @@ def failure_groups(
         "number, quote(first_at), id, quote(started_at)",
         _FIRST_AND_LAST,
         numbers=json.dumps([number for number, key in key_of.items() if key in trends]),
+        counted_since=store.rollups.complete_since(),
         since=selection.since,
         until=selection.until,
     ):

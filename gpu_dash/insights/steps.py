@@ -50,7 +50,7 @@ def _edges(since: float, until: float, step_s: int, zone: tzinfo) -> list[float]
         times = [(_A_MONDAY + number * step).replace(tzinfo=zone) for number in numbers]
         inner = {time.timestamp() for time in times}
         if step_s == 3600:  # When the clocks go back, an hour comes twice.
-            inner |= {time.replace(fold=1).timestamp() for time in times}
+            inner |= {max(time.timestamp(), time.replace(fold=1).timestamp()) for time in times}
     return [since, *sorted(at for at in inner if since < at < until), until]
 
 

@@ -10,15 +10,15 @@ import sys
 from contextlib import closing
 
 import pytest
-from support.history import FORMAT_1, call, copy_format_1_store
+from support.history import FORMAT_1, call, copy_format_1_store, counted
 from support.processes import environment
 
 from gpu_dash import CallRecord, Settings
 from gpu_dash.history import Store, export, pruning, snapshot
 from gpu_dash.history.archive import segments
 from gpu_dash.history.archive.folder import Archive
-from gpu_dash.history.rows import DAY_S, Batch
-from gpu_dash.insights import advice, summaries
+from gpu_dash.history.rows import Batch
+from gpu_dash.insights import advice
 from gpu_dash.scheduling import capacity
 
 FIELDS = [field.name for field in dataclasses.fields(CallRecord)]
@@ -133,12 +133,12 @@ def test_a_format_1_store_and_archive_are_read_whole_and_not_upgraded(tmp_path):
 
     status, lines, said = run("--format=jsonl", "--archive=bucket")
     with snapshot.take(tmp_path / "home/history.sqlite3", tmp_path / "bucket") as taken:
-        whole = summaries.summarise(taken.store, summaries.Window(0, 1000 * DAY_S, 99)).whole
+        calls = counted(taken.store)
 
     exported = [json.loads(line) for line in lines.splitlines()]
     assert (status, said) == (0, "") and contents(tmp_path) == before
-    assert exported == [{name: call[name] for name in FIELDS} for call in expected]
-    assert whole.call_count() == len(expected)
+    assert exported == [{name: call.get(name) for name in FIELDS} for call in expected]
+    assert calls == len(expected)
 
 
 def test_an_unknown_outcome_is_archived_and_exported_and_breaks_no_command(tmp_path):

@@ -36,7 +36,7 @@ def test_a_field_and_an_outcome_need_only_the_record_its_producer_and_a_migratio
     monkeypatch.setenv("GPU_DASH_ARCHIVE_DIR", str(bucket))
     monkeypatch.setenv("GPU_DASH_RETENTION_DAYS", "36500")
     check = f"""
-        from support.history import call
+        from support.history import EVERYTHING, call
         from support.waiting import eventually
         from gpu_dash import get_gpu_manager, zerogpu_decorator
         from gpu_dash.history.rows import Batch
@@ -49,8 +49,8 @@ def test_a_field_and_an_outcome_need_only_the_record_its_producer_and_a_migratio
             zerogpu_decorator(len, name="new")("")
             store().add(Batch([call("odd", "brand_new")]))
         assert engine.history.archiver.restored.wait(20) and eventually(store().rollups.is_complete)
-        whole = summaries.summarise(store(), summaries.Window(0, 86_400 * 1000, 99)).whole
-        assert (whole.call_count(), whole.sums["brand_new"]) == ({len(old_ids) + 2}, 1)
+        whole = summaries.summarise(store(), EVERYTHING).whole
+        assert (whole.call_count(), whole.count_with("brand_new")) == ({len(old_ids) + 2}, 1)
         (new,) = store().latest_calls(9, "new")
         assert new.upload_s == 1.5 and new.retried is True and new.time_limit_s == 120
         assert engine.history.local.on_disk and not engine.history.local.set_aside

@@ -12,11 +12,9 @@ from support.history import call, counted, ids
 from support.processes import python
 from support.waiting import eventually
 
-from benchmarks import traffic
 from gpu_dash import GPUResourceManager, Settings, zerogpu_decorator
 from gpu_dash.history import Store, fork_lock, pruning, recorder, recovery
-from gpu_dash.history.rows import DAY_S, Batch, held_s
-from gpu_dash.insights import summaries
+from gpu_dash.history.rows import DAY_S, Batch
 
 
 @pytest.fixture
@@ -189,31 +187,6 @@ def test_the_size_cap_drops_the_oldest_calls_and_they_are_not_counted_again(path
             500 < len(kept) < 2500 and kept[-1] == "04999" and (ids(store), counted(store)) == (kept, before)
         )
     assert path.stat().st_size <= 2**20
-
-
-@pytest.mark.parametrize("span_s", [900, 3600, 86_400, 7 * DAY_S, 90 * DAY_S])
-def test_roll_ups_count_exactly_and_give_percentiles_within_two_percent(span_s):
-    now = time.time()
-    calls = list(traffic.calls(3000, now - 1.2 * span_s, now, seed=span_s))
-    with closing(Store(None)) as store:
-        for start in range(7):
-            store.add(Batch(calls[start::7]))
-        window = summaries.window(store, span_s, now)
-        summary, groups = summaries.summarise(store, window), summaries.failures(store, window)
-        chats = summaries.summarise(store, window, "chat").whole
-
-    inside = [call for call in calls if call.started_at >= window.since]
-    assert window.bars <= 97 and now - span_s - window.bar_s <= window.since <= now - span_s
-    assert summary.whole.call_count() == sum(bar.call_count() for bar in summary.by_bar) == len(inside)
-    assert sum(group.calls for group in groups) == sum(c.outcome not in ("ok", "cancelled") for c in inside)
-    assert chats.call_count() == summary.by_function["chat"].call_count()
-    for name, totals in summary.by_function.items():
-        own = [call for call in inside if call.function == name and call.run_s is not None]
-        times = sorted(call.run_s for call in own)
-        exact = [times[math.ceil(len(times) * percent / 100) - 1] for percent in (50, 95, 99)]
-        assert totals.percentiles == pytest.approx(exact, rel=0.02)
-        assert totals.maxima["peak_memory_mb"] == max(call.peak_memory_mb for call in own)
-        assert totals.sums["gpu_s"] == pytest.approx(sum(held_s(call) for call in own))
 
 
 def test_the_size_cap_counts_the_roll_ups_and_keeps_the_newest_calls():

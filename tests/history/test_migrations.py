@@ -18,7 +18,9 @@ from gpu_dash.history.archive.folder import Archive
 from gpu_dash.history.migrations import MIGRATIONS, Migration
 from gpu_dash.history.recovery import LocalStore
 from gpu_dash.history.rows import DAY_S, Batch
+from gpu_dash.history.selection import Selection
 from gpu_dash.insights import summaries
+from gpu_dash.insights.failure_groups import failure_groups
 
 LATER_STEP = Migration(
     2,
@@ -50,7 +52,7 @@ def test_format_1_opens_whole(path, source):
         if source == "segment":
             list(Archive(FORMAT_1).restore(store, since=0, may_move=False))
         store.rollups.finish_rebuild()
-        window = summaries.Window(int(expected[0]["started_at"] // DAY_S * DAY_S), DAY_S, 5)
+        window = Selection(day := expected[0]["started_at"] // DAY_S * DAY_S, day + 5 * DAY_S)
         whole, ran = summaries.summarise(store, window).whole, [c for c in expected if c["run_s"] is not None]
 
         stored = [{name: getattr(c, name) for name in expected[0]} for c in store.calls_after(0, "", 99)]
@@ -58,9 +60,9 @@ def test_format_1_opens_whole(path, source):
         assert whole.sums["run_s"] == pytest.approx(sum(c["run_s"] for c in ran))
         assert whole.percentiles[-1] == pytest.approx(max(c["run_s"] for c in ran), rel=0.02)
         assert whole.maxima["peak_memory_mb"] == max(c["peak_memory_mb"] for c in ran)
-        assert "app.py:41 in generate" in {group.place for group in summaries.failures(store, window)}
-        assert [peak.used_mb for peak in summaries.memory_peaks(store, window)] == [900, 1200]
-        assert len(summaries.starts(store, window)) == 1
+        assert any(group.place.endswith("/app.py:41 in generate") for group in failure_groups(store, window))
+        assert [peak.used_mb for peak in summaries.memory_peaks(store, window, DAY_S)] == [900, 1200]
+        assert len(summaries.starts(store, window, DAY_S)) == 1
 
 
 def test_an_upgraded_store_has_the_tables_of_a_new_one_and_a_column_for_each_field(path, tmp_path):
@@ -72,7 +74,7 @@ def test_an_upgraded_store_has_the_tables_of_a_new_one_and_a_column_for_each_fie
         assert store.query("PRAGMA user_version") == [(2,)]
 
     assert schema(path) == schema(tmp_path / "new.sqlite3")
-    assert columns == {*StoredCall._fields, "archived", "unsent"}
+    assert columns == {*StoredCall._fields, "archived", "unsent", "kind"}
 
 
 def test_the_steps_have_unique_names_and_come_in_order_of_format():
@@ -164,9 +166,9 @@ def test_kill_9_before_any_write_of_an_upgrade_loses_and_doubles_nothing():
         import itertools, os, signal, sqlite3
         from contextlib import closing
         from pathlib import Path
-        from support.history import copy_format_1_store, ids
+        from support.history import EVERYTHING, copy_format_1_store, counted, ids
         from gpu_dash.history import Store, rollup_tables
-        from gpu_dash.insights import summaries
+        from gpu_dash.insights.failure_groups import failure_groups
 
         calls = copy_format_1_store(Path("unbroken/history.sqlite3"))
         rollup_tables._CALLS_PER_STEP = len(calls) // 2
@@ -175,9 +177,8 @@ def test_kill_9_before_any_write_of_an_upgrade_loses_and_doubles_nothing():
         def upgrade(path):
             with closing(Store(path)) as store:
                 store.rollups.finish_rebuild()
-                whole = summaries.summarise(store, summaries.Window(0, 86_400 * 1000, 99)).whole
-                failures = store.query("SELECT * FROM failures ORDER BY 1, 2, 3, 4, 5, 6")
-                return ids(store), whole.call_count(), failures, store.query("PRAGMA integrity_check")
+                failures = failure_groups(store, EVERYTHING)
+                return ids(store), counted(store), failures, store.query("PRAGMA integrity_check")
 
         def die_before_write(number):
             counter = itertools.count()
@@ -242,8 +243,7 @@ def test_two_processes_may_create_or_upgrade_a_store_at_the_same_moment(tmp_path
 
     for number, path in enumerate(paths):
         with closing(Store(path)) as store:
-            whole = summaries.summarise(store, summaries.Window(0, 1000 * DAY_S, 99)).whole
-            assert whole.call_count() == len(ids(store)) == 2 + (0 if number % 2 else len(calls))
+            assert counted(store) == len(ids(store)) == 2 + (0 if number % 2 else len(calls))
         shutil.rmtree(path.parent)
 
 

@@ -1,5 +1,6 @@
 """Retention under a wrong clock, after a long pause, and after a backup is restored."""
 
+import collections
 import math
 import shutil
 import time
@@ -11,7 +12,7 @@ from support.history import call, counted, ids
 from support.waiting import eventually
 
 from gpu_dash import GPUResourceManager, Settings, zerogpu_decorator
-from gpu_dash.history import Sample, Store, pruning
+from gpu_dash.history import Sample, Store, pruning, rollups
 from gpu_dash.history.archive import segments
 from gpu_dash.history.archive.sync import Archiver
 from gpu_dash.history.recovery import LocalStore
@@ -59,7 +60,7 @@ def rows_until(path, at):
     with closing(Store(path)) as store:
         return {
             table: set(store.query(f"SELECT * FROM {table} WHERE at BETWEEN :at - 8e6 AND :at", at=at))
-            for table in ("tallies", "failures", "levels", "starts")
+            for table in ("slots", "visitor_days", "levels", "starts")
         }
 
 
@@ -186,7 +187,13 @@ def test_calls_that_are_taken_in_again_are_counted_once(bucket, path):
 
         store.rollups.finish_rebuild()
         assert len(ids(store)) == counted(store) == 2500
-        assert store.query("SELECT sum(calls) FROM failures GROUP BY width") == [(2500,)] * 4
+        assert store.query("SELECT sum(calls) FROM visitor_days") == [(2500,)]
+        by_width = collections.Counter()
+        for width, *packed in store.query(
+            "SELECT width, kinds, figures, run_times FROM slots WHERE outcome = 'error'"
+        ):
+            by_width[width] += sum(rollups.SlotTotals.unpack(*packed).kinds.values())
+        assert by_width == dict.fromkeys(rollups.WIDTHS, 2500)
 
 
 def test_a_store_at_its_size_cap_does_not_take_in_what_it_dropped(bucket, path):

@@ -7,7 +7,7 @@ import time
 from contextlib import closing
 
 import pytest
-from support.history import call, counted, ids
+from support.history import call, calls_in, counted, ids
 from support.processes import environment, script
 from support.waiting import eventually
 
@@ -15,6 +15,7 @@ from benchmarks import traffic
 from gpu_dash import zerogpu_decorator
 from gpu_dash.history import Store, pruning, rollup_tables, rollups
 from gpu_dash.history.rows import DAY_S, Batch
+from gpu_dash.history.selection import Selection
 from gpu_dash.insights import summaries
 
 NOW = time.time()
@@ -32,17 +33,23 @@ def outdated(path, calls):
         store.add(Batch(calls))
         with store.transaction() as connection:
             connection.execute("UPDATE rollup_state SET layout = 'another'")
-            connection.execute("UPDATE tallies SET figures = x'00'")
+            connection.execute("UPDATE slots SET figures = x'00'")
 
 
 def figures(store):
     """Return every figure in the roll-ups, by where it is."""
     found = {}
-    for *key, packed, bins in store.query("SELECT width, at, function, figures, run_times FROM tallies"):
-        slot = rollups.SlotTotals.unpack(packed, bins)
-        named = slot.sums | dict(zip(rollups.MAXIMA, slot.maxima, strict=True)) | slot.run_times
-        found |= {(*key, name): value for name, value in named.items()}
-    return found | {row[:6]: row[6] for row in store.query("SELECT * FROM failures")}
+    kinds = dict(store.query("SELECT number, key FROM kinds"))
+    for row in store.query("SELECT width, outcome, at, function, kinds, figures, run_times FROM slots"):
+        slot = rollups.SlotTotals.unpack(*row[4:])
+        named = dict(enumerate(slot.sums + slot.maxima)) | {
+            kinds[n]: calls for n, calls in slot.kinds.items()
+        }
+        named |= {f"bin {number}": calls for number, calls in slot.run_times.items()}
+        found |= {(*row[:4], name): value for name, value in named.items()}
+    for at, visitor, kind, *values in store.query("SELECT * FROM visitor_days"):
+        found |= {(at, visitor, kinds[kind], index): value for index, value in enumerate(values)}
+    return found | {call_id: kinds[kind] for call_id, kind in store.query("SELECT id, kind FROM calls")}
 
 
 def assert_counted_once(store):
@@ -69,18 +76,18 @@ def test_a_rebuild_counts_each_call_once_while_new_and_restored_calls_arrive(pat
 @pytest.mark.parametrize("meanwhile", ["a restore", "another rebuild"])
 def test_a_step_is_discarded_if_another_process_changes_its_calls_meanwhile(path, monkeypatch, meanwhile):
     outdated(path, [call(number, at=NOW - 99 + number) for number in range(30)])
-    failure_rows = rollups.failure_rows
+    slot_totals = rollups.slot_totals
     with closing(Store(path)) as store, closing(Store(path)) as other:
 
         def interfere(*arguments):
-            monkeypatch.setattr(rollups, "failure_rows", failure_rows)
+            monkeypatch.setattr(rollups, "slot_totals", slot_totals)
             if meanwhile == "a restore":
                 other.add(Batch([call("restored", at=NOW - 75.5)]), archived=True)
             else:
                 other.rollups.rebuild_step()
-            return failure_rows(*arguments)
+            return slot_totals(*arguments)
 
-        monkeypatch.setattr(rollups, "failure_rows", interfere)
+        monkeypatch.setattr(rollups, "slot_totals", interfere)
         store.rollups.finish_rebuild()
 
         assert counted(store) == 30 + (meanwhile == "a restore")
@@ -113,14 +120,15 @@ def test_two_processes_rebuild_and_add_calls_at_once(path):
         first.stdin.close(), second.stdin.close()
 
     with closing(Store(path)) as store:
-        assert (first.returncode, second.returncode, counted(store)) == (0, 0, 2100)
+        assert (first.returncode, second.returncode, len(ids(store))) == (0, 0, 2100)
+        assert counted(store) == calls_in(store)
         assert_counted_once(store)
 
 
 def test_recent_ranges_are_complete_first(path):
     outdated(path, [call(number, at=NOW - 600 * number) for number in range(100)])
     with closing(Store(path)) as store:
-        hour, day = (summaries.window(store, span_s, NOW) for span_s in (3600, DAY_S))
+        hour, day = (Selection(NOW - span_s, NOW + 1) for span_s in (3600, DAY_S))
         assert not summaries.is_complete(store, hour)
 
         store.rollups.rebuild_step()
@@ -141,7 +149,7 @@ def test_the_app_rebuilds_in_the_background_and_stores_new_calls(path, manager):
 def test_roll_ups_that_another_version_takes_over_are_not_misread(path):
     with closing(Store(path)) as store:
         outdated(path, [call(1)])
-        assert counted(store) == 0 and not summaries.is_complete(store, summaries.window(store, 900, NOW))
+        assert counted(store) == 0 and not summaries.is_complete(store, Selection(NOW - 900, NOW))
 
         store.add(Batch([call(2)]))
         store.rollups.finish_rebuild()
@@ -153,7 +161,7 @@ def test_a_damaged_roll_up_is_rebuilt_and_the_store_is_kept(path):
     with closing(Store(path)) as store:
         store.add(Batch([call(1, at=NOW)]))
         with store.transaction() as connection:
-            connection.execute("UPDATE tallies SET figures = x'00'")
+            connection.execute("UPDATE slots SET figures = x'00'")
 
         store.add(Batch([call(2, at=NOW)]))
         store.rollups.finish_rebuild()
@@ -189,10 +197,10 @@ def test_pruned_calls_may_be_restored_in_the_middle_of_a_rebuild(path, steps_bef
 def test_an_unknown_outcome_or_source_is_counted_even_if_it_has_the_name_of_a_sum():
     with closing(Store(None)) as store:
         store.add(Batch([call(1), call(2, "run_s", run_s=5, source="cold"), call(3, "ran", function="g")]))
-        summary = summaries.summarise(store, summaries.window(store, 900, time.time()))
+        summary = summaries.summarise(store, Selection(0, math.inf))
 
     whole = summary.whole
-    assert (whole.call_count(), whole.faults, whole.unknown_outcomes) == (3, 2, {"run_s": 1, "ran": 1})
+    assert (whole.call_count(), whole.faults, whole.outcomes) == (3, 2, {"ok": 1, "run_s": 1, "ran": 1})
     assert (whole.sums["run_s"], whole.sums["ran"], whole.sums["cold"]) == (5, 1, 0)
-    assert summary.by_function["g"].unknown_outcomes == {"ran": 1}
-    assert sum(bar.count_with("run_s") for bar in summary.by_bar) == 1
+    assert summary.by_function["g"].outcomes == {"ran": 1}
+    assert sum(step.count_with("run_s") for step in summary.by_step) == 1

@@ -37,6 +37,11 @@ def counted(store):
     return summaries.summarise(store, EVERYTHING).whole.call_count()
 
 
+def calls_in(store):
+    """Return the number of calls according to the stored records, some of which stand for several."""
+    return store.query("SELECT coalesce(sum(1 + coalesce(repeats, 0)), 0) FROM calls")[0][0]
+
+
 def archived(folder):
     return [call for each in segments.list_folder(folder) for call in segments.read(each.path).batch.calls]
 
