@@ -49,13 +49,6 @@ def source_of(request: Any) -> Source:
     return _SOURCES.get(headers.get("x-gradio-user") if hasattr(headers, "get") else None, "api")
 
 
-def unwrap_request(request: Any) -> tuple[Any, str | None]:
-    """Return the HTTP request inside a `gr.Request`, and its signed-in user. Either can be `None`."""
-    with optional("visitors and their time in Gradio's queue"):
-        return request.request, request.username
-    return None, None
-
-
 def caller_of(http_request: Any, username: str | None) -> Caller:
     """Return what an HTTP request says about who sent it."""
     with optional("visitors"):

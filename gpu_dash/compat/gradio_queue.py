@@ -2,7 +2,7 @@
 
 Gradio keeps neither a refusal nor the time at which an event left the queue, so `patch` wraps two methods of
 its `Queue` class. They write their times into the ASGI scope of the event's HTTP request, where the handler's
-thread can read them, in a batch too.
+thread can read them.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from ..core import clock
@@ -25,6 +26,11 @@ _WAITS = "the time in Gradio's queue"
 _REFUSALS = "records of the visitors whom Gradio's queue turns away"
 
 _patch_once = threading.Lock()
+_first_of_batch: ContextVar[tuple[Any, str | None]] = ContextVar("gpu_dash_batch", default=(None, None))
+"""The HTTP request and the user of a batch's first event. Gradio 5 gives a batch's handler no request.
+
+It is set just before Gradio creates the batch's task, so the task and the handler's thread inherit it.
+"""
 
 
 class Refusal(NamedTuple):
@@ -122,6 +128,13 @@ def waiting_events(queue: Any) -> list[tuple[Callable[..., Any] | None, float]]:
     return []
 
 
+def unwrap_request(request: Any) -> tuple[Any, str | None]:
+    """Return the HTTP request inside a `gr.Request`, and its signed-in user. Either can be `None`."""
+    with optional("visitors and their time in Gradio's queue"):
+        return _first_of_batch.get() if request.request is None else (request.request, request.username)
+    return None, None
+
+
 def take_wait_s(http_request: Any, queue: Any) -> float | None:
     """Return how long the request waited in the queue. Only the first caller gets it, so it counts once."""
     with optional(_WAITS):
@@ -165,7 +178,9 @@ def _timing_get_events(get_events: Callable[..., Any]) -> Callable[..., Any]:
     def timing_get_events(queue: Any, *args: Any, **kwargs: Any) -> Any:
         if (taken := get_events(queue, *args, **kwargs)) is not None:
             with optional(_WAITS):
-                for event in taken[0]:
+                events, is_batch = taken[:2]
+                _first_of_batch.set((events[0].request, events[0].username) if is_batch else (None, None))
+                for event in events:
                     if (at := _queued_at(queue, event)) is not None:
                         event.request.scope.update({_QUEUED_AT: at, _WAITED_S: max(0.0, clock.now() - at)})
         return taken

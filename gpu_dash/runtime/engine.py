@@ -172,8 +172,9 @@ class Engine:
             self.total_requests += 1
         if (request := gradio_internals.current_request()) is None:
             return Call(spec, "python", self._record)
-        call = Call(spec, gradio_internals.source_of(request), self._record)
-        http_request, username = gradio_internals.unwrap_request(request)
+        http_request, username = gradio_queue.unwrap_request(request)
+        source = gradio_internals.source_of(request if http_request is None else http_request)
+        call = Call(spec, source, self._record)
         if http_request is not None:
             call.visitor = self._visitor(http_request, username)
             if (queue := gradio_queue.queue_of()) is not None:

@@ -120,6 +120,7 @@ def test_a_batch_has_the_wait_of_its_oldest_request(manager, launch, clock):
     clock.advance(1)
     finish(visits)
     assert queue_waits(manager) == pytest.approx([0, 4])
+    assert all(record.visitor for record in manager.recent_calls())
 
 
 def test_an_event_outside_the_queue_has_a_visitor_and_no_wait(manager, launch):
