@@ -7,8 +7,8 @@ every address does not show which one gave a hash.
 from __future__ import annotations
 
 import hashlib
-import ipaddress
 import os
+import socket
 import time
 from typing import NamedTuple
 
@@ -19,17 +19,16 @@ _HASH_BYTES = 6
 _MAX_PROXIES = 10
 _IPV6_NETWORK_BYTES = 8
 """An IPv6 device changes the second half of its address often, so only the first half identifies it."""
-_INTERNAL_NETWORKS = tuple(
-    map(
-        ipaddress.ip_network,
-        (
-            *("10.0.0.0/8", "127.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10"),
-            *("169.254.0.0/16", "::1/128", "fc00::/7", "fe80::/10"),
-        ),
-    )
-)
-
-_Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+_IPV4_IN_IPV6 = bytes(10) + b"\xff\xff"
+_INTERNAL_PREFIXES = {
+    4: (
+        *(bytes([10]), bytes([127]), bytes([169, 254]), bytes([192, 168])),
+        *(bytes([172, second]) for second in range(16, 32)),
+        *(bytes([100, second]) for second in range(64, 128)),
+    ),
+    16: (bytes(15) + b"\x01", b"\xfc", b"\xfd", b"\xfe\x80"),
+}
+"""The first bytes of loopback, private, link-local and shared addresses, by the length of the address."""
 
 _keys: dict[int, bytes] = {}
 """The key of the current day, by the day's number."""
@@ -51,7 +50,7 @@ def visitor_hash(caller: Caller) -> str | None:
     if caller.username:
         identity = b"user " + caller.username.encode(errors="backslashreplace")
     elif (address := _client_address(caller)) is not None:
-        identity = b"address " + address.packed[:_IPV6_NETWORK_BYTES]
+        identity = b"address " + address[:_IPV6_NETWORK_BYTES]
     else:
         return None
     return hashlib.blake2s(identity, key=_key_of_today(), digest_size=_HASH_BYTES).hexdigest()
@@ -79,7 +78,7 @@ def _key_of_today() -> bytes:
     return key
 
 
-def _client_address(caller: Caller) -> _Address | None:
+def _client_address(caller: Caller) -> bytes | None:
     """Return the public address that is nearest to the app, or else the internal one that is farthest.
 
     A client can put anything at the start of `X-Forwarded-For`, so the list is read from its end.
@@ -89,20 +88,20 @@ def _client_address(caller: Caller) -> _Address | None:
         hops.append(caller.peer)
     address = None
     for address in filter(None, map(_parse, reversed(hops))):
-        if not any(address in network for network in _INTERNAL_NETWORKS):
+        if not address.startswith(_INTERNAL_PREFIXES[len(address)]):
             break
     return address
 
 
-def _parse(text: str) -> _Address | None:
-    """Parse an address, with or without a port. Return `None` if the text is not one."""
+def _parse(text: str) -> bytes | None:
+    """Return the bytes of an address, which may have a port. Return `None` if the text is not an address."""
     text = text.strip()
     if text.startswith("["):
         text = text[1:].partition("]")[0]
     elif text.count(":") == 1:
         text = text.partition(":")[0]
-    try:
-        address = ipaddress.ip_address(text)
-    except ValueError:
+    try:  # `ipaddress` would be several times slower, and this runs for every request.
+        packed = socket.inet_pton(socket.AF_INET6 if ":" in text else socket.AF_INET, text.partition("%")[0])
+    except (OSError, ValueError):
         return None
-    return getattr(address, "ipv4_mapped", None) or address
+    return packed.removeprefix(_IPV4_IN_IPV6)

@@ -20,7 +20,7 @@ def one_day(monkeypatch):
         Caller("10.0.0.2", ADDRESS),
         Caller("127.0.0.1", f"198.51.100.1, {ADDRESS}, 10.0.0.2"),
         Caller("127.0.0.1", "198.51.100.1," * 5000 + ADDRESS),
-        Caller("::1", f"unknown, {ADDRESS}:4711,"),
+        Caller("::1", f"unknown, {ADDRESS}:4711, é\x00, 172.31.0.1, 100.64.0.1, fd00::1, fe80::1%eth0,"),
         Caller(None, f"[::ffff:{ADDRESS}]:4711"),
         Caller(ADDRESS, "198.51.100.1"),
     ],
