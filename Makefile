@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 CUDA_VENV ?= .venv-cuda
+NODE_MODULES := node_modules/.package-lock.json
 
 # On Linux, plain `torch` is a CUDA build of several GB. Without a card, the CPU build is enough.
 CPU_TORCH ?= $(shell [ "$$(uname)" = Linux ] && ! command -v nvidia-smi >/dev/null && echo yes)
@@ -24,7 +25,7 @@ install: $(VENV)/.dev
 install-cuda: $(CUDA_VENV)/.dev
 
 # Many tests wait, so there are more workers than a small machine has cores.
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(if $(shell command -v npm),$(NODE_MODULES))
 	$(BIN)/python -m pytest --numprocesses 4 --dist worksteal $(ARGS)
 
 # The tests that install packages or download models.
@@ -58,10 +59,11 @@ test-cuda-two-cards: $(CUDA_VENV)/.dev
 test-cuda-mig: $(CUDA_VENV)/.dev
 	$(STAND_IN) --mig -- $(CUDA_PYTEST) -m gpu $(ARGS)
 
-lint: $(VENV)/.dev
+lint: $(VENV)/.dev $(NODE_MODULES)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	node_modules/.bin/biome check --error-on-warnings
 
 # With QUICK=yes, only the tests that depend most on the version of Python, or of Gradio.
 # They are paths, so that pytest fails when one has been renamed.
@@ -99,6 +101,10 @@ stress: $(VENV)/.dev
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.soak
+
+# Biome, which lints the dashboard's scripts and styles, and axe-core, which its tests use.
+$(NODE_MODULES): package.json package-lock.json
+	npm ci --silent --no-audit --no-fund
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
