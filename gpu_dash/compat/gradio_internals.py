@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import copyreg
 import functools
-import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -117,66 +116,3 @@ def _register_progress_pickler() -> None:
         copyreg.pickle(
             tracked, lambda t: (object.__new__, (tracked,), vars(t) | {"iterable": None, "_tqdm": None})
         )
-
-
-def open_blocks() -> Any:
-    """Return the `gr.Blocks` whose `with` block is running, or `None`."""
-    return private_name("gradio.context", "Context.root_block", "the Stats tab")
-
-
-def hidden_api_options(listener: Callable[..., Any]) -> dict[str, Any]:
-    """Return the options that hide an event from the API page and MCP. The event can still be called."""
-    if "api_visibility" in inspect.signature(listener).parameters:
-        return {"api_visibility": "private"}
-    return {"show_api": False}
-
-
-def on_launch(blocks: Any, callback: Callable[[Any], None]) -> None:
-    """Call `callback` with the served Blocks at launch, or now if this Gradio has no launch hook."""
-    events = getattr(blocks, "extra_startup_events", None)
-    if events is None:
-        warn_missing("Blocks.extra_startup_events", "the app's address in the Stats link")
-        callback(blocks)
-        return
-
-    async def launched() -> None:
-        # A Blocks that is rendered inside another passes its startup events to the outer Blocks, and only the
-        # outermost Blocks is launched.
-        get_instances = private_name("gradio", "Blocks.get_instances", "the app's address in the Stats link")
-        apps = [
-            app
-            for app in (get_instances() if get_instances else [blocks])
-            if launched in app.extra_startup_events
-        ]
-        callback(next((app for app in apps if app.local_url), blocks))
-
-    events.append(launched)
-
-
-def enable_sign_in() -> None:
-    """Make Gradio serve its sign-in routes, by adding a LoginButton to the app.
-
-    The button is hidden and has no events, because a working button takes a place in the queue at every page
-    load.
-    """
-    kind = sys.modules["gradio"].LoginButton
-    button = kind.__new__(kind)
-    button.activate = lambda: None
-    button.__init__(visible=False)
-
-
-def follows_other_content(blocks: Any) -> bool:
-    """Return whether a tab added now would follow content that is not a tab.
-
-    Such a tab would be the only one in its group, so it would be open for every visitor.
-    """
-    gradio = sys.modules["gradio"]
-    parent = private_name("gradio.context", "Context.block", "folding a lone Stats tab") or blocks
-    siblings = getattr(parent, "children", [])
-    return bool(siblings) and not isinstance(siblings[-1], gradio.Tab)
-
-
-def queue_size(blocks: Any) -> int | None:
-    """Only dashboard/tab.py still calls this. Use `gradio_queue.queue_size`."""
-    size: int | None = sys.modules["gpu_dash.compat.gradio_queue"].queue_size(blocks)
-    return size

@@ -1,1 +1,1 @@
-"""The Stats tab and the HTTP routes. Their dependencies are imported only when an app adds one."""
+"""The dashboard, as a Gradio tab and as a page of its own, and the routes for other monitoring tools."""

@@ -1,116 +1,141 @@
-"""Answers the Stats tab's requests. An answer holds all that the viewer may see, and any action's result."""
+"""Defines the actions that the dashboard's page can ask for, and checks the role that each one needs."""
 
 from __future__ import annotations
 
 import asyncio
-import math
+import functools
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
-from ..history import export
-from ..insights import summaries
-from . import auth, markup
+from ..errors import SettingsError
+from ..history import export, search
+from ..runtime import live_settings
+from ..runtime.engine import Engine
+from . import auth
 from .auth import Authorizer, Role
-from .cache import RANGES, HistorySource, Overview, Overviews, with_error_text
+from .cache import Drawing
+from .pages import page_for
+from .query import BadRequest, Query, parse_zone
+from .rendering import render
+from .screen import Screen
+from .sources import DataSource
+from .view import View
 
-_LIVE_FRESH_S = 0.95
-_DRAWING_WAIT_S = 2.0
-
-
-class LiveApp(NamedTuple):
-    """Callbacks that let the Stats tab read and control the running app. `gpu-dash serve` passes stubs."""
-
-    panels: Callable[[bool], dict[str, str]]
-    cancel: Callable[[str], bool]
-    settings: Callable[[], dict[str, str]] = dict
-    """Returns the settings panels."""
-    change: Callable[[object], str | None] = lambda asked: "No app is running."
+Answer = dict[str, Any]
 
 
-class View:
-    def __init__(
-        self, access: Authorizer, history: HistorySource, overviews: Overviews, app: LiveApp
-    ) -> None:
-        self._access, self._history, self._overviews, self._app = access, history, overviews, app
-        self._live: dict[bool, tuple[float, dict[str, str]]] = {}
-        self._drawing_live: set[bool] = set()
+class Request(NamedTuple):
+    body: dict[str, Any]
+    """What the client sent. Nothing in it is trusted."""
+    query: Query
+    is_maintainer: bool
 
-    async def answer(self, query: object, request: Any) -> dict[str, Any]:
-        """Return the answer to one request. `query` comes from the client, so nothing in it is trusted.
 
-        The work runs on asyncio's threads, not Gradio's. The app's calls can occupy all of Gradio's threads,
-        just when the tab is needed most.
-        """
-        asked = query if isinstance(query, dict) else {}
-        role = self._access.role(asked.get("token"), request)
-        maintainer = role is Role.MAINTAINER
-        answer: dict[str, Any] = {"role": role.value}
-        if not maintainer:
-            answer |= {"help": self._access.access_help(), "sign_in": auth.offers_sign_in()}
-        if role is Role.STRANGER:
-            return answer
-        span = asked["range"] if asked.get("range") in list(RANGES) else next(iter(RANGES))
-        function = asked["function"] if asked.get("function") in self._overviews.names else None
-        if maintainer and asked.get("export") in export.FORMATS:
-            page = await asyncio.to_thread(self._export, asked["export"], span, function, asked.get("after"))
-            return answer | page
-        if maintainer and isinstance(asked.get("cancel"), str):
-            answer["cancelled"] = self._app.cancel(asked["cancel"])
-            self._live.clear()
-        if maintainer and "change" in asked:
-            answer["refusal"] = await asyncio.to_thread(self._app.change, asked["change"])
-        overviews = self._overviews
-        overview = overviews.fresh(span, function) or await self._drawn(span, function)
-        answer["panels"] = await self._live_panels(maintainer)
-        if maintainer and asked.get("settings") is True:
-            answer["panels"] = answer["panels"] | self._app.settings()
-        if overview is not None and (version := f"{overview.version} {role.value}") != asked.get("have"):
-            answer["panels"] = answer["panels"] | overview.panels[maintainer]
-            answer |= {"version": version, "charts": overview.charts, "functions": overviews.names}
-        elif overview is None:
-            answer["panels"] = answer["panels"] | {
-                "failures": markup.empty("History cannot be read right now.")
-            }
-        return answer | {"now": time.time()}
+class Dashboard:
+    """Answers the requests of the Stats tab, and of the page of its own."""
 
-    async def _drawn(self, span: str, function: str | None) -> Overview | None:
-        """Start drawing an `Overview`, wait briefly for it, and return the newest overview in the cache.
+    def __init__(self, source: DataSource, access: Authorizer) -> None:
+        self.source, self.access = source, access
+        self._screen = Screen(source)
 
-        The same answer carries the app's health status, which must not wait for a slow disk. If the wait ends
-        first, the drawing continues, and a later poll gets the result.
-        """
-        drawing = asyncio.get_running_loop().run_in_executor(None, self._overviews.draw, span, function)
-        await asyncio.wait([drawing], timeout=_DRAWING_WAIT_S)
-        return self._overviews.latest(span, function)
-
-    async def _live_panels(self, maintainer: bool) -> dict[str, str]:
-        """Return the live panels. If a GPU driver hangs, one request waits, and others get cached panels."""
-        now, (made_at, panels) = time.monotonic(), self._live.get(maintainer, (-math.inf, {}))
-        if now >= made_at + _LIVE_FRESH_S and not (panels and maintainer in self._drawing_live):
-            self._drawing_live.add(maintainer)
-            try:
-                panels = await asyncio.to_thread(self._app.panels, maintainer)
-            finally:
-                self._drawing_live.discard(maintainer)
-            self._live[maintainer] = now, panels
-        return panels
-
-    def _export(self, kind: str, span: str, function: str | None, after: object) -> dict[str, Any]:
-        """Return one page of an export. The client asks again with the page's `after`, until that is null."""
-        store, head = self._history.store(), ""
-        match after:
-            case [int() | float() as at, str() as call_id] if abs(at) < 2**53 and call_id.isascii():
-                pass
-            case _:
-                at, call_id = summaries.window(store, RANGES[span].span_s, time.time()).since, ""
-                head = export.header(kind)
-        texts = self._history.error_texts()
-        calls = [
-            with_error_text(call, texts) for call in store.calls_after(at, call_id, export.PAGE, function)
-        ]
-        more = len(calls) == export.PAGE
-        return {
-            "text": head + export.rows(calls, kind),
-            "after": [calls[-1].started_at, calls[-1].id] if more else None,
+    async def act(self, name: str, body: dict[str, Any], http_request: Any) -> tuple[int, Answer]:
+        """Run one of `ACTIONS` if the viewer may, and return the HTTP status and the answer."""
+        action, role = ACTIONS[name], self.access.role(body.get("token"), http_request)
+        status, answer = 403, {}
+        try:
+            if role >= action.role:
+                query = Query.parse(body.get("query", ""))
+                if role is Role.MAINTAINER or not (
+                    query.is_about_private_details or page_for(query).is_private
+                ):
+                    status, answer = (
+                        200,
+                        await action.run(self, Request(body, query, role is Role.MAINTAINER)),
+                    )
+        except (BadRequest, SettingsError) as error:
+            status, answer = 400, {"error": str(error)}
+        parts = answer.pop("parts", {}) | {"access": self._access_part(role, status, body, http_request)}
+        have = body["have"] if isinstance(body.get("have"), dict) else {}
+        changed = {
+            key: {"html": part.html, "version": part.version}
+            for key, part in parts.items()
+            if have.get(key) != part.version
         }
+        return status, answer | {"role": role.name.lower(), "parts": changed}
+
+    def _access_part(self, role: Role, status: int, body: dict[str, Any], http_request: Any) -> Drawing:
+        can_sign_in = auth.offers_sign_in() and auth.has_session(http_request)
+        return _draw_access(
+            role=role.name.lower(),
+            is_refused=status == 403,
+            has_typed=bool(body.get("token")),
+            is_signed_in=auth.is_maintainer(http_request),
+            can_sign_in=can_sign_in,
+            help=self.access.access_help(can_sign_in),
+        )
+
+    async def _view(self, request: Request) -> Answer:
+        zone = parse_zone(request.body.get("zone"))
+        return {
+            "parts": await self._screen.parts(request.query, zone, request.is_maintainer),
+            "now": time.time(),
+        }
+
+    async def _export(self, request: Request) -> Answer:
+        """Return one page of an export, and the query for the next page, or `None` after the last."""
+        if (kind := request.body.get("format")) not in export.FORMATS:
+            raise BadRequest(f"format must be {' or '.join(export.FORMATS)}.")
+        return await asyncio.to_thread(self._export_page, request.query, kind)
+
+    def _export_page(self, query: Query, kind: str) -> Answer:
+        engine, view = self.source.engine, View(self.source, query, parse_zone("UTC"), is_maintainer=True)
+        is_partial = engine is not None and engine.history.is_restoring
+        try:
+            calls, after = search.find_calls(view.store, view.call_filter, "oldest", query.after, export.PAGE)
+        except ValueError:
+            raise BadRequest("after is not a position in this export.") from None
+        text = export.rows(list(map(self.source.messages().restore, calls)), kind)
+        # The later pages get the first page's range, which would otherwise move as time passes.
+        same_range = query._replace(since=view.selection.since, until=view.selection.until)
+        return {
+            "text": text if query.after else export.header(kind) + text,
+            "calls": len(calls),
+            "is_partial": is_partial,
+            "next": after and same_range.link(after=after),
+        }
+
+    async def _cancel(self, request: Request) -> Answer:
+        calls = [call for call in self._engine().calls() if call.id == request.body.get("id")]
+        was_cancelled = any(call.cancel("a maintainer stopped it in the dashboard") for call in calls)
+        self._screen.forget()
+        return {"cancelled": was_cancelled}
+
+    async def _change_settings(self, request: Request) -> Answer:
+        await asyncio.to_thread(live_settings.apply_edits, self._engine(), request.body.get("edits"))
+        self._screen.forget()
+        return {}
+
+    def _engine(self) -> Engine:
+        if self.source.engine is None:
+            raise BadRequest("No app is running.")
+        return self.source.engine
+
+
+@functools.cache
+def _draw_access(**values: object) -> Drawing:
+    return Drawing.make(functools.partial(render, "parts/access.html", **values))
+
+
+class Action(NamedTuple):
+    role: Role
+    """The lowest role that may run the action. A query about private details always needs a maintainer."""
+    run: Callable[[Dashboard, Request], Awaitable[Answer]]
+
+
+ACTIONS = {
+    "view": Action(Role.VIEWER, Dashboard._view),
+    "export": Action(Role.MAINTAINER, Dashboard._export),
+    "cancel": Action(Role.MAINTAINER, Dashboard._cancel),
+    "change_settings": Action(Role.MAINTAINER, Dashboard._change_settings),
+}

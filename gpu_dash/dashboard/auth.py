@@ -20,11 +20,13 @@ from ..core import environment
 log = logging.getLogger("gpu_dash")
 
 
-class Role(enum.Enum):
-    STRANGER = "stranger"
-    VIEWER = "viewer"
-    """Sees figures and charts, but no error text."""
-    MAINTAINER = "maintainer"
+class Role(enum.IntEnum):
+    """A viewer's role. A higher role may do all that a lower one may."""
+
+    STRANGER = 0
+    VIEWER = 1
+    """Sees figures and charts, but no error text, visitor or single call's details."""
+    MAINTAINER = 2
 
 
 class Authorizer:
@@ -47,10 +49,10 @@ class Authorizer:
             return Role.MAINTAINER
         return Role.VIEWER if self._public else Role.STRANGER
 
-    def access_help(self) -> str:
+    def access_help(self, can_sign_in: bool) -> str:
         if self.made_token is not None:
             return "Open the link that the app printed when it started, or paste the token from it."
-        if offers_sign_in():
+        if can_sign_in:
             who = "Sign in as this Space's owner, or as a member of its organisation with write access"
             return f"{who}, or enter the value of GPU_DASH_TOKEN." if self._token else f"{who}."
         if self._token is not None:
@@ -97,9 +99,13 @@ def offers_sign_in() -> bool:
     return all(map(importlib.util.find_spec, ("authlib", "itsdangerous")))
 
 
+def has_session(request: Any) -> bool:
+    """Return whether the app serves Gradio's sign-in. With `routes()` alone, it needs a `gr.LoginButton`."""
+    return "session" in getattr(request, "scope", ())
+
+
 def is_maintainer(request: Any) -> bool:
     """Return whether the user is signed in as the Space's owner, or as a member with write access."""
-    request = getattr(request, "request", request)  # Gradio's request wraps Starlette's.
     owner = os.environ.get("SPACE_AUTHOR_NAME") or os.environ.get("SPACE_ID", "").partition("/")[0]
     if not (_has_real_sign_in() and owner):
         return False

@@ -1,8 +1,10 @@
-"""Formats and colours outcomes and numbers, so that they look the same everywhere in the Stats tab."""
+"""Formats and colours outcomes and numbers, so that they look the same everywhere in the dashboard."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 DASH = "\N{EN DASH}"
 
@@ -24,11 +26,20 @@ COLOURS: dict[str, str] = {
     "unpicklable": "#cc6677",
     "worker_died": "#b02a4c",
     "platform_error": "#8c6d4f",
+    "queue_full": "#88a0e8",
 }
 _UNKNOWN_OUTCOME_COLOUR = "#5f6b7a"
 
 SERIES = ("#7c6fe0", "#3d9bd1", "#c9862b", "#44aa99", "#cc6677", "#7a8b99")
 """The colours of things that are not outcomes: functions, devices and phases."""
+PHASE_COLOURS = {
+    "Gradio's queue": SERIES[2],
+    "wait": "#a7b0bb",
+    "cold start": SERIES[1],
+    "run": SERIES[0],
+    "overhead": SERIES[3],
+}
+_SOURCES = {"browser": "browser", "api": "API", "mcp": "MCP", "python": "Python"}
 
 
 def colour(outcome: str) -> str:
@@ -36,12 +47,20 @@ def colour(outcome: str) -> str:
 
 
 def outcome(value: str) -> str:
-    """Return an outcome's name as plain text. The caller must escape it: the archive can hold any text."""
     return value.replace("_", " ").replace("gpu", "GPU")
 
 
-def device(value: str) -> str:
-    return "RAM" if value == "cpu" else value
+def source(value: str) -> str:
+    return _SOURCES.get(value, value)
+
+
+def count(value: float) -> str:
+    return f"{value:,.0f}"
+
+
+def amount(value: float) -> str:
+    """Return a number of seconds without its unit, with a decimal only if the number is small."""
+    return count(value) if value >= 10 or value < 0.05 else f"{value:.1f}"
 
 
 def seconds(value: float | None) -> str:
@@ -69,3 +88,16 @@ def period(seconds: int) -> str:
     units = ((86_400, "day"), (3600, "h"), (60, "min"), (1, "s"))
     size, unit = next((size, unit) for size, unit in units if seconds >= size)
     return unit if seconds == size == 86_400 else f"{seconds / size:g} {unit}"
+
+
+FILTERS: dict[str, Callable[[Any], str]] = {
+    "amount": amount,
+    "colour": colour,
+    "megabytes": megabytes,
+    "number": count,
+    "outcome": outcome,
+    "percent": percent,
+    "seconds": seconds,
+    "source": source,
+}
+"""The functions that templates can use as filters."""

@@ -1,4 +1,4 @@
-"""The HTTP routes for metrics and health, for use with other monitoring tools."""
+"""Defines `routes()`: the routes for metrics and health, and the dashboard as a page of its own."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from typing import Any
 from ..manager import GPUResourceManager, get_gpu_manager
 from .auth import Authorizer, Role
 
-_PREFIX = "/gradio_api/gpu-dash"
+PREFIX = "/gradio_api/gpu-dash"
 """With server-side rendering, only paths under /gradio_api reach Python."""
-_NOT_CACHED = {"Cache-Control": "no-store"}
+NOT_CACHED = {"Cache-Control": "no-store"}
 
 
 def routes(*, manager: GPUResourceManager | None = None) -> list[Any]:
-    """Return the routes `/gradio_api/gpu-dash/metrics` and `/gradio_api/gpu-dash/health`.
+    """Return the routes under `/gradio_api/gpu-dash/`: `metrics`, `health` and the dashboard's own page.
 
         demo.launch(app_kwargs={"routes": routes()})
 
@@ -25,7 +25,9 @@ def routes(*, manager: GPUResourceManager | None = None) -> list[Any]:
     from starlette.responses import PlainTextResponse, Response
     from starlette.routing import Route
 
-    from . import prometheus
+    from . import attaching, prometheus
+    from .api import Dashboard
+    from .sources import RunningApp
 
     engine = (manager or get_gpu_manager())._engine
     access, exposition = Authorizer(engine.settings), prometheus.metrics_for(engine)
@@ -33,14 +35,15 @@ def routes(*, manager: GPUResourceManager | None = None) -> list[Any]:
     async def serve_metrics(request: Any) -> Response:
         if access.role(None, request) is not Role.MAINTAINER:
             why = "Send the token as the header `Authorization: Bearer …`. GPU_DASH_TOKEN sets it."
-            return PlainTextResponse(why, 401, {"WWW-Authenticate": "Bearer"} | _NOT_CACHED)
-        return Response(await asyncio.to_thread(exposition.text), 200, _NOT_CACHED, prometheus.CONTENT_TYPE)
+            return PlainTextResponse(why, 401, {"WWW-Authenticate": "Bearer"} | NOT_CACHED)
+        return Response(await asyncio.to_thread(exposition.text), 200, NOT_CACHED, prometheus.CONTENT_TYPE)
 
     async def serve_health(_: Any) -> Response:
         word = engine.verdict().word
-        return PlainTextResponse(word, 503 if word == "failing" else 200, _NOT_CACHED)
+        return PlainTextResponse(word, 503 if word == "failing" else 200, NOT_CACHED)
 
     return [
-        Route(f"{_PREFIX}/metrics", serve_metrics, include_in_schema=False),
-        Route(f"{_PREFIX}/health", serve_health, include_in_schema=False),
+        Route(f"{PREFIX}/metrics", serve_metrics, include_in_schema=False),
+        Route(f"{PREFIX}/health", serve_health, include_in_schema=False),
+        *attaching.page_routes(Dashboard(RunningApp(engine), access)),
     ]

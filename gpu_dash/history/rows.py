@@ -84,6 +84,11 @@ def call_count(call: StoredCall) -> int:
     return 1 + (call.repeats or 0)
 
 
+def whole_wait_s(call: CallRecord) -> float | None:
+    """Return how long a call waited in Gradio's queue and then for its device, if either was measured."""
+    return None if call.queue_s is None and call.wait_s is None else (call.queue_s or 0) + (call.wait_s or 0)
+
+
 def ended_at(call: CallRecord) -> float:
     """Return the Unix time at which the call's function ended, or at which the call stopped waiting."""
     return call.started_at + (call.wait_s or 0) + (call.startup_s or 0) + (call.run_s or 0)

@@ -15,6 +15,7 @@ from .database import Database
 from .kinds import kind_of, number_kinds
 from .rollup_tables import RollupTables
 from .rows import SLOT_RETENTION_S, Batch, MemoryPeak, StoredCall
+from .selection import Selection
 
 _ROWS_PER_MOVE = 1000
 _MAX_CALLS_SEARCHED = 10_000
@@ -89,17 +90,21 @@ class Store(Database):
             calls += self._newest_first(f"{runs} AND cold LIMIT 10", function=function, setup=setup)
         return calls
 
-    def predicted_calls(self, limit: int, function: str | None, since: float) -> list[StoredCall]:
+    def predicted_calls(self, limit: int, selection: Selection) -> list[StoredCall]:
         """Return the latest calls that ran with a time predicted by `duration="auto"`, newest first."""
+        filters, parameters = selection.filters_as_sql()
         latest = (
             "SELECT * FROM calls INDEXED BY calls_predicted WHERE predicted_s IS NOT NULL"
-            f" AND started_at >= :since ORDER BY started_at DESC LIMIT {_MAX_CALLS_SEARCHED}"
+            f" AND started_at >= :since AND started_at < :until"
+            f" ORDER BY started_at DESC LIMIT {_MAX_CALLS_SEARCHED}"
         )
         runs = (
             f"SELECT * FROM ({latest}) WHERE run_s IS NOT NULL AND fallback_reason IS NULL"
-            f" {_function_filter(function)} LIMIT :limit"
+            f" AND {filters} LIMIT :limit"
         )
-        return self._newest_first(runs, since=since, function=function, limit=limit)
+        return self._newest_first(
+            runs, since=selection.since, until=selection.until, limit=limit, **parameters
+        )
 
     def _newest_first(self, select: str, **parameters: object) -> list[StoredCall]:
         return sorted(call_table.select(self, f"({select})", **parameters), key=lambda call: -call.started_at)

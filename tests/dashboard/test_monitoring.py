@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import gradio as gr
 import httpx
 import pytest
+from gpu_dash.dashboard.panels import tables
 from prometheus_client.parser import text_string_to_metric_families
 from support.history import record
 from support.shapes import blocks
@@ -20,7 +21,6 @@ from support.waiting import eventually
 from gpu_dash import GPUResourceManager, Settings, SettingsError, routes, zerogpu_decorator
 from gpu_dash.core.records import CallDetails
 from gpu_dash.dashboard import prometheus
-from gpu_dash.dashboard.panels import tables
 from gpu_dash.insights import advice, health, summaries, webhook
 
 

@@ -15,6 +15,8 @@ import gradio as gr
 import httpx
 import plotly.graph_objects as go
 import pytest
+from gpu_dash.dashboard.panels import failures, live
+from gpu_dash.dashboard.panels.charts import Charts
 from gradio_client import Client
 from support.history import call
 from support.shapes import blocks
@@ -27,8 +29,6 @@ from benchmarks import traffic
 from gpu_dash import GPUDashError, GPUResourceManager, Settings, stats_tab, zerogpu_decorator
 from gpu_dash.core.records import OUTCOMES
 from gpu_dash.dashboard import api, cache
-from gpu_dash.dashboard.panels import failures, live
-from gpu_dash.dashboard.panels.charts import Charts
 from gpu_dash.history import Sample, Store
 from gpu_dash.history.rollup_tables import RollupTables
 from gpu_dash.history.rows import Batch, peaks_from

@@ -1,22 +1,50 @@
-// Puts the server's HTML on the page. Nodes are changed in place, so that a tooltip, a selection, an open
-// traceback or a button that is being pressed survives a refresh.
+// Puts the server's HTML on the page. Nodes are changed in place, so that the focus, a text selection, an open
+// traceback or a half-typed value survives a refresh.
 
-function showPanel(element, html) {
-  if (element.shown === html) return;
-  element.shown = html;
-  patchChildren(element, Object.assign(document.createElement("template"), { innerHTML: html }).content);
+const shown = new WeakMap();
+// The content of these elements does not come with their parent's HTML.
+const FILLED_ELSEWHERE = "time, gpu-dash-chart, [data-part], [data-keep]";
+
+// Makes `html` the content of `element`. Links lead to the page of its own, for opening in a new browser tab.
+export function showHtml(element, html, { base, tabId }) {
+  if (shown.get(element) === html) return;
+  shown.set(element, html);
+  const model = Object.assign(document.createElement("template"), { innerHTML: html }).content;
+  for (const link of model.querySelectorAll('a[href^="?"]')) {
+    link.dataset.query = link.getAttribute("href");
+    const address = new URL(link.dataset.query, base);
+    if (tabId) address.searchParams.set("tab", tabId);
+    link.href = address;
+  }
+  patchChildren(element, model);
 }
 
-function patchChildren(parent, model) {
-  const keyOf = (node) => `${node.nodeName} ${node.dataset?.key ?? ""}`;
+// Returns a new element with these properties and children. Text among the children stays text.
+export function create(name, properties = {}, ...children) {
+  const element = Object.assign(document.createElement(name), properties);
+  element.append(...children);
+  return element;
+}
+
+export function patchChildren(parent, model) {
+  const keyOf = (node) => `${node.nodeName} ${node.dataset?.key ?? node.dataset?.part ?? ""}`;
   const wanted = [...model.childNodes];
   const keys = new Set(wanted.map(keyOf));
   for (const node of [...parent.childNodes]) if (!keys.has(keyOf(node))) node.remove();
   wanted.forEach((fresh, place) => {
-    const old = [...parent.childNodes].slice(place).find((node) => keyOf(node) === keyOf(fresh));
     const next = parent.childNodes[place] ?? null;
-    if (old) patch(old, fresh);
-    if (!old || old !== next) parent.insertBefore(old ?? fresh, next);
+    // An element is never moved past another to reach a space between tags, as moving it would drop the focus.
+    const candidates = fresh.nodeType === Node.TEXT_NODE ? [next] : [...parent.childNodes].slice(place);
+    const old = candidates.find((node) => node && keyOf(node) === keyOf(fresh));
+    if (!old) {
+      parent.insertBefore(fresh, next);
+      return;
+    }
+    while (old.previousSibling?.nodeType === Node.TEXT_NODE && parent.childNodes[place] !== old) {
+      old.previousSibling.remove();
+    }
+    if (parent.childNodes[place] !== old) parent.insertBefore(old, parent.childNodes[place]);
+    patch(old, fresh);
   });
   while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
 }
@@ -26,29 +54,15 @@ function patch(node, model) {
     if (node.data !== model.data) node.data = model.data;
     return;
   }
+  const isUnedited = node.nodeName === "INPUT" && node.value === node.defaultValue;
+  const chosen = node.nodeName === "SELECT" ? model.value : undefined;
   for (const { name } of [...node.attributes]) {
     if (name !== "open" && !model.hasAttribute(name)) node.removeAttribute(name);
   }
   for (const { name, value } of model.attributes) {
     if (node.getAttribute(name) !== value) node.setAttribute(name, value);
   }
-  if (node.nodeName !== "TIME") patchChildren(node, model);
-}
-
-// Fills in each <time>. `now` is the server's time, because the viewer's clock may be wrong.
-function showTimes(root, now) {
-  for (const time of root.querySelectorAll("time")) {
-    const date = new Date(time.dataset.at * 1000);
-    const today = date.toDateString() === new Date().toDateString();
-    const exact = date.toLocaleString([], { timeStyle: "medium", dateStyle: today ? undefined : "medium", hourCycle: "h23" });
-    const text = "ago" in time.dataset ? ago(now - time.dataset.at) : exact;
-    if (time.textContent !== text) time.textContent = text;
-    if (time.title !== exact) time.title = exact;
-  }
-}
-
-function ago(seconds) {
-  const units = [[86400, "days", 2], [3600, "h", 1], [60, "min", 1], [1, "s", 5]];
-  const [size, unit] = units.find(([size, , least]) => seconds >= size * least) ?? [];
-  return size ? `${Math.floor(seconds / size)} ${unit} ago` : "just now";
+  if (!node.matches(FILLED_ELSEWHERE)) patchChildren(node, model);
+  if (isUnedited && node.value !== node.defaultValue) node.value = node.defaultValue;
+  if (chosen !== undefined && node.value !== chosen) node.value = chosen;
 }

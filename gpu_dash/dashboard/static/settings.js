@@ -1,38 +1,38 @@
 // The settings form. It sends only the fields that were edited, as one change.
 
-function settingsForm(root, send) {
-  const section = root.querySelector(".gd-settings");
-  const form = section.querySelector("form");
+export async function changeSettings(dashboard, form) {
   const status = form.querySelector("[role=status]");
-
-  function edits() {
-    const change = {};
-    for (const input of form.querySelectorAll("input")) {
-      if (input.value === input.defaultValue) continue;
-      const { setting, function: name } = input.dataset;
-      // This object has no prototype, because a function may have any name, even "__proto__".
-      const target = name === undefined ? change : ((change.functions ??= Object.create(null))[name] ??= {});
-      target[setting] = input.value;
-    }
-    return change;
-  }
-
-  function say(text, isBad) {
-    status.textContent = text;
-    status.classList.toggle("gd-bad", Boolean(isBad));
-  }
-
-  form.oninput = () => say("");
-  form.onsubmit = async (event) => {
-    event.preventDefault();
-    const change = edits();
-    if (!Object.keys(change).length) return say("Nothing has been edited.");
-    const answer = await send({ change });
-    if (answer?.refusal === undefined) return say("The app did not answer, so it may not have changed.", true);
-    if (answer.refusal) return say(`Nothing was changed. ${answer.refusal}`, true);
-    form.reset();
-    say("Applied.");
+  const say = (text, isBad) => {
+    status.replaceChildren(
+      Object.assign(document.createElement("span"), { textContent: text, className: isBad ? "bad" : "" }),
+    );
   };
-  section.ontoggle = () => send({});
-  return { isOpen: () => section.open };
+  const edits = editsIn(form);
+  if (Object.keys(edits).length === 0) return say("Nothing has been edited.");
+  const answer = await dashboard.server.ask("change_settings", { edits }).catch(() => null);
+  if (!answer) return say("The app did not answer, so it may not have changed.", true);
+  if (answer.error || answer.isRefused) {
+    return say(`Nothing was changed. ${answer.error ?? "Only a maintainer may change settings."}`, true);
+  }
+  await dashboard.refresh();
+  form.reset();
+  const lockouts = [...dashboard.root.querySelectorAll('[data-part="page"] > .warning')];
+  const next =
+    lockouts.map((warning) => warning.textContent).join(" ") || "The top of this page says how to keep it.";
+  say(`Applied. ${next}`, lockouts.length > 0);
+}
+
+function editsIn(form) {
+  const edits = {};
+  for (const input of form.querySelectorAll("input")) {
+    if (input.value === input.defaultValue) continue;
+    const { setting, function: name } = input.dataset;
+    if (name === undefined) {
+      edits[setting] = input.value;
+    } else {
+      edits.functions ??= Object.create(null); // A function may have any name, even "__proto__".
+      edits.functions[name] = { ...edits.functions[name], [setting]: input.value };
+    }
+  }
+  return edits;
 }

@@ -1,0 +1,98 @@
+"""The Functions page: where each function's time and memory go, and what its limits and reservation are."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from ...core.records import SOURCES
+from ...durations.bounds import MIN_CALLS
+from ...insights.advice import Declared
+from ...insights.summaries import Totals
+from ..charts import of_calls, over_time
+from ..rendering import render
+from ..view import View
+
+_MAX_FUNCTIONS = 50
+
+
+class Limits(NamedTuple):
+    """How a function is declared. If this process does not define it, this comes from its latest call."""
+
+    priority: str
+    time_limit_s: float
+    memory_mb: float | None
+    requested_s: int | None
+    duration_kind: str | None
+    size: str | None
+    in_verdict: bool = True
+    is_declared: bool = True
+
+
+def draw(view: View) -> str:
+    wanted = view.query.function
+    return render(
+        "pages/functions.html",
+        view=view,
+        charts=over_time,
+        predictions=of_calls.predictions,
+        listed=_listed,
+        limits=_limits,
+        traffic=_traffic,
+        learners={
+            name: own for name, own in sorted(view.source.learners().items()) if wanted in (None, name)
+        },
+        min_calls=MIN_CALLS,
+    )
+
+
+def _listed(view: View) -> tuple[dict[str, Totals | None], int]:
+    """Return the totals of the functions to list, the most used first, and how many are left out."""
+    declared = [name for name in view.source.app().functions or () if view.query.function in (None, name)]
+    totals = view.summary.by_function
+    calls = dict.fromkeys(declared, 0) | {name: own.call_count() for name, own in totals.items()}
+    names = sorted(calls, key=lambda name: (-calls[name], name))
+    return {name: totals.get(name) for name in names[:_MAX_FUNCTIONS]}, max(0, len(names) - _MAX_FUNCTIONS)
+
+
+def _limits(view: View) -> dict[str, Limits]:
+    declared = view.source.app().functions or {}
+    found = {name: _limits_of(view, name, declared.get(name)) for name in _listed(view)[0]}
+    return {name: limits for name, limits in found.items() if limits is not None}
+
+
+def _limits_of(view: View, name: str, declared: Declared | None) -> Limits | None:
+    latest = next((call for call in view.store.latest_calls(20, name) if call.outcome != "queue_full"), None)
+    if declared is not None:
+        spec, plan = declared
+        varies = plan.duration_kind in ("auto", "callable") and plan.duration_scale is not None
+        requested_s = (latest and latest.requested_s) or plan.requested_s if varies else plan.requested_s
+        return Limits(
+            spec.priority,
+            spec.time_limit,
+            spec.memory_mb,
+            requested_s,
+            plan.duration_kind,
+            plan.size,
+            spec.in_verdict,
+        )
+    if latest is None:
+        return None
+    return Limits(
+        latest.priority,
+        latest.time_limit_s or math.inf,
+        latest.memory_limit_mb,
+        latest.requested_s,
+        latest.duration_kind,
+        latest.size,
+        is_declared=False,
+    )
+
+
+def _traffic(totals: Totals) -> dict[str, int]:
+    """Return the percentage of calls from each source. Those that only a later version knows are "other"."""
+    counts: dict[str, float] = {source: totals.sums[source] for source in SOURCES}
+    counts["other"] = totals.call_count() - sum(counts.values())
+    return {
+        source: max(1, round(100 * count / totals.call_count())) for source, count in counts.items() if count
+    }

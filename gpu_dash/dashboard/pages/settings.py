@@ -1,0 +1,27 @@
+"""The Settings page: each value in force, where it comes from, and a form to change it."""
+
+from __future__ import annotations
+
+from ...config import per_function, sources
+from ...runtime import settings_report
+from ..rendering import Unavailable, render
+from ..sources import DataSource
+from ..view import View
+
+
+def is_offered(source: DataSource) -> bool:
+    return source.engine is not None
+
+
+def draw(view: View) -> str:
+    if (engine := view.source.engine) is None:
+        raise Unavailable("No app is running, so there are no settings to change.")
+    return render(
+        "pages/settings.html",
+        rows=settings_report.setting_rows(engine),
+        functions=settings_report.function_rows(engine),
+        function_keys=per_function.PARSERS,
+        lockouts=settings_report.lockout_warnings(engine),
+        lines=settings_report.paste_lines(engine),
+        file_name=sources.FILE_NAME,
+    )

@@ -1,1 +1,0 @@
-"""Draws the panels of the Stats tab as HTML and Plotly figures."""

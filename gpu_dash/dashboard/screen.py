@@ -1,0 +1,82 @@
+"""Puts together what a viewer sees: the menus, the verdict, one page, and that page's live panels."""
+
+from __future__ import annotations
+
+import asyncio
+from datetime import tzinfo
+from functools import partial
+
+from . import live
+from .cache import Drawing, QuickCache, ThreadedCache
+from .pages import PAGES, Page, page_for
+from .query import RANGES, Query
+from .rendering import render
+from .sources import DataSource
+from .view import View
+
+
+class Screen:
+    def __init__(self, source: DataSource) -> None:
+        self._source = source
+        self._quick, self._of_devices = QuickCache(), ThreadedCache()
+        # Maintainers have a thread of their own, so that public viewers cannot keep them waiting.
+        self._of_history = {is_maintainer: ThreadedCache() for is_maintainer in (True, False)}
+
+    async def parts(self, query: Query, zone: tzinfo, is_maintainer: bool) -> dict[str, Drawing]:
+        """Return the HTML of each part, by the name of its place in the frame or in the page."""
+        source, page = self._source, page_for(query)
+        panels = page.live_panels if source.engine is not None else ()
+        drawing_page = self._page(page, View(source, query, zone, is_maintainer))
+        if "devices" in panels:
+            body, devices = await asyncio.gather(drawing_page, self._devices())
+            parts = {"page": body, "devices": devices}
+        else:
+            parts = {"page": await drawing_page}
+        for name in ("verdict", "warnings", *(name for name in panels if name != "devices")):
+            parts[name] = self._quick.get(
+                (name, is_maintainer), partial(live.PANELS[name], source, is_maintainer)
+            )
+        for name in ("menu", "selection"):
+            draw = partial(self._draw_controls, name, query, is_maintainer)
+            parts[name] = self._quick.get((name, query, is_maintainer), draw)
+        return parts
+
+    def forget(self) -> None:
+        """Draw everything again at the next request, because a maintainer has changed something."""
+        self._quick.clear()
+        for cache in (self._of_devices, *self._of_history.values()):
+            cache.clear()
+
+    async def _page(self, page: Page, view: View) -> Drawing:
+        if page.shows_history:
+            cache, key = self._of_history[view.is_maintainer], (view.query, view.zone)
+            drawing = await cache.get(key, partial(self._draw_history, page, view), self._source.revision())
+        else:
+            drawing = await self._of_devices.get(page.title, partial(page.draw, view))
+        return drawing or Drawing.make(partial(render, "pages/slow.html", page=page, view=view))
+
+    def _draw_history(self, page: Page, view: View) -> str:
+        self._source.remember_overall_facts(view.store)
+        return page.draw(view)
+
+    async def _devices(self) -> Drawing:
+        drawing = await self._of_devices.get("devices", partial(live.devices, self._source))
+        return drawing or Drawing.make(partial(render, "parts/devices.html", meters=None))
+
+    def _draw_controls(self, name: str, query: Query, is_maintainer: bool) -> str:
+        source = self._source
+        pages = {
+            key: page
+            for key, page in PAGES.items()
+            if (is_maintainer or not page.is_private) and page.is_offered(source)
+        }
+        return render(
+            f"parts/{name}.html",
+            query=query,
+            pages=pages,
+            has_selection=query.call is None and PAGES[query.page].shows_history,
+            ranges=RANGES,
+            chosen_range=query.range or source.default_range,
+            functions=source.function_names(),
+            is_maintainer=is_maintainer,
+        )
