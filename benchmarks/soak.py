@@ -27,7 +27,7 @@ from typing import NamedTuple
 import psutil
 from playwright.sync_api import sync_playwright
 
-from tests.support.processes import EMULATE, ROOT, serving
+from tests.support.processes import EMULATE, ROOT, app_url, serving
 from tests.support.visitor import Visit
 
 VISITORS = 20
@@ -103,7 +103,7 @@ def watch(link: str, app: psutil.Process, seconds: float) -> list[Usage]:
         while time.monotonic() < until:
             page.wait_for_timeout(2000)
             usage.append(Usage(app.memory_info().rss / 2**20, app.num_threads(), app.num_fds()))
-        assert page.locator(".gd-call").count() and not errors, f"the tab has stopped working: {errors}"
+        assert page.locator(".dashboard:not(.stale) .tile").count() and not errors, f"the tab has stopped working: {errors}"
     return usage
 
 
@@ -128,7 +128,7 @@ def soak(seconds: float, seed: int, folder: Path) -> None:
         family = psutil.Process().children(recursive=True)
         app = next(process for process in family if "gpu_dash.emulator.bootstrap" in process.cmdline())
         with ThreadPoolExecutor(VISITORS + 2) as helpers:
-            url = link.partition("#")[0]
+            url = app_url(link)
             visitors = [helpers.submit(visitor, url, f"{seed} {n}", done) for n in range(VISITORS)]
             kills, thefts = (
                 helpers.submit(killer, app, seed, done),

@@ -12,7 +12,7 @@ import psutil
 import pytest
 from gradio_client import Client, handle_file
 from gradio_client.exceptions import AppError
-from support.processes import EMULATE, ROOT, environment, serving
+from support.processes import EMULATE, ROOT, app_url, environment, serving
 from support.waiting import eventually
 
 pytestmark = [pytest.mark.online, pytest.mark.torch, pytest.mark.timeout(600)]
@@ -30,7 +30,7 @@ def example(name, runner):
     with serving([*runner, app], CUDA_VISIBLE_DEVICES="") as link:
         running = (child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE)
         (process,) = (child for child in running if app in child.cmdline())
-        with contextlib.closing(Client(link.partition("#")[0], verbose=False)) as client:
+        with contextlib.closing(Client(app_url(link), verbose=False)) as client:
             yield client, process
 
 

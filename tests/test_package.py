@@ -123,8 +123,10 @@ def test_it_installs_into_a_new_environment_and_runs_with_its_tab(request, repos
         with gr.Blocks() as demo:
             gpu_dash.stats_tab(public=True)
         url = demo.launch(prevent_thread_lock=True)[1]
-        assert shout("hi") == "HI" and "startTab" in httpx.get(url + "config").text
-        print(httpx.post(url + "gradio_api/run/gpu_dash_1", json={"data": [{}]}).json()["data"][0]["panels"])
+        assert shout("hi") == "HI" and "gpu-dash/static/tab.js" in httpx.get(url + "config").text
+        for name in ("tab.js", "frame.html", "styles/base.css", "charts/element.js", "plotly.min.js"):
+            httpx.get(f"{url}gradio_api/gpu-dash/static/{name}").raise_for_status()
+        print(httpx.post(url + "gradio_api/gpu-dash/actions/view", json={}).json()["parts"])
     """
 
     for runner, title in (([programs / "python"], "Local"), ([programs / "gpu-dash", "emulate"], "emulated")):

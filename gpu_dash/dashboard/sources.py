@@ -8,6 +8,7 @@ import time
 from abc import ABC, abstractmethod
 
 from ..config.settings import Settings
+from ..core.call_state import CallSpec
 from ..durations import learner
 from ..history import Store
 from ..history.messages import Messages
@@ -48,10 +49,13 @@ class DataSource(ABC):
         """Return a number that changes whenever a call ends."""
         return 0 if self.engine is None else self.engine.history.revision
 
+    def specs(self) -> dict[str, CallSpec]:
+        """Return how each of the app's functions is declared now, by name."""
+        return {} if self.engine is None else self.engine.registry.specs.copy()
+
     def function_names(self) -> list[str]:
         """Return the names of the declared and the stored functions, without reading the disk."""
-        declared = {} if self.engine is None else self.engine.registry.specs.copy()
-        return sorted(self._stored_functions | declared.keys())[:_MAX_FUNCTIONS]
+        return sorted(self._stored_functions | self.specs().keys())[:_MAX_FUNCTIONS]
 
     def remember_overall_facts(self, store: Store) -> None:
         """Read what the menus and the verdict show about stored history, as they never wait for the disk."""

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import httpx
-from support.processes import ROOT, serving
+from support.processes import ROOT, app_url, serving
 from support.waiting import eventually
 
 APP = """
@@ -44,7 +44,7 @@ def test_one_engine_serves_every_version_of_the_app():
         return f"version {version}" in httpx.get(f"{url}config").text
 
     with serving([sys.executable, "-u", "app.py"], **variables) as link:
-        url = link.partition("#")[0]
+        url = app_url(link)
         assert httpx.get(f"{url}gradio_api/gpu-dash/health").text == "idle"
         for version in (1, 2):
             app.write_text(f"VERSION = {version}{APP}")

@@ -14,10 +14,12 @@ import httpx
 import itsdangerous
 import pytest
 from support.processes import free_port
-from support.stats import asker
+from support.stats import OWN_PAGE, parts_of, post
 from support.waiting import eventually, states
 
 from gpu_dash import GPUResourceManager, routes, stats_tab, zerogpu_decorator
+from gpu_dash.dashboard.api import ACTIONS
+from gpu_dash.dashboard.pages import PAGES
 
 FIGURES, ERRORS = "secret_function", r"secret words|ValueError|test_auth\.py"
 OWNER = {"preferred_username": "Acme"}
@@ -68,20 +70,13 @@ def signed_in(user, key="key", expires_in_s=60, **headers):
 @pytest.mark.parametrize("public", [False, True])
 def test_a_stranger_who_calls_every_handler_and_route_learns_only_what_is_meant(space, public):
     demo, url, running = space(public, mcp_server=True)
-    queries = [
-        {},
-        {"export": "csv"},
-        {"export": "jsonl", "after": [0, ""]},
-        {"cancel": running},
-        {"token": "x"},
-    ]
-    queries += [{"role": "maintainer", "have": [], "function": {}, "export": {}}, "sesame", None]
+    queries = [f"page={name}" for name in PAGES] + [f"call={running}", "page=calls&search=secret"]
+    bodies = [{"query": query, "format": "csv", "id": running, "edits": {}} for query in queries]
+    bodies += [{"token": "x"}, {"role": "maintainer", "have": [], "query": {}, "format": {}}, "sesame", None]
     heard = []
     with httpx.Client(base_url=url, timeout=20) as client:
-        for index in demo.fns:
-            for query in queries:
-                body = {"fn_index": index, "data": [query], "session_hash": "s"}
-                heard.append(client.post("gradio_api/run/predict", json=body).text)
+        for action in ACTIONS:
+            heard += [client.post(f"{OWN_PAGE}actions/{action}", json=body).text for body in bodies]
         pages = [route.path for route in demo.app.routes if "GET" in (getattr(route, "methods", None) or ())]
         pages = {
             page for page in pages if not re.search("{|login|logout|stream|dev/reload|queue/data|vibe", page)
@@ -92,16 +87,15 @@ def test_a_stranger_who_calls_every_handler_and_route_learns_only_what_is_meant(
         health = client.get("gradio_api/gpu-dash/health").text
     everything = "\n".join(heard)
 
-    assert "/gradio_api/gpu-dash/metrics" in pages and health == "healthy"
+    assert "/gradio_api/gpu-dash/metrics" in pages and health == "degraded"
     assert (FIGURES in everything) == public and not re.search(
-        f"{ERRORS}|sesame|started_at|gpu_dash_calls", everything
+        f"{ERRORS}|sesame|started_at|gpu_dash_calls|{running}", everything
     )
     assert space.is_running() and not re.search("gpu.dash|check_login_status", "".join(listed))
 
 
 def test_the_owner_and_an_organisations_writers_get_in_and_nobody_else(space):
-    demo, url, _ = space()
-    ask = asker(demo, url)
+    _, url, _ = space()
 
     def member(role, organisation="acme"):
         return {
@@ -122,32 +116,33 @@ def test_the_owner_and_an_organisations_writers_get_in_and_nobody_else(space):
         signed_in(OWNER, origin="https://other.invalid"),
     ]
 
-    assert [ask({}, **options)["role"] for options in let_in] == ["maintainer"] * len(let_in)
-    assert [ask({}, **options)["role"] for options in kept_out] == ["stranger"] * len(kept_out)
+    assert [post(url, **options)["role"] for options in let_in] == ["maintainer"] * len(let_in)
+    assert [post(url, **options)["role"] for options in kept_out] == ["stranger"] * len(kept_out)
     assert httpx.get(f"{url}gradio_api/gpu-dash/metrics", **signed_in(OWNER)).status_code == 200
 
 
 def test_a_maintainer_can_export_and_cancel(space):
-    demo, url, running = space()
-    ask = asker(demo, url)
+    _, url, running = space()
 
-    assert "secret words" in json.loads(ask({"export": "jsonl"}, **signed_in(OWNER))["text"])["error"]
-    assert ask({"cancel": running, "token": "sesame"})["cancelled"] and not space.is_running()
+    exported = post(url, "export", {"format": "jsonl"}, **signed_in(OWNER))["text"]
+
+    assert "secret words" in json.loads(exported)["error"]
+    assert post(url, "cancel", {"id": running, "token": "sesame"})["cancelled"] and not space.is_running()
 
 
 def test_sign_in_is_offered_and_takes_no_place_in_the_queue(space):
     demo, url, _ = space()
 
-    assert asker(demo, url)()["sign_in"] and "/login/huggingface" in [
-        getattr(r, "path", "") for r in demo.app.routes
-    ]
+    assert "Sign in with Hugging Face" in parts_of(post(url))["access"]
+    assert "Sign out" in parts_of(post(url, **signed_in(OWNER)))["access"]
+    assert {"/login/huggingface", "/logout"} <= {getattr(route, "path", "") for route in demo.app.routes}
     assert not any(event["queue"] for event in demo.config["dependencies"])
 
 
 def test_off_a_space_where_gradios_sign_in_is_a_mock_it_opens_nothing(space, monkeypatch):
-    demo, url, _ = space()
+    _, url, _ = space()
     monkeypatch.delenv("SYSTEM")
 
-    answer = asker(demo, url)({}, **signed_in(OWNER))
+    answer = post(url, **signed_in(OWNER))
 
-    assert (answer["role"], answer["sign_in"]) == ("stranger", False)
+    assert answer["role"] == "stranger" and "Sign in" not in parts_of(answer)["access"]

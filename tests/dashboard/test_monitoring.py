@@ -4,24 +4,22 @@ import json
 import shutil
 import subprocess
 import threading
-import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import gradio as gr
 import httpx
 import pytest
-from gpu_dash.dashboard.panels import tables
 from prometheus_client.parser import text_string_to_metric_families
 from support.history import record
 from support.shapes import blocks
-from support.stats import words
+from support.stats import draw, words
 from support.waiting import eventually
 
 from gpu_dash import GPUResourceManager, Settings, SettingsError, routes, zerogpu_decorator
 from gpu_dash.core.records import CallDetails
 from gpu_dash.dashboard import prometheus
-from gpu_dash.insights import advice, health, summaries, webhook
+from gpu_dash.insights import advice, health, webhook
 
 
 def call(text, times=1, **options):
@@ -93,11 +91,10 @@ def test_the_metric_the_tab_and_the_advice_agree_on_the_time_held(manager):
         engine.history.add(record(number, startup_s=1, run_s=2, cold=True, **on_gpu), details)
     store = engine.history.store()
 
-    whole = summaries.summarise(store, summaries.window(store, 900, time.time())).whole
     evidence = [item.evidence for item in advice.report(store, advice.App(Settings(), True)).advice]
 
     assert b'gpu_dash_gpu_held_seconds_total{function="f"} 140.0' in metrics.text()
-    assert words(tables.cost_tiles(whole, has_gpu=True)).startswith("GPU seconds held 140 ")
+    assert "GPU seconds held 140 " in words(draw(manager)["page"])
     assert "40 completed calls held the GPU for 3.5 s on average" in evidence[0]
 
 

@@ -53,10 +53,9 @@ def test_the_tab_and_the_metrics_show_the_sensors_that_a_card_has(driver):
         import re, sys
         sys.modules["torch"] = None
         from gpu_dash import get_gpu_manager
-        from gpu_dash.dashboard import prometheus
-        from gpu_dash.dashboard.panels import live
+        from gpu_dash.dashboard import live, prometheus, sources
         engine = get_gpu_manager()._engine
-        small, large, sealed = live.panels(engine, True, None)["devices"].split("<h4>")[1:4]
+        small, large, sealed = live.devices(sources.RunningApp(engine)).split("<h3>")[1:4]
         assert "37 % busy · 54 °C · 72 W · 8,192 MB in all" in small
         assert re.search("other processes <b>1,024 MB.*free <b>7,168 MB", small)
         assert "<small>54 °C · 48.0 GB" in large and "<small>size unknown" in sealed and "free" not in sealed

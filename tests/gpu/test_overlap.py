@@ -99,12 +99,10 @@ def test_each_call_has_its_own_live_figure_without_the_weights(torch):
 
 def test_the_tab_labels_a_figure_as_sampled_only_if_its_call_overlapped(torch):
     pytest.importorskip("gradio")
-    from support.stats import words
-
-    from gpu_dash.dashboard.panels import live, tables
+    from support.stats import draw, running_calls, words
 
     def live_rows():
-        return words(live.panels(get_gpu_manager()._engine, False, None)["live"])
+        return running_calls(get_gpu_manager())
 
     with running("alone", 200, torch, memory_mb=400):
         eventually(lambda: "200 MB of 400 MB" in live_rows())
@@ -113,7 +111,7 @@ def test_the_tab_labels_a_figure_as_sampled_only_if_its_call_overlapped(torch):
         eventually(lambda: "300 MB of 400 MB sampled" in live_rows())
         eventually(lambda: "900 MB, no limit sampled" in live_rows())
 
-    recent = words(tables.recent(get_gpu_manager().recent_calls(), maintainer=False))
+    recent = words(draw(get_gpu_manager(), "page=calls")["page"])
     assert "300 MB sampled" in recent and "900 MB sampled" in recent and recent.endswith("200 MB")
 
 

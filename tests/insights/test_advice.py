@@ -13,7 +13,7 @@ import gradio as gr
 import pytest
 from support.history import call
 from support.processes import run
-from support.stats import asker, words
+from support.stats import draw, words
 from support.visitor import Visit
 from support.waiting import eventually
 
@@ -303,19 +303,17 @@ def test_the_command_gives_text_and_json(tmp_path):
     )
 
 
-def test_the_tab_shows_it_to_maintainers_alone_and_as_text(manager, launch):
+def test_the_tab_shows_it_to_maintainers_alone_and_as_text(manager):
     name = "<img src=x>"
     work = zerogpu_decorator(lambda: None, name=name, memory_mb=4096)
     for _ in range(30):
         work()
-    with gr.Blocks() as demo:
-        stats_tab(public=True)
-    ask = asker(demo, launch(demo))
-    panel = ask({"token": (manager.settings.home / "token").read_text().strip()})["panels"]["advice"]
 
-    assert f"{name} Its memory cap is far above its peak memory_mb=" in words(panel) and name not in panel
-    assert "Estimate." in panel
-    assert "memory_mb" not in ask({})["panels"]["advice"]
+    for query in ("page=overview", "page=functions"):
+        page = draw(manager, query)["page"]
+        assert f"Its memory cap is far above its peak {name}" in words(page) and name not in page
+        assert "In the decorator: memory_mb=" in words(page) and "Estimate." in page
+        assert "memory_mb" not in draw(manager, query, token="")["page"]
 
 
 @pytest.mark.zerogpu

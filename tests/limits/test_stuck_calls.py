@@ -9,12 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support.stats import words
+from support.stats import running_calls
 from support.waiting import eventually, everything_comes_back, outcomes
 from support.work import block_in_c, grow, unblock
 
 from gpu_dash import MemoryLimitExceeded, ResourcesUnavailable, TimeLimitExceeded, zerogpu_decorator
-from gpu_dash.dashboard.panels import live
 from gpu_dash.limits import guard, stuck_calls, torch_state
 
 
@@ -67,7 +66,7 @@ def test_a_call_that_only_waits_gives_back_its_slot_and_keeps_its_memory(manager
 
     assert manager.get_statistics()["total_memory_used_mb"] == 2 * 77
     assert manager._engine.verdict().word != "failing"
-    assert words(live.panels(manager._engine, False, None)["live"]).count("stuck slot given back") == 2
+    assert running_calls(manager).count("stuck slot given back") == 2
 
 
 def test_a_stuck_call_does_not_take_the_memory_limit_from_later_ones(manager, clock, block):

@@ -10,11 +10,10 @@ import gradio as gr
 import pytest
 from support.clock import wait_for_watchdogs
 from support.processes import alive
-from support.stats import words
+from support.stats import running_calls
 from support.waiting import eventually, everything_comes_back, outcomes, states
 
 from gpu_dash import zerogpu_decorator
-from gpu_dash.dashboard.panels import live
 
 pytestmark = pytest.mark.zerogpu
 
@@ -49,7 +48,7 @@ def test_the_live_panel_shows_the_time_that_the_reservation_leaves(manager):
     with ThreadPoolExecutor(1) as caller:
         caller.submit(hold)
         eventually(lambda: states(manager) == ["running"])
-        panel = words(live.panels(manager._engine, False, None)["live"])
+        panel = running_calls(manager)
         Path("done").touch()
 
     assert 25 < float(re.search(r"s of ([\d.]+) s", panel)[1]) <= 30

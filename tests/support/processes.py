@@ -77,3 +77,8 @@ def serving(command, echo=True, **extra):
         process.wait(30)
         if echo:
             print(log.read_text())
+
+
+def app_url(link):
+    """Return the app's own address, from the maintainer's link."""
+    return link.partition("gradio_api/")[0]

@@ -5,15 +5,16 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from ...core.call_state import CallSpec, ReservationPlan
 from ...core.records import SOURCES
 from ...durations.bounds import MIN_CALLS
-from ...insights.advice import Declared
 from ...insights.summaries import Totals
 from ..charts import of_calls, over_time
 from ..rendering import render
 from ..view import View
 
 _MAX_FUNCTIONS = 50
+_CALLS_SEARCHED = 20
 
 
 class Limits(NamedTuple):
@@ -48,7 +49,7 @@ def draw(view: View) -> str:
 
 def _listed(view: View) -> tuple[dict[str, Totals | None], int]:
     """Return the totals of the functions to list, the most used first, and how many are left out."""
-    declared = [name for name in view.source.app().functions or () if view.query.function in (None, name)]
+    declared = [name for name in view.source.specs() if view.query.function in (None, name)]
     totals = view.summary.by_function
     calls = dict.fromkeys(declared, 0) | {name: own.call_count() for name, own in totals.items()}
     names = sorted(calls, key=lambda name: (-calls[name], name))
@@ -56,36 +57,26 @@ def _listed(view: View) -> tuple[dict[str, Totals | None], int]:
 
 
 def _limits(view: View) -> dict[str, Limits]:
-    declared = view.source.app().functions or {}
-    found = {name: _limits_of(view, name, declared.get(name)) for name in _listed(view)[0]}
+    engine = view.source.engine
+    specs, plans = view.source.specs(), {} if engine is None else engine.registry.plans()
+    found = {name: _limits_of(view, name, specs.get(name), plans.get(name)) for name in _listed(view)[0]}
     return {name: limits for name, limits in found.items() if limits is not None}
 
 
-def _limits_of(view: View, name: str, declared: Declared | None) -> Limits | None:
-    latest = next((call for call in view.store.latest_calls(20, name) if call.outcome != "queue_full"), None)
-    if declared is not None:
-        spec, plan = declared
-        varies = plan.duration_kind in ("auto", "callable") and plan.duration_scale is not None
-        requested_s = (latest and latest.requested_s) or plan.requested_s if varies else plan.requested_s
-        return Limits(
-            spec.priority,
-            spec.time_limit,
-            spec.memory_mb,
-            requested_s,
-            plan.duration_kind,
-            plan.size,
-            spec.in_verdict,
-        )
-    if latest is None:
+def _limits_of(view: View, name: str, spec: CallSpec | None, plan: ReservationPlan | None) -> Limits | None:
+    calls = view.store.latest_calls(_CALLS_SEARCHED, name)
+    last = next((call for call in calls if call.outcome != "queue_full"), None)
+    # What the last call asked for stands in for a reservation that varies, or that is no longer declared.
+    asked = (None, None, None) if last is None else (last.requested_s, last.duration_kind, last.size)
+    if plan is not None:
+        varies = plan.duration_kind in ("auto", "callable")
+        asked = (asked[0] if varies else plan.requested_s), plan.duration_kind, plan.size
+    if spec is not None:
+        return Limits(spec.priority, spec.time_limit, spec.memory_mb, *asked, spec.in_verdict)
+    if last is None:
         return None
     return Limits(
-        latest.priority,
-        latest.time_limit_s or math.inf,
-        latest.memory_limit_mb,
-        latest.requested_s,
-        latest.duration_kind,
-        latest.size,
-        is_declared=False,
+        last.priority, last.time_limit_s or math.inf, last.memory_limit_mb, *asked, is_declared=False
     )
 
 

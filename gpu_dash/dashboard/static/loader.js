@@ -11,7 +11,8 @@ export default (id, label, folded) => {
       button.textContent = "Show stats";
       button.style.cssText = "color:var(--body-text-color);text-decoration:underline;padding:6px";
       button.onclick = () => {
-        folded = button.remove();
+        folded = false;
+        button.remove();
       };
       return;
     }

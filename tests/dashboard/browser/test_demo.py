@@ -7,7 +7,7 @@ import pytest
 from gradio_client import Client
 from PIL import Image
 from playwright.sync_api import expect
-from support.processes import EMULATE, ROOT, serving
+from support.processes import EMULATE, ROOT, app_url, serving
 from support.stats import open_tab, row, wait_for_chart
 
 pytestmark = [pytest.mark.torch, pytest.mark.timeout(600)]
@@ -30,7 +30,7 @@ def one_torch_thread(monkeypatch):
 )
 def test_calls_made_in_the_demo_are_found_in_the_table_and_the_charts(page, runner, title):
     with serving([*runner, APP], CUDA_VISIBLE_DEVICES="") as link:
-        page.goto(link.partition("#")[0])
+        page.goto(app_url(link))
         page.get_by_role("textbox").first.fill("What is the capital of France? Answer in one word.")
         page.keyboard.press("Enter")
         expect(page.get_by_test_id("bot")).to_contain_text("Paris")
@@ -64,7 +64,7 @@ def test_calls_made_in_the_demo_are_found_in_the_table_and_the_charts(page, runn
 
 def test_without_its_model_the_demo_starts_says_why_and_still_renders():
     with serving([sys.executable, APP], DEMO_MODEL="no/such-model", HF_HUB_OFFLINE="1") as link:
-        client = Client(link.partition("#")[0], verbose=False)
+        client = Client(app_url(link), verbose=False)
 
         assert "`no/such-model` could not be downloaded" in client.predict("Hello", api_name="/chat")
         with Image.open(client.predict(api_name="/render")) as image:
