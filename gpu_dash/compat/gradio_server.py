@@ -91,11 +91,12 @@ def enable_sign_in() -> None:
 
 
 def follows_other_content(blocks: Any) -> bool:
-    """Return whether a tab added now would follow content that is not a tab.
+    """Return whether a tab added now would follow content on its page that is not a tab.
 
     Such a tab would be the only one in its group, so it would be open for every visitor.
     """
     gradio = sys.modules["gradio"]
     parent = private_name("gradio.context", "Context.block", "folding a lone Stats tab") or blocks
-    siblings = getattr(parent, "children", [])
+    page = getattr(blocks, "current_page", None)
+    siblings = [child for child in getattr(parent, "children", []) if getattr(child, "page", page) == page]
     return bool(siblings) and not isinstance(siblings[-1], gradio.Tab)

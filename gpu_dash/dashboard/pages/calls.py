@@ -6,6 +6,7 @@ import re
 
 from ...core.records import SOURCES
 from ...history import StoredCall, search
+from ...history.kinds import kind_of
 from ..rendering import Unavailable, render
 from ..view import View
 
@@ -17,7 +18,13 @@ _ID = re.compile(
 
 
 def draw(view: View) -> str:
-    return render("pages/calls.html", view=view, find=_find, unstored=_unstored, sources=SOURCES)
+    return render(
+        "pages/calls.html", view=view, find=_find, unstored=_unstored, sources=SOURCES, place_of=_place_of
+    )
+
+
+def _place_of(call: StoredCall) -> str:
+    return kind_of(call).place
 
 
 def calls_with_id(view: View, text: str) -> list[StoredCall]:

@@ -63,13 +63,15 @@ def _row(view: View, group: FailureGroup, latest: StoredCall | None, places: Col
     # For most outcomes, the error's type would only repeat the outcome.
     has_own_type = group.outcome in ("error", "rejected") or subtype_of(group.error_type)
     per_bar = math.ceil(len(group.trend) / _MAX_BARS)
+    # A public viewer's group has no key. It is all the calls of one function and outcome.
+    calls = {"group": group.key} if group.key else {"function": group.function, "outcome": group.outcome}
     return Row(
         group,
         group.error_type if has_own_type else "",
         shorten_place(group.place, places),
         latest,
         [sum(group.trend[start : start + per_bar]) for start in range(0, len(group.trend), per_bar)],
-        view.query.link_to("calls", function=group.function, outcome=group.outcome, group=group.key or None),
+        view.query.link_to("calls", **calls),
     )
 
 

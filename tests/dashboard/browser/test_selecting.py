@@ -184,7 +184,7 @@ def test_advice_opens_and_a_prediction_leads_to_its_call(page, visit, manager):
     for number in range(30):
         work(1 + number % 3)
     eventually(lambda: manager._engine.learners()["work"].model)
-    work(20)
+    work(2)
     visit("page=functions")
 
     page.get_by_text("Its memory cap is far above its peak").click()
