@@ -19,7 +19,8 @@ _FLAG_POSITIONS = [index for index, kind in enumerate(CALL_TYPES.values()) if ki
 def insert(database: Database, calls: Iterable[tuple[StoredCall, int]], archived: bool) -> None:
     """Insert calls. Each comes with the number of its kind."""
     # `archived = 0` is only for calls that format-1 code stored. See migrations.py.
-    head = f"INSERT INTO calls ({_COLUMNS}, kind, archived, unsent)"
+    # With OR FAIL, SQLite keeps no journal for the statement. A failure undoes the transaction anyway.
+    head = f"INSERT OR FAIL INTO calls ({_COLUMNS}, kind, archived, unsent)"
     database.insert(head, [(*call, kind) for call, kind in calls], constants=f"1, {int(not archived)}")
 
 

@@ -19,6 +19,8 @@ from .fork_lock import ForkLock
 
 _MAX_VALUES_PER_STATEMENT = 32_766 if sqlite3.sqlite_version_info >= (3, 32) else 999
 _MAX_ROWS_PER_STATEMENT = 200
+_CACHE_KB = 8192
+"""With SQLite's default of 2 MB, a large batch writes the same pages of the indexes several times."""
 _INSTRUCTIONS_BETWEEN_FORKS = 50_000
 """A migration pauses for any waiting fork after this many SQLite instructions, which is every few ms."""
 
@@ -54,6 +56,7 @@ class Database:
 
     def _prepare(self) -> None:
         self._db.create_function("casefold", 1, lambda text: text and text.casefold())
+        self._db.execute(f"PRAGMA cache_size = -{_CACHE_KB}")
         if self._db.execute("PRAGMA journal_mode").fetchall() == [("wal",)]:
             self._db.execute("PRAGMA synchronous = NORMAL")  # So that no fork waits for a migration's fsync.
         self._db.set_progress_handler(self._lock.let_forks_through, _INSTRUCTIONS_BETWEEN_FORKS)

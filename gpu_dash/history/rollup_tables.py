@@ -27,7 +27,7 @@ _CALLS_PER_STEP = 250
 """Summing this many calls holds the GIL for about 2 ms, so a running call never waits long for the GIL."""
 _IN_STEP = "calls WHERE started_at >= :since AND started_at < :until"
 _SET_KINDS = (
-    "UPDATE calls SET kind = json_extract(:kinds, '$.' || rowid)"
+    "UPDATE OR FAIL calls SET kind = json_extract(:kinds, '$.' || rowid)"
     " WHERE started_at >= :since AND started_at < :until AND kind IS NOT json_extract(:kinds, '$.' || rowid)"
 )
 _NOTE_GROWTH = "UPDATE size_before_upgrade SET added_bytes = max(0, :size - bytes) WHERE added_bytes IS NULL"

@@ -53,13 +53,15 @@ _FIRST_BIN_S = 1e-6
 _LAST_BIN = 1023
 _BINS_PER_LOG = 1 / math.log(_BIN_GROWTH)
 
-_RULES_VERSION = 3
+_RULES_VERSION = 4
 """Increase this when you change how a call is counted or grouped. A new sum or outcome does not need it."""
 _RULES = (_RULES_VERSION, SUMS, MAXIMA, WIDTHS, NOT_FAULTS, _BIN_GROWTH, _FIRST_BIN_S, _LAST_BIN)
 LAYOUT = hashlib.sha256(repr(_RULES).encode()).hexdigest()[:16]
 """A hash of the fields and rules of the roll-ups (stored totals). They are rebuilt when it changes."""
 
 _FIGURES = struct.Struct(f"<{len(COUNTS)}I{len(SECONDS) + len(MAXIMA)}d")
+MASK_BYTES = (_FIGURES.size + 7) // 8
+_ZERO_OR_ONE = b"0" + b"1" * 255
 _BIN = struct.Struct("<HI")
 _KIND = struct.Struct("<II")
 
@@ -115,17 +117,31 @@ class SlotTotals:
         """Return the `kinds`, `figures` and `run_times` columns of the table `slots`."""
         return (
             b"".join(map(_KIND.pack, self.kinds, self.kinds.values())),
-            _FIGURES.pack(*self.sums, *self.maxima),
+            _without_zeros(_FIGURES.pack(*self.sums, *self.maxima)),
             b"".join(map(_BIN.pack, self.run_times, self.run_times.values())),
         )
 
     @classmethod
     def unpack(cls, kinds: bytes, figures: bytes, run_times: bytes) -> SlotTotals:
         """Decode the columns that `pack` returns. Raises struct.error if one has the wrong length."""
-        totals, values = cls(), _FIGURES.unpack(figures)
+        totals, values = cls(), _FIGURES.unpack(_with_zeros(figures))
         totals.sums, totals.maxima = list(values[: len(SUMS)]), list(values[len(SUMS) :])
         totals.run_times, totals.kinds = dict(_BIN.iter_unpack(run_times)), dict(_KIND.iter_unpack(kinds))
         return totals
+
+
+def _without_zeros(figures: bytes) -> bytes:
+    """Return a mask with a bit for each byte, followed by the bytes that are not zero. That is about half."""
+    mask = int(figures.translate(_ZERO_OR_ONE).ljust(8 * MASK_BYTES, b"0"), 2)
+    return mask.to_bytes(MASK_BYTES, "big") + figures.translate(None, b"\0")
+
+
+def _with_zeros(stored: bytes) -> bytes:
+    mask, rest = int.from_bytes(stored[:MASK_BYTES], "big"), stored[MASK_BYTES:]
+    if len(stored) != MASK_BYTES + mask.bit_count():
+        raise struct.error("the figures do not match their mask")
+    template = f"{mask:0{8 * MASK_BYTES}b}"[: _FIGURES.size].encode()
+    return template.replace(b"0", b"\0").replace(b"1", b"%c") % tuple(rest)
 
 
 def _add_counts(ours: dict[int, int], theirs: dict[int, int]) -> dict[int, int]:

@@ -27,6 +27,12 @@ _RUNS_PER_READ = 100
 """The store is locked for one read at a time, which takes a few ms."""
 _CALLS_PER_READ = 1000
 _Call: Any = collections.namedtuple("_Call", (*rollups.FIELDS_READ, "kind"))  # type: ignore[misc]
+_BLOBS = {
+    "kinds": "kinds",
+    "run_times": "run_times",
+    "masks": f"substr(figures, 1, {rollups.MASK_BYTES})",
+    "figures": f"substr(figures, {rollups.MASK_BYTES + 1})",
+}
 _RUNS = (
     "json_each(:runs) CROSS JOIN slots ON width = json_extract(value, '$[0]')"
     " AND outcome = json_extract(value, '$[1]')"
@@ -92,7 +98,9 @@ class PackedRows(NamedTuple):
     """The length of each row's part of `kinds`."""
     run_time_bytes: list[int]
     kinds: bytearray
+    masks: bytearray
     figures: bytearray
+    """What follows each row's mask."""
     run_times: bytearray
 
 
@@ -101,9 +109,9 @@ def read_totals(
 ) -> PackedRows:
     """Return rows that count each selected call between `edges` once. A row has calls of one function.
 
-    With `failure_counts_only`, successful calls are left out, and `figures` and `run_times` are empty.
+    With `failure_counts_only`, successful calls are left out, and only the kinds are read.
     """
-    rows, parts = PackedRows([], [], [], bytearray(), bytearray(), bytearray()), cover(store, edges)
+    rows, parts = PackedRows([], [], [], *(bytearray() for _ in range(4))), cover(store, edges)
     if parts.runs:
         _read_slots(store, selection, parts, failure_counts_only, rows)
     condition, parameters = selection.filters_as_sql()
@@ -139,9 +147,9 @@ def _read_slots(
         for outcome in (combined if width >= rollups.COMBINED_FROM_WIDTH else each)
         if not (counts_only and outcome == "ok")
     ]
-    blobs = ["kinds"] if counts_only else ["kinds", "run_times", "figures"]
-    columns = ["json_group_array(key)", *(f"json_group_array(length({name}))" for name in blobs[:2])]
-    columns += [f"coalesce(group_concat(hex({name}), ''), '')" for name in blobs]
+    blobs = {"kinds": "kinds"} if counts_only else _BLOBS
+    columns = ["json_group_array(key)", *(f"json_group_array(length({name}))" for name in [*blobs][:2])]
+    columns += [f"coalesce(group_concat(hex({sql}), ''), '')" for sql in blobs.values()]
     # Another version that shares the store may have changed the layout since `cover` checked it.
     select = f"SELECT {', '.join(columns)} FROM {_RUNS} WHERE (SELECT layout FROM rollup_state) = :layout"
     for start in range(0, len(runs), _RUNS_PER_READ):
@@ -168,5 +176,6 @@ def _count_calls(calls: list[Any], edges: Sequence[float], counts_only: bool, ro
         rows.kinds.extend(kinds)
         if not counts_only:
             rows.run_time_bytes.append(len(run_times))
-            rows.figures.extend(figures)
+            rows.masks.extend(figures[: rollups.MASK_BYTES])
+            rows.figures.extend(figures[rollups.MASK_BYTES :])
             rows.run_times.extend(run_times)

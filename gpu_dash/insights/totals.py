@@ -87,7 +87,7 @@ class RowArrays:
         self._names, labels = self._kinds.label({number: kind.function for number, kind in kinds.items()})
         self._functions = labels[self._kinds.lengths.cumsum() - self._kinds.lengths]
         self._steps = np.array(rows.steps, int)
-        figures = np.frombuffer(rows.figures, _FIGURES)
+        figures = _figures(rows)
         # Each figure gets a row of its own, which is the layout that NumPy adds up fastest.
         self._sums = np.concatenate([figures["counts"].T, figures["seconds"].T], dtype=float)
         self._maxima = figures["maxima"]
@@ -148,6 +148,15 @@ class RowArrays:
             )
             for counts, own_sums, own_maxima, percentiles in each
         ]
+
+
+def _figures(rows: PackedRows) -> Any:
+    """Return the rows' figures, with the zero bytes that their masks leave out."""
+    masks = np.frombuffer(rows.masks, np.uint8).reshape(-1, rollups.MASK_BYTES)
+    is_stored = np.unpackbits(masks, axis=1, count=_FIGURES.itemsize).view(bool).ravel()
+    figures = np.zeros(len(is_stored), np.uint8)
+    figures[is_stored] = np.frombuffer(rows.figures, np.uint8)
+    return figures.view(_FIGURES)
 
 
 def _percentiles(histograms: Any) -> list[tuple[float | None, ...]]:
