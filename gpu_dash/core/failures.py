@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import re
 import traceback
 from collections.abc import Iterator
 from types import FrameType
@@ -17,6 +18,7 @@ from . import call_ids
 from .records import Outcome
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARY = re.compile(r"-packages[/\\]|[/\\]lib[/\\]python3|^<frozen")
 _MAX_MESSAGE = 2000
 _MAX_FRAMES = 30
 _MAX_TRACEBACKS = 3
@@ -210,8 +212,13 @@ def is_gpu_dash_file(filename: str) -> bool:
     return filename.startswith(_PACKAGE)
 
 
+def is_library_file(filename: str) -> bool:
+    return _LIBRARY.search(filename) is not None
+
+
 def _format(frames: list[traceback.FrameSummary]) -> str:
     user_frames = [frame for frame in frames if not is_gpu_dash_file(frame.filename)]
-    return (
-        "".join(traceback.format_list(user_frames[-_MAX_FRAMES:])).encode(errors="backslashreplace").decode()
-    )
+    kept = user_frames[-_MAX_FRAMES:]
+    if all(is_library_file(frame.filename) for frame in kept):  # Failures are grouped by the app's own line.
+        kept[:0] = [frame for frame in user_frames if not is_library_file(frame.filename)][-1:]
+    return "".join(traceback.format_list(kept)).encode(errors="backslashreplace").decode()

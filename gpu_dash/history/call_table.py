@@ -29,7 +29,9 @@ def select(database: Database, source: str, /, **parameters: object) -> list[Sto
     return [_to_call(row) for row in select_fields(database, StoredCall._fields, source, **parameters)]
 
 
-def select_fields(database: Database, names: Sequence[str], source: str, /, **parameters: object) -> list[Any]:
+def select_fields(
+    database: Database, names: Sequence[str], source: str, /, **parameters: object
+) -> list[Any]:
     """Do what `select` does, but return only some columns, as a list for each call."""
     columns = (f"json(nullif(quote({n}), 'NULL'))" if n in _EXACT_FIELDS else f"`{n}`" for n in names)
     try:

@@ -12,12 +12,12 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..core.failures import is_library_file
 from .database import Database
 from .rows import StoredCall
 from .selection import Selection
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
-_LIBRARY = re.compile(r"-packages[/\\]|[/\\]lib[/\\]python3|^<frozen")
 
 
 class Kind(NamedTuple):
@@ -44,7 +44,7 @@ def error_place(call: StoredCall) -> str:
     if not call.traceback or call.outcome in ("ok", "cancelled"):
         return ""
     frames = _FRAME.findall(call.traceback)
-    chosen = [frame for frame in frames if not _LIBRARY.search(frame[0])] or frames
+    chosen = [frame for frame in frames if not is_library_file(frame[0])] or frames
     return "{}:{} in {}".format(*chosen[-1]) if chosen else ""
 
 

@@ -108,7 +108,8 @@ MIGRATIONS = [
                 bytes INTEGER NOT NULL, calls INTEGER NOT NULL, newest_at REAL NOT NULL, added_bytes INTEGER
             )""",
             """INSERT INTO size_before_upgrade (bytes, calls, newest_at)
-                SELECT page_count * page_size, (SELECT count(*) FROM calls), (SELECT max(started_at) FROM calls)
+                SELECT page_count * page_size, (SELECT count(*) FROM calls),
+                    (SELECT max(started_at) FROM calls)
                 FROM pragma_page_count, pragma_page_size WHERE EXISTS (SELECT 1 FROM calls)""",
             "DELETE FROM tallies",
             "DELETE FROM failures",

@@ -83,7 +83,7 @@ class PageReader:
                 until = min(until, math.nextafter(self._after.started_at, math.inf))
             values = f"{value} = :high" if low == high else f"{value} > :low AND {value} < :high"
             bounds = {"low": low, "high": high, "kinds": numbers}
-            self._read(source, (since, until), f"{values} AND {condition}", low != high, **bounds)
+            self._read(source, (since, until), f"{values} AND {condition}", low != high, None, **bounds)
 
     def _has_few_calls(self, kinds: str, span: Span) -> bool:
         calls = f"SELECT 1 FROM calls INDEXED BY calls_by_kind WHERE {_OF_KINDS} AND {_IN_SPAN}"

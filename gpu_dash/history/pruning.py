@@ -23,7 +23,9 @@ def prune(store: Store, before: float, max_bytes: float, now: float) -> None:
     while _delete_oldest_calls(store, before, _CALLS_PER_DELETE):
         pass
     _delete_old_slots(store, before, now)
-    while (size := store.size_bytes()) > max_bytes and size > max_bytes + _room_for_upgrade(store):
+    if store.size_bytes() > max_bytes:
+        max_bytes += _room_for_upgrade(store, max_bytes)
+    while store.size_bytes() > max_bytes:
         ((calls,),) = store.query("SELECT count(*) FROM calls")
         if not _delete_oldest_calls(store, time.time(), min(_CALLS_PER_DELETE, 1 + calls // 10)):
             break
@@ -70,16 +72,20 @@ def _delete_old_slots(store: Store, before: float, now: float) -> None:
         store.rollups.delete_narrowest(now, system_now - NARROWEST_KEPT_S)
 
 
-def _room_for_upgrade(store: Store) -> float:
+def _room_for_upgrade(store: Store, max_bytes: float) -> float:
     """Return the bytes by which the store may exceed its cap, because an upgrade added indexes and roll-ups.
 
-    The room shrinks as the calls from before the upgrade are deleted, and ends with the last of them.
+    The room shrinks as new calls arrive. It ends when they alone fill the cap, or when no older call is left.
     """
-    rows = store.query("SELECT bytes, calls, newest_at, added_bytes FROM size_before_upgrade")
+    rows = store.query(
+        "SELECT bytes, calls, newest_at, added_bytes FROM size_before_upgrade"
+        " WHERE newest_at >= (SELECT min(started_at) FROM calls)"
+    )
     if not rows:
         return 0
     ((old_bytes, old_calls, newest_at, added_bytes),) = rows
     if added_bytes is None:
-        return float((_MAX_GROWTH - 1) * old_bytes)
-    ((left,),) = store.query("SELECT count(*) FROM calls WHERE started_at <= :at", at=newest_at)
-    return float(added_bytes * min(1, left / old_calls))
+        return 0 if store.rollups.is_complete() else float((_MAX_GROWTH - 1) * old_bytes)
+    ((new_calls,),) = store.query("SELECT count(*) FROM calls WHERE started_at > :at", at=newest_at)
+    new_bytes = new_calls * (old_bytes + added_bytes) / old_calls
+    return float(added_bytes * (1 - new_bytes / max_bytes)) if new_bytes < max_bytes else 0

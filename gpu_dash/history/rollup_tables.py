@@ -193,7 +193,8 @@ class RollupTables:
         narrowest_since = 0 if until == math.inf else self.usable_since()[rollups.WIDTHS[0]]
         query("DELETE FROM rollup_state")
         query(
-            "INSERT INTO rollup_state (layout, complete_since, narrowest_since) VALUES (:layout, :since, :at)",
+            "INSERT INTO rollup_state (layout, complete_since, narrowest_since)"
+            " VALUES (:layout, :since, :at)",
             layout=rollups.LAYOUT,
             since=since,
             at=narrowest_since,

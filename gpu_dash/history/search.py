@@ -27,7 +27,10 @@ _IN_PAGE_ORDER = (
     " CROSS JOIN calls ON calls.rowid = wanted ORDER BY place"
 )
 _KINDS_PER_WEEK = 2**32
-_IN_WEEKS = f"CAST(started_at AS INTEGER) / {WEEK_S} * {_KINDS_PER_WEEK} + kind IN (SELECT value FROM json_each(:weeks))"
+_IN_WEEKS = (
+    f"CAST(started_at AS INTEGER) / {WEEK_S} * {_KINDS_PER_WEEK} + kind"
+    " IN (SELECT value FROM json_each(:weeks))"
+)
 
 
 class CallFilter(NamedTuple):

@@ -95,7 +95,7 @@ def starts(store: Store, selection: Selection, step_s: float) -> list[float]:
 
 
 def last_success_at(store: Store) -> float | None:
-    """Return when the latest successful call started. In a rebuild, only the calls counted so far are seen."""
+    """Return when the latest successful call started. A rebuild may not have reached it yet."""
     latest = "SELECT max(started_at) FROM calls WHERE kind = number"
     ((at,),) = store.query(f"SELECT max(({latest})) FROM kinds WHERE outcome = 'ok'")
     return None if at is None else float(at)

@@ -27,8 +27,9 @@ _COLUMNS = (
 _OF_KINDS = "+kind IN (SELECT value FROM json_each(:kinds))"
 _WHOLE_DAY = f"SELECT {_COLUMNS} FROM visitor_days WHERE at = :since AND {_OF_KINDS}"
 _PART_OF_A_DAY = f"""SELECT {_COLUMNS} FROM (
-    SELECT coalesce(visitor, '') AS visitor, kind, 1 + coalesce(repeats, 0) AS calls, (1 + coalesce(repeats, 0))
-        * (coalesce(startup_s, 0) + coalesce(run_s, 0) + coalesce(overhead_s, 0)) AS held_s
+    SELECT coalesce(visitor, '') AS visitor, kind, 1 + coalesce(repeats, 0) AS calls,
+        (1 + coalesce(repeats, 0)) * (coalesce(startup_s, 0) + coalesce(run_s, 0) + coalesce(overhead_s, 0))
+        AS held_s
     FROM calls WHERE started_at >= :since AND started_at < :until AND {_OF_KINDS}
 )"""
 

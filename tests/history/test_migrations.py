@@ -12,8 +12,9 @@ import pytest
 from support.history import FORMAT_1, call, copy_format_1_store, counted, ids
 from support.processes import environment, python, script
 
+from benchmarks import migration, traffic
 from gpu_dash import zerogpu_decorator
-from gpu_dash.history import Store, StoredCall, fork_lock, migrations
+from gpu_dash.history import Store, StoredCall, fork_lock, migrations, pruning
 from gpu_dash.history.archive.folder import Archive
 from gpu_dash.history.migrations import MIGRATIONS, Migration
 from gpu_dash.history.recovery import LocalStore
@@ -269,3 +270,22 @@ def test_calls_and_forks_go_on_during_a_long_step(path, manager, monkeypatch):
         connections[0].interrupt()
 
     assert counted(manager._engine.history.store()) == 2
+
+
+def test_an_upgrade_of_a_full_store_deletes_no_call_and_the_cap_holds_again_later(path):
+    path.parent.mkdir()
+    migration.write_format_1(path, 2000)
+    cap, now = path.stat().st_size + 2**15, time.time()
+    with closing(Store(path)) as store:
+        while store.rollups.rebuild_step():
+            pruning.prune(store, 0, cap, now)
+        pruning.prune(store, 0, cap, now)
+        assert len(ids(store)) == 2000 and store.size_bytes() > 1.5 * cap
+
+        store.add(Batch(list(traffic.calls(100, now - 3, now - 2, seed=1))))
+        pruning.prune(store, 0, cap, now)
+        assert 1500 < len(ids(store)) < 2100
+
+        store.add(Batch(list(traffic.calls(2000, now - 2, now - 1, seed=2))))
+        pruning.prune(store, 0, cap, now)
+        assert store.size_bytes() <= cap
