@@ -90,8 +90,8 @@ bench: $(VENV)/.dev
 	$(EMULATED) -m benchmarks.speed
 	$(BIN)/python -m benchmarks.tokens
 	$(BIN)/python -m benchmarks.quota
-	$(BIN)/python -m benchmarks.tab
-	$(EMULATED) -m benchmarks.tab
+	$(BIN)/python -m benchmarks.dashboard
+	$(EMULATED) -m benchmarks.dashboard
 
 stress: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.stress
