@@ -131,9 +131,9 @@ def compare_pages(small: DataSource, large: DataSource) -> None:
             results.append((took["large"] / took["small"], took["large"] / 1000, second.link()))
         ratios, times_ms, _ = zip(*results, strict=True)
         say(
-            f"{title}, {len(results)} cases: median {statistics.median(ratios):.1f} x, worst {max(ratios):.1f} x, "
-            f"{sum(ratio > 3 for ratio in ratios)} over 3 x; {statistics.median(times_ms):.0f} ms at the median, "
-            f"{max(times_ms):.0f} at worst"
+            f"{title}, {len(results)} cases: median {statistics.median(ratios):.1f} x, "
+            f"worst {max(ratios):.1f} x, {sum(ratio > 3 for ratio in ratios)} over 3 x; "
+            f"{statistics.median(times_ms):.0f} ms at the median, {max(times_ms):.0f} at worst"
         )
         for ratio, time_ms, link in sorted(results, reverse=True)[:5]:
             if ratio > 3:

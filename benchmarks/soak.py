@@ -103,7 +103,9 @@ def watch(link: str, app: psutil.Process, seconds: float) -> list[Usage]:
         while time.monotonic() < until:
             page.wait_for_timeout(2000)
             usage.append(Usage(app.memory_info().rss / 2**20, app.num_threads(), app.num_fds()))
-        assert page.locator(".dashboard:not(.stale) .tile").count() and not errors, f"the tab has stopped working: {errors}"
+        assert page.locator(".dashboard:not(.stale) .tile").count() and not errors, (
+            f"the tab has stopped working: {errors}"
+        )
     return usage
 
 

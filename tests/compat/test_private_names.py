@@ -22,7 +22,10 @@ def names_in(module):
 
 
 @pytest.mark.everywhere
-@pytest.mark.parametrize(("module", "path"), names_in("compat/gradio_internals.py") + names_in("compat/gradio_server.py") + LOCAL_CONTEXT)
+@pytest.mark.parametrize(
+    ("module", "path"),
+    names_in("compat/gradio_internals.py") + names_in("compat/gradio_server.py") + LOCAL_CONTEXT,
+)
 def test_gradios_names(module, path):
     import gradio as gr
 

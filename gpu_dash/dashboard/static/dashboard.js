@@ -118,11 +118,10 @@ export class Dashboard {
     this.#showStaleness();
   }
 
-  #showAnswer({ role, parts, now, error, isRefused }) {
+  #showAnswer({ parts, now, error, isRefused }) {
     this.#answeredAt = Date.now();
     if (isRefused) this.#pollAt = Number.POSITIVE_INFINITY; // Nothing changes until a token is entered.
-    if (isRefused || error || role !== this.root.dataset.role) this.clear();
-    this.root.dataset.role = role;
+    if (isRefused || error) this.clear();
     for (const [name, part] of Object.entries(parts)) this.#parts.set(name, part);
     if (error) this.#showBadQuery(error);
     this.#showParts();

@@ -121,7 +121,8 @@ def test_on_one_of_several_pages_and_under_css_that_restyles_everything(page, la
     zerogpu_decorator(len, name="work")("")
     css = """
         html { font-size: 40px }
-        div { line-height: 5 !important; letter-spacing: 9px; text-transform: uppercase; padding: 3px !important }
+        div { line-height: 5 !important; letter-spacing: 9px; text-transform: uppercase }
+        div { padding: 3px !important }
         a, h2, svg, table, section, .tile { display: none !important }
     """
     in_launch = "css" in inspect.signature(gr.Blocks.launch).parameters

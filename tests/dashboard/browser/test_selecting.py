@@ -24,7 +24,7 @@ STEP_S = 7200
 
 @pytest.fixture
 def bad_day(visit, manager):
-    """Store a call every 20 minutes for six days, and return the start of the one day on which they failed."""
+    """Store a call every 20 minutes for six days, and return the start of the day on which all failed."""
     today = datetime.now(TOKYO).replace(hour=0, minute=0, second=0, microsecond=0)
     start = (today - timedelta(days=3)).timestamp()
     calls = [
