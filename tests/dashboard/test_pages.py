@@ -90,7 +90,7 @@ def test_tiles_functions_and_failures_add_up(manager, store):
     shown = {name: words(page(manager, f"page={name}")).replace("999 ms", "1 s") for name in PAGES}
 
     assert shown["overview"].startswith(
-        "Calls 10 last 24 hours Success rate 50 % 2 failed Turned away 6 5 queue full · 1 quota exceeded "
+        "Calls 10 last 24 hours Success rate 50 % 2 failed Turned away 6 5 queue full , 1 quota exceeded "
         "Mean wait 7 s longest 12 s p95 run time 4 s median 1 s GPU seconds held 12 2.0 wasted on failures"
     )
     assert "wasted 2.0 on failures: 16.6 % GPU seconds reserved 120 by 4 calls" in shown["resources"]

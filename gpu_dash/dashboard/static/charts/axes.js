@@ -4,7 +4,7 @@ import { clock, day, isMidnight, toDate } from "../times.js";
 
 const DAY_S = 86400;
 const TICK_STEPS_S = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200];
-const TICK_PX = 75;
+const TICK_PX = 52;
 
 // Returns the linear function that maps the range `from` onto the range `to`.
 export function scale([from0, from1], [to0, to1]) {
