@@ -1,9 +1,15 @@
 """A demo Space whose functions run with time and memory limits. It runs on ZeroGPU, a GPU or a CPU."""
 
+import html
 import os
-from collections.abc import Iterator
+import re
+import time
+import traceback
+from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing
 from contextvars import copy_context
+from itertools import pairwise
 from threading import Thread
 from typing import Any
 
@@ -11,10 +17,12 @@ import gradio as gr
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextIteratorStreamer
 
-from gpu_dash import GPUContext, GPUDashError, get_gpu_manager, routes, stats_tab, zerogpu_decorator
+from gpu_dash import GPUContext, get_gpu_manager, routes, stats_tab, zerogpu_decorator
 
 MODEL = os.environ.get("DEMO_MODEL") or "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICE = get_gpu_manager().get_device_string()
+MAX_PROMPT_BYTES = 2000
+ENDED_EARLY = "**⚠ No complete answer.**"
 
 # Weights are loaded here, once. They do not count toward any call's memory limit.
 try:
@@ -27,8 +35,26 @@ except Exception as error:
     chat_error += " Check the network, or name another model in `DEMO_MODEL`. The other tabs work without it."
 
 
-@zerogpu_decorator(priority="high", time_limit=45, memory_mb=1024)
-def reply(messages: list[dict[str, str]], gpu_context: GPUContext) -> Iterator[str]:
+def why_it_failed(error: Exception) -> str:
+    """Return what the error's toast would have said, with the call's id if it has one, and with no tags."""
+    if isinstance(error, gr.Error):
+        return re.sub(r"<[^>]*>", "", error.message)
+    traceback.print_exception(error)  # Any other error's text is not meant for visitors.
+    return "The app had an error."
+
+
+def prompt_bytes(messages: list[dict[str, str]]) -> int:
+    return sum(len(message["content"].encode()) for message in messages)
+
+
+def check_length(messages: list[dict[str, str]]) -> None:
+    """Reject a prompt that could reach a limit. A rejection does not count against the app's health."""
+    if prompt_bytes(messages) > MAX_PROMPT_BYTES:
+        raise gr.Error("That message is too long for this demo. Send a shorter one.")
+
+
+@zerogpu_decorator(priority="high", time_limit=45, memory_mb=1024, check=check_length)
+def reply(messages: list[dict[str, str]], gpu_context: GPUContext) -> Generator[str, None, None]:
     prompt = tokenizer.apply_chat_template(
         messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
     ).to(gpu_context.device)
@@ -41,11 +67,31 @@ def reply(messages: list[dict[str, str]], gpu_context: GPUContext) -> Iterator[s
 
 
 def chat(message: str, history: list[dict[str, Any]]) -> Iterator[str]:
+    """Stream a reply. If it fails, say why in the chat: an exception would leave the message box disabled."""
     if chat_error:
         yield chat_error
         return
-    earlier = [{"role": turn["role"], "content": text_of(turn["content"])} for turn in history[-6:]]
-    yield from reply([*earlier, {"role": "user", "content": message}])
+    text = ""
+    try:
+        messages = [*earlier_turns(history)[-6:], {"role": "user", "content": message}]
+        while len(messages) > 1 and prompt_bytes(messages) > MAX_PROMPT_BYTES:
+            del messages[:2]
+        with closing(reply(messages)) as stream:
+            for text in stream:
+                yield text
+    except Exception as error:
+        yield f"{text}\n\n{ENDED_EARLY} {why_it_failed(error)}".lstrip()
+
+
+def earlier_turns(history: list[dict[str, Any]]) -> list[dict[str, str]]:
+    """Return the questions that got an answer, each with the model's own words and without our note."""
+    turns = []
+    for question, answer in pairwise(history):
+        words = text_of(answer["content"]).partition(ENDED_EARLY)[0].strip()
+        if (question["role"], answer["role"]) == ("user", "assistant") and words:
+            turns.append({"role": "user", "content": text_of(question["content"])})
+            turns.append({"role": "assistant", "content": words})
+    return turns
 
 
 def text_of(content: str | list[dict[str, str]]) -> str:
@@ -68,18 +114,30 @@ def julia(size: int, steps: int, device: str) -> Any:
 
 
 @zerogpu_decorator(time_limit=20, memory_mb=1024, duration="auto")
-def render(size: int = 768, steps: int = 200, *, gpu_context: GPUContext) -> Any:
+def render(size: int, steps: int, gpu_context: GPUContext) -> Any:
+    return julia(size, steps, gpu_context.device)
+
+
+# Any visitor can make this function and the later ones fail, so they are left out of the app's health.
+@zerogpu_decorator(time_limit=20, memory_mb=1024, duration="auto", in_verdict=False)
+def render_large(size: int, steps: int, gpu_context: GPUContext) -> Any:
+    return julia(size, steps, gpu_context.device)
+
+
+def draw(size: int = 768, steps: int = 200) -> Any:
     """Draw a fractal. Time grows with size and steps, and memory with size."""
-    return julia(int(size), int(steps), gpu_context.device)
+    size, steps = int(size), int(steps)
+    is_small = 0 < size <= 1024 and 0 < steps <= 2000 and size * size * steps <= 1024 * 1024 * 200
+    return (render if is_small else render_large)(size, steps)
 
 
-@zerogpu_decorator(priority="low", time_limit=2, memory_mb=256)
+@zerogpu_decorator(priority="low", time_limit=2, memory_mb=256, in_verdict=False)
 def too_slow(gpu_context: GPUContext) -> str:
     julia(512, 10**9, gpu_context.device)
     return "Finished, which should not happen."
 
 
-@zerogpu_decorator(priority="low", time_limit=20, memory_mb=256)
+@zerogpu_decorator(priority="low", time_limit=20, memory_mb=256, in_verdict=False)
 def too_large(gpu_context: GPUContext) -> str:
     layers = []
     for _ in range(64):
@@ -87,33 +145,49 @@ def too_large(gpu_context: GPUContext) -> str:
     return "It got all 1,024 MB: on a CPU, memory is not capped while other calls run. Try again."
 
 
-def thumbnail(gpu_context: GPUContext) -> None:
-    """Work for about a second, on any hardware."""
+def thumbnail(gpu_context: GPUContext) -> float:
+    """Work for about a second, on any hardware, and return when the work began."""
     while gpu_context.elapsed_time < 1:
         julia(256, 20, gpu_context.device)
+    return gpu_context.start_time
 
 
 THUMBNAILS = {
-    p: zerogpu_decorator(thumbnail, priority=p, time_limit=5, memory_mb=128, name=f"thumbnail_{p}")
-    for p in ("low", "normal", "high")
+    priority: zerogpu_decorator(
+        thumbnail,
+        priority=priority,
+        time_limit=5,
+        memory_mb=128,
+        name=f"thumbnail_{priority}",
+        in_verdict=False,
+    )
+    for priority in ("low", "normal", "high")
 }
 
 
 def burst() -> str:
-    """Send nine calls at once, three of each priority, and report the order in which they finish."""
+    """Send nine calls, the lowest priority first, and report the order in which they end."""
 
-    def send(priority: Any) -> str:
+    def send(number: int, priority: Any) -> str:
+        sent_at = time.time()
         try:
-            THUMBNAILS[priority]()
-        except (GPUDashError, gr.Error):
-            priority += " (failed)"
-        return str(priority)
+            result = f"waited {THUMBNAILS[priority]() - sent_at:.1f} s"
+        except Exception as error:
+            result = f"failed. {html.unescape(why_it_failed(error))}"
+        return f"#{number}, {priority} priority: {result}"
 
     with ThreadPoolExecutor(9) as senders:
-        # The copied context tells ZeroGPU which visitor is asking.
-        sent = [senders.submit(copy_context().run, send, p) for p in THUMBNAILS for _ in range(3)]
-        order = [future.result() for future in as_completed(sent)]
-    return f"Sent three each of low, normal and high. They ended in this order: {', '.join(order)}."
+        sent = []
+        for number, priority in enumerate([*THUMBNAILS] * 3, start=1):
+            # The copied context tells ZeroGPU which visitor is asking.
+            sent.append(senders.submit(copy_context().run, send, number, priority))
+            time.sleep(0.03)  # The calls then arrive in the order of their numbers.
+        lines = [future.result() for future in as_completed(sent)]
+    slots = get_gpu_manager().get_statistics()["max_concurrent"]
+    rule = f"Up to {slots} run at once. Of those that wait, higher priorities go first."
+    if slots is None:
+        rule = "max_concurrent is not set, so none waits and priority has no effect."
+    return "\n".join([f"Sent 9 calls, #1 to #9. {rule} They ended in this order:", *lines])
 
 
 with gr.Blocks(title="gpu_dash", analytics_enabled=False) as demo:
@@ -127,14 +201,14 @@ with gr.Blocks(title="gpu_dash", analytics_enabled=False) as demo:
         with gr.Column():
             size = gr.Slider(64, 4096, value=768, step=64, label="Size (pixels)")
             steps = gr.Slider(10, 2000, value=200, step=10, label="Steps")
-            draw = gr.Button("Draw", variant="primary")
-        draw.click(render, [size, steps], gr.Image(label="Julia set", height=480), api_name="render")
+            button = gr.Button("Draw", variant="primary")
+        button.click(draw, [size, steps], gr.Image(label="Julia set", height=480), api_name="render")
     with gr.Tab("Try the limits"):
         with gr.Row():
             slow = gr.Button("Go over time (2 s limit)")
             large = gr.Button("Go over memory (256 MB limit)")
             many = gr.Button("Send a burst of 9 calls")
-        outcome = gr.Textbox(label="Result", interactive=False)
+        outcome = gr.Textbox(label="Result", interactive=False, lines=2, max_lines=30)
         slow.click(too_slow, outputs=outcome)
         large.click(too_large, outputs=outcome)
         many.click(burst, outputs=outcome)

@@ -143,6 +143,8 @@ def test_a_python_sample_runs_and_so_does_each_function_that_it_decorates(code, 
 def test_each_value_of_a_settings_sample_is_read(code):
     Path("gpu_dash.toml").write_text(code)
     written = tomllib.loads(code)
+    for block in written.pop("changes", []):
+        written |= block
 
     assert written and {name: getattr(Settings(), name) for name in written} == written
 

@@ -26,11 +26,12 @@ def test_an_argument_beats_a_variable_which_beats_the_file(monkeypatch):
         settings.max_wait_s = 4
 
 
-def test_the_demos_file_sets_the_ceilings():
+def test_the_demos_file_sets_the_slots_and_the_ceilings():
     shutil.copy(ROOT / "gpu_dash.toml", ".")
     settings = Settings()
 
     assert (settings.high_memory_mb, settings.normal_memory_mb, settings.low_memory_mb) == (6144, 4096, 2048)
+    assert settings.max_concurrent == 3
 
 
 @pytest.mark.parametrize(

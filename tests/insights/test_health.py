@@ -170,7 +170,7 @@ def test_visitors_whom_gradios_queue_turns_away_make_the_app_degraded(manager, l
     go = threading.Event()
     work = zerogpu_decorator(lambda: go.wait(30), name="work")
     with gr.Blocks() as demo:
-        gr.Button().click(work, api_name="work")
+        gr.Button().click(work, outputs=gr.Textbox(), api_name="work")
     url = launch(demo.queue(max_size=1))
     running = Visit(url, "work")
     eventually(lambda: manager.get_statistics()["active_contexts"])
