@@ -46,7 +46,9 @@ def test_calls_made_in_the_demo_are_found_in_the_table_and_the_charts(page, runn
         page.get_by_role("button", name="Go over memory").click()
         expect(page.get_by_text("went over its 256 MB memory limit")).to_be_visible()
         page.get_by_role("button", name="Send a burst").click()
-        expect(page.get_by_label("Result")).to_have_value(re.compile(r"order: (\w+, ){8}\w+\.$"))
+        expect(page.get_by_label("Result")).to_have_value(
+            re.compile(r"Up to 3 .* order:(\n#\d, \w+ priority: waited .*){9}$")
+        )
 
         open_tab(page)
         expect(page.locator(".gd-where")).to_have_text(title)

@@ -38,7 +38,8 @@ class Model:
     def generate(self, question, streamer, max_new_tokens):
         streamer.on_finalized_text("Once upon" if question == "story" else f"You said {question}.")
         while question == "story":
-            time.sleep(0.01)
+            time.sleep(0.05)
+            streamer.on_finalized_text("")  # A ChatInterface acts on Stop only at the stream's next item.
         streamer.on_finalized_text("", stream_end=True)
 
 
