@@ -23,9 +23,11 @@ def place_of_limits(source: str) -> str:
 
 def setting_advice(settings: Settings, name: str) -> str:
     """Return the sentence that says where to raise a setting."""
-    source = settings._sources[name]
+    source, variable = settings._sources[name], sources.PREFIX + name.upper()
     if source == sources.DEFAULT or sources.is_variable(source):
-        return f"Raise it with {sources.PREFIX}{name.upper()}."
+        return f"Raise it with {variable}."
+    if source == sources.ARGUMENT:
+        return f"Raise it with {name} in {_place(source)}, which overrides {variable}."
     return _advice(name, source)
 
 

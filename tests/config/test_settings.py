@@ -31,7 +31,7 @@ def test_the_demos_file_sets_the_slots_and_the_ceilings():
     settings = Settings()
 
     assert (settings.high_memory_mb, settings.normal_memory_mb, settings.low_memory_mb) == (6144, 4096, 2048)
-    assert settings.max_concurrent == 3
+    assert settings.max_concurrent == 2
 
 
 @pytest.mark.parametrize(

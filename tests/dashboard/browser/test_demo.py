@@ -47,7 +47,7 @@ def test_calls_made_in_the_demo_are_found_in_the_table_and_the_charts(page, runn
         expect(page.get_by_text("went over its 256 MB memory limit")).to_be_visible()
         page.get_by_role("button", name="Send a burst").click()
         expect(page.get_by_label("Result")).to_have_value(
-            re.compile(r"Up to 3 .* order:(\n#\d, \w+ priority: waited .*){9}$")
+            re.compile(r"Up to 2 .* order:(\n#\d, \w+ priority: waited .*){9}$")
         )
 
         open_tab(page)
