@@ -39,7 +39,8 @@ MOST_GROWTH_MB = 20
 def scratch_manager(enable_gpu: bool = False, **settings: object) -> Iterator[GPUResourceManager]:
     """With history on, in a folder of its own. Everything must have come back by the end."""
     with tempfile.TemporaryDirectory() as home, open(os.devnull, "w") as nowhere:
-        own = Settings(home=home, normal_memory_mb=None, **settings)  # Not the demo's ceiling.
+        not_the_demos = {"normal_memory_mb": None, "max_concurrent": None}
+        own = Settings(home=home, **not_the_demos | settings)
         manager = GPUResourceManager(enable_gpu or environment.is_emulated(), settings=own)
         log, handler = logging.getLogger("gpu_dash"), logging.StreamHandler(nowhere)
         try:
