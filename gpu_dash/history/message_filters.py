@@ -1,7 +1,7 @@
 """Keeps a Bloom filter of the stored error messages of each kind of call in each week. It is a roll-up.
 
-A filter has one bit set for every piece of up to three characters of every word. A text can be in a message
-only if the bits of all its pieces are set. So a search reads only the messages that may have its text.
+A filter has one bit set for every piece of up to three characters of every message. A text can be in a
+message only if the bits of all its pieces are set. So a search reads only the messages that may have it.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import collections
 import functools
 import json
 import operator
+import re
 import zlib
 from collections.abc import Iterable
 
@@ -27,27 +28,32 @@ Filters = dict[tuple[int, int], int]
 """Maps the number of a kind and the number of a week to the bits of a filter."""
 
 
-def _positions(word: str, lengths: Iterable[int]) -> list[int]:
-    pieces = (word[start : start + n] for n in lengths for start in range(len(word) - n + 1))
+def _positions(text: str, lengths: Iterable[int]) -> list[int]:
+    pieces = (text[start : start + n] for n in lengths for start in range(len(text) - n + 1))
     return [zlib.crc32(piece.encode(errors="replace")) % (8 * _BYTES) for piece in pieces]
 
 
-@functools.lru_cache(maxsize=512)
-def _bits(word: str) -> int:
+@functools.lru_cache(maxsize=1024)
+def _bits(part: str) -> int:
     bits = bytearray(_BYTES)
-    for position in _positions(word, (1, 2, 3)):
+    for position in _positions(part, (1, 2, 3)):
         bits[position // 8] |= 1 << position % 8
     return int.from_bytes(bits, "little")
 
 
 def filters_for(calls: Iterable[tuple[StoredCall, int]]) -> Filters:
     """Return the filters of these calls' messages. Each call comes with the number of its kind."""
-    words: dict[tuple[int, int], set[str]] = collections.defaultdict(set)
+    parts: dict[tuple[int, int], set[str]] = collections.defaultdict(set)
     for call, kind in calls:
-        if call.error or call.chained_error:
-            text = f"{call.error or ''} {call.chained_error or ''}"
-            words[kind, int(call.started_at // WEEK_S)].update(text.casefold().split())
-    return {key: functools.reduce(operator.or_, map(_bits, each), 0) for key, each in words.items()}
+        for message in filter(None, (call.error, call.chained_error)):
+            parts[kind, int(call.started_at // WEEK_S)].update(_parts(message.casefold()))
+    return {key: functools.reduce(operator.or_, map(_bits, each), 0) for key, each in parts.items()}
+
+
+def _parts(message: str) -> list[str]:
+    """Return the words, and the characters around each space. Unlike whole messages, these often repeat."""
+    spaces = (match.start() for match in re.finditer(" ", message))
+    return [*message.split(" "), *(message[max(0, at - 2) : at + 3] for at in spaces)]
 
 
 def add(database: Database, filters: Filters) -> None:
@@ -70,8 +76,8 @@ def add(database: Database, filters: Filters) -> None:
 
 def weeks_that_may_have(database: Database, text: str, kinds: Iterable[int]) -> list[tuple[int, int]]:
     """Return each kind and week, of those `kinds`, whose stored messages may have `text` in any case."""
-    words = text.casefold().split()
-    positions = [position for word in words for position in _positions(word, [min(3, len(word))])]
+    text = text.casefold()
+    positions = _positions(text, [min(3, len(text))])
     tested = positions[:: 1 + len(positions) // _MAX_BITS_TESTED]
     tests = "".join(f" AND instr(:bit{at % 8}, substr(bits, {at // 8 + 1}, 1))" for at in tested)
     rows = database.table(

@@ -17,7 +17,8 @@ from .slot_reads import Span, split_span
 from .store import Store
 
 _FEW_CALLS = 2500
-"""Sorting this many calls is faster than looking for their time range in an index of values."""
+"""At most this many calls are sorted, which is for a range of up to 1 % of the history."""
+_FEW_KINDS = 10
 _CALLS_PER_SCAN = 5000
 """A scan locks the store for this many calls at a time."""
 _IN_SPAN = "started_at >= :since AND started_at < :until"
@@ -52,17 +53,24 @@ class PageReader:
             if since >= part[0] if self._order.descends else until <= part[1]:
                 return
 
-    def read_kinds(self, kinds: Collection[int], span: Span, condition: str, by_time: bool = False) -> None:
-        """Look among the calls of these kinds. Every call in `span` must have been given its kind.
-
-        With `by_time`, the index of times is used in any order.
-        """
+    def read_kinds(self, kinds: Collection[int], span: Span, condition: str) -> None:
+        """Look among the calls of these kinds. Every call in `span` must have been given its kind."""
         if not kinds:
             return
         numbers = json.dumps([*kinds])
-        if by_time or self._order.is_by_time or self._has_few_calls(numbers, span):
+        if self._order.is_by_time or self._has_few_calls(numbers, span):
             self._read("calls INDEXED BY calls_by_kind", span, f"{_OF_KINDS} AND {condition}", kinds=numbers)
-            return
+        else:
+            self._read_by_value(numbers, span, condition)
+
+    def scan_kinds(self, kinds: Collection[int], span: Span, condition: str) -> None:
+        """Do what `read_kinds` does, for a short time range and a condition that few of its calls meet."""
+        index = "calls_by_time" if len(kinds) > _FEW_KINDS else "calls_by_kind"
+        if kinds:
+            condition += f" AND {_OF_KINDS}"
+            self._read(f"calls INDEXED BY {index}", span, condition, kinds=json.dumps([*kinds]))
+
+    def _read_by_value(self, numbers: str, span: Span, condition: str) -> None:
         # The index of a kind that has no call in the time range would be read to its end.
         in_use = f"SELECT 1 FROM calls INDEXED BY calls_by_kind WHERE kind = value AND {_IN_SPAN}"
         condition = f"kind IN (SELECT value FROM json_each(:kinds) WHERE EXISTS ({in_use})) AND {condition}"
@@ -86,9 +94,18 @@ class PageReader:
             self._read(source, (since, until), f"{values} AND {condition}", low != high, None, **bounds)
 
     def _has_few_calls(self, kinds: str, span: Span) -> bool:
+        """Return whether sorting the calls is faster than looking for their time range in an index of values.
+
+        The smaller the range's share of the history, the more entries of that index are passed over.
+        """
+        ends = "SELECT (SELECT min(started_at) FROM calls), (SELECT max(started_at) FROM calls)"
+        first, last = (at or 0 for at in self._store.query(ends)[0])
+        share = max(1, min(last, span[1]) - max(first, span[0])) / max(1, last - first)
         calls = f"SELECT 1 FROM calls INDEXED BY calls_by_kind WHERE {_OF_KINDS} AND {_IN_SPAN}"
-        after_few = f"{calls} LIMIT 1 OFFSET {_FEW_CALLS}"
-        return not self._store.query(after_few, kinds=kinds, since=span[0], until=span[1])
+        few = int(_FEW_CALLS * min(1, 1 / (100 * share)))
+        return not self._store.query(
+            f"{calls} LIMIT 1 OFFSET :few", kinds=kinds, since=span[0], until=span[1], few=few
+        )
 
     def _narrow(self, span: Span) -> Span:
         """Return the part of a time range whose calls can still get onto the page."""

@@ -26,6 +26,8 @@ _IN_PAGE_ORDER = (
     "(SELECT key AS place, value AS wanted FROM json_each(:rowids))"
     " CROSS JOIN calls ON calls.rowid = wanted ORDER BY place"
 )
+_KINDS_PER_TEXT_READ = 8
+"""A rare text takes long to find, so the store is locked for the messages of a few kinds at a time."""
 _KINDS_PER_WEEK = 2**32
 _IN_WEEKS = (
     f"CAST(started_at AS INTEGER) / {WEEK_S} * {_KINDS_PER_WEEK} + kind"
@@ -136,11 +138,11 @@ class _Search:
             weeks = message_filters.weeks_that_may_have(self._store, self._text, others)
             weeks = [(kind, week) for kind, week in weeks if span[0] - WEEK_S < week * WEEK_S < span[1]]
             self._reader.parameters["weeks"] = json.dumps([w * _KINDS_PER_WEEK + kind for kind, w in weeks])
-            has_text = self._has_text("error", "chained_error")
-            self._read(
-                {kind for kind, _ in weeks}, span, f"{_IN_WEEKS} AND {self._of_visitor} AND {has_text}"
-            )
+            condition = f"{_IN_WEEKS} AND {self._of_visitor} AND {self._has_text('error', 'chained_error')}"
+            numbers = sorted({kind for kind, _ in weeks})
+            for start in range(0, len(numbers), _KINDS_PER_TEXT_READ):
+                self._read(set(numbers[start : start + _KINDS_PER_TEXT_READ]), span, condition)
 
     def _read(self, kinds: set[int], span: Span, condition: str) -> None:
-        # One visitor's calls are a small part of one day's, so an index of values would not help.
-        self._reader.read_kinds(sorted(kinds), span, condition, by_time=self._filter.visitor is not None)
+        read = self._reader.read_kinds if self._filter.visitor is None else self._reader.scan_kinds
+        read(sorted(kinds), span, condition)

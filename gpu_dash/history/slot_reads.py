@@ -54,25 +54,26 @@ def cover(store: Store, edges: Sequence[float], widths: Sequence[int] = rollups.
     """Return the cover of the steps between `edges`. It leaves out calls that a rebuild has not reached."""
     complete_since, usable_since = store.rollups.complete_since(), store.rollups.usable_since()
     result = Cover([], [])
+    firsts = {width: math.ceil(max(usable_since[width], -_FAR_S)) for width in widths}
 
     def split(step: int, since: float, until: float, level: int) -> None:
-        if since >= until:
-            return
-        if level < 0:
+        for width in widths[level::-1] if level >= 0 else ():
+            level -= 1
+            first = -(-max(math.ceil(since), firsts[width]) // width) * width
+            if first + width <= until:
+                result.runs.append((step, width, first, end := int(until // width) * width))
+                if since < first:
+                    split(step, since, first, level)
+                if (since := end) == until:
+                    return
+        if since < until:
             joins_last = bool(result.rest) and result.rest[-1][1] == since
             result.rest.append((result.rest.pop()[0] if joins_last else since, until))
-            return
-        width = widths[level]
-        first = -(-math.ceil(max(since, usable_since[width])) // width) * width
-        end = math.floor(until) // width * width
-        if first < end:
-            result.runs.append((step, width, first, end))
-            split(step, since, first, level - 1)
-            since = end
-        split(step, since, until, level - 1)
 
     for step, (since, until) in enumerate(itertools.pairwise(edges)):
-        split(step, max(since, complete_since, -_FAR_S), min(until, _FAR_S), len(widths) - 1)
+        since, until = max(since, complete_since, -_FAR_S), min(until, _FAR_S)
+        if since < until:
+            split(step, since, until, len(widths) - 1)
     return result
 
 

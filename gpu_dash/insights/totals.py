@@ -92,7 +92,7 @@ class RowArrays:
         self._sums = np.concatenate([figures["counts"].T, figures["seconds"].T], dtype=float)
         self._maxima = figures["maxima"]
         bins = np.frombuffer(rows.run_times, _BIN)
-        self._bins, self._bin_counts = bins["number"].astype(int), bins["count"].astype(float)
+        self._bins, self._bin_counts = bins["number"], bins["count"].astype(float)
         self._bin_lengths = np.array(rows.run_time_bytes, int) // _BIN.itemsize
         self._bin_span = int(self._bins.max(initial=0)) + 1
 

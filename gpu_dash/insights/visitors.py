@@ -22,8 +22,10 @@ _HEAVIEST = 10
 _TOP_EACH_DAY = 5
 _CALLS_PER_READ = 3000
 _COLUMNS = (
-    "json_group_array(visitor), json_group_array(kind), json_group_array(calls), json_group_array(held_s)"
+    "json_group_array(visitor), json_group_array(kind), json_group_array(calls),"
+    " json_group_array(CAST(held_s * 1e9 AS INTEGER))"
 )
+"""Whole nanoseconds are much faster to write and to parse than floats."""
 _OF_KINDS = "+kind IN (SELECT value FROM json_each(:kinds))"
 _WHOLE_DAY = f"SELECT {_COLUMNS} FROM visitor_days WHERE at = :since AND {_OF_KINDS}"
 _PART_OF_A_DAY = f"""SELECT {_COLUMNS} FROM (
@@ -65,12 +67,13 @@ class Visitors(NamedTuple):
 class _Day:
     """The selected calls of one UTC day. Each array has an entry for each visitor and kind, or each call."""
 
-    def __init__(self, at: float, visitors: list[str], kinds: Any, calls: Any, held_s: Any) -> None:
-        numbers = {name: number for number, name in enumerate(dict.fromkeys(["", *visitors]))}
+    def __init__(self, at: float, visitors: list[str], kinds: Any, calls: Any, held_ns: Any) -> None:
+        numbers = {"": 0}
+        self.visitors = np.array([numbers.setdefault(name, len(numbers)) for name in visitors], int)
         self.at, self.names = at, [*numbers]
         """The first name is "", which stands for calls without a visitor."""
-        self.visitors = np.array([*map(numbers.__getitem__, visitors)], int)
-        self.kinds, self.calls, self.held_s = np.array(kinds, int), np.array(calls), np.array(held_s)
+        self.kinds, self.calls = np.array(kinds, int), np.array(calls, int)
+        self.held_s = np.array(held_ns, float) / 1e9
 
     def callers_by(self, labels: Any, count: int) -> list[int]:
         """Return how many callers have each of `count` labels. `labels` is indexed by a kind's number."""
