@@ -8,7 +8,7 @@ from gradio_client import Client
 from PIL import Image
 from playwright.sync_api import expect
 from support.processes import EMULATE, ROOT, app_url, serving
-from support.stats import open_tab, row, wait_for_chart
+from support.stats import chart_data, drawn_chart, go_to, open_tab, row, totals
 
 pytestmark = [pytest.mark.torch, pytest.mark.timeout(600)]
 
@@ -35,6 +35,7 @@ def test_calls_made_in_the_demo_are_found_in_the_table_and_the_charts(page, runn
         page.keyboard.press("Enter")
         expect(page.get_by_test_id("bot")).to_contain_text("Paris")
         open_tab(page)
+        go_to(page, "Calls")
         expect(row(page, "reply")).to_contain_text("ok")
 
         open_tab(page, "Render")
@@ -51,17 +52,24 @@ def test_calls_made_in_the_demo_are_found_in_the_table_and_the_charts(page, runn
         )
 
         open_tab(page)
-        expect(page.locator(".gd-where")).to_have_text(title)
-        expect(page.locator(".gd-call")).to_have_count(13)
-        expect(row(page, "render")).to_contain_text(re.compile(r"ok.*[1-9]\d MB"))
+        expect(page.locator("tr.call")).to_have_count(13)
+        expect(row(page, "render")).to_contain_text(re.compile(r"ok.*[1-9]\d MB", re.DOTALL))
         expect(row(page, "too_slow")).to_contain_text("time limit")
         expect(row(page, "too_large")).to_contain_text("memory limit")
-        totals = "traces.map((t) => `${t.name} ${t.y.reduce((a, b) => a + b, 0)}`).join()"
-        wait_for_chart(page, "calls", f"{totals} === 'ok 11,time limit 1,memory limit 1'")
-        wait_for_chart(page, "percentiles", "traces.at(-1).y.some((y) => y > 1.9)")
-        wait_for_chart(page, "peaks", "traces.some((t) => t.name === 'too_large' && Math.max(...t.y) > 256)")
-        wait_for_chart(page, "host", "traces.some((t) => t.name === 'RAM used' && t.y.at(-1) > 100)")
-        wait_for_chart(page, "timeline", "traces.some((t) => t.name === 'time limit')")
+        go_to(page, "Overview")
+        expect(page.locator(".environment")).to_contain_text(title)
+        expect(page.locator(".verdict:visible")).to_contain_text("Healthy")
+        assert totals(chart_data(page, "Calls by outcome")) == {"ok": 11, "time limit": 1, "memory limit": 1}
+        go_to(page, "Functions")
+        assert highest(page, "Run time", "p99") > 1.9 and highest(page, "Peak memory", "too_large") > 256
+        go_to(page, "Resources")
+        assert highest(page, "RAM", "used") > 100
+        expect(drawn_chart(page, "Time line of the latest calls")).to_contain_text("time limit")
+
+
+def highest(page, chart, name):
+    (values,) = (series["values"] for series in chart_data(page, chart)["series"] if series["name"] == name)
+    return max(filter(None, values))
 
 
 def test_without_its_model_the_demo_starts_says_why_and_still_renders():
