@@ -9,7 +9,7 @@ from .rollups import NARROWEST_KEPT_S
 from .rows import SLOT_RETENTION_S
 from .store import Store
 
-_CALLS_PER_DELETE = 1000
+_CALLS_PER_DELETE = 500
 _MAX_GROWTH = 10
 """The size cap allows for an unfinished upgrade to make the store this many times as large."""
 

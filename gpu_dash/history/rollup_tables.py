@@ -24,7 +24,7 @@ from .rollups import SlotKey, SlotTotals
 from .rows import DAY_S, StoredCall
 
 _CALLS_PER_STEP = 250
-"""Summing this many calls holds the GIL for about 2 ms, so a running call never waits long for the GIL."""
+"""Summing this many calls holds the GIL for a few ms, so a running call never waits long for the GIL."""
 _IN_STEP = "calls WHERE started_at >= :since AND started_at < :until"
 _SET_KINDS = (
     "UPDATE OR FAIL calls SET kind = json_extract(:kinds, '$.' || rowid)"
@@ -137,7 +137,7 @@ class RollupTables:
         self._drop_before(day_end)
 
     def rebuild_step(self) -> bool:
-        """Count the next few hundred calls, in a few ms. Return False if there was nothing to rebuild."""
+        """Count the next few hundred calls. Return False if there was nothing to rebuild."""
         if self.is_complete():
             return False
         self.adopt_our_layout()
