@@ -42,6 +42,7 @@ def make_record(call: Call, failure: Failure | None) -> CallRecord:
         traceback=None if failure is None else failure.traceback,
         queue_s=call.queue_s,
         visitor=call.visitor,
+        repeats=None,
     )
     return record
 

@@ -79,6 +79,8 @@ class CallRecord:
     """The seconds that the request waited in Gradio's queue, before `started_at`."""
     visitor: str | None = None
     """A short keyed hash that tells callers apart for one day."""
+    repeats: int | None = None
+    """How many more calls this record stands for. Only a flood of `queue_full` refusals is merged."""
 
 
 @dataclass(init=False)
@@ -113,5 +115,3 @@ class CallDetails:
     """The time that the call had its device, apart from cold start and run: passing arguments and results."""
     chained_error: str | None = None
     """The types and messages of the exceptions that led to `error`. It is stored only when `error` is."""
-    repeats: int | None = None
-    """How many more calls this record stands for. Only a flood of `queue_full` refusals is merged."""

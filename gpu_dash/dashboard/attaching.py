@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import zlib
 from typing import Any
 from urllib.parse import quote
 
@@ -35,6 +36,12 @@ class Attachment:
             tab = "" if _attachments(self.blocks)[:1] in ([], [self]) else f"?tab={self.tab_id}"
             link = f"{app_url.rstrip('/')}{PREFIX}/{tab}#gpu-dash-token={quote(token)}"
             print(f"* {self.label}, as a maintainer: {link}", flush=True)
+
+
+def new_tab_id(blocks: Any, label: str, dashboard: Dashboard) -> str:
+    """Return an element id for a new tab. A reload or a restart keeps it, so open pages keep working."""
+    kind = zlib.crc32(ascii((label, dashboard.access.is_public)).encode())
+    return f"gpu_dash_{kind:x}_{len(_attachments(blocks))}"
 
 
 def attach_tab(blocks: Any, dashboard: Dashboard, label: str, tab_id: str) -> None:

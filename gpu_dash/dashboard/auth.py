@@ -31,7 +31,7 @@ class Role(enum.IntEnum):
 
 class Authorizer:
     def __init__(self, settings: Settings, public: bool = False) -> None:
-        self._public = public
+        self.is_public = public
         # A Space's log can be public, so there is no safe place to print a token, and none is generated.
         made = settings.token is None and not environment.is_space()
         self.made_token = _stored_token(settings.home / "token") if made else None
@@ -47,7 +47,7 @@ class Authorizer:
         has_token = self._matches(typed) or (scheme.lower() == "bearer" and self._matches(bearer))
         if has_token or is_maintainer(request):
             return Role.MAINTAINER
-        return Role.VIEWER if self._public else Role.STRANGER
+        return Role.VIEWER if self.is_public else Role.STRANGER
 
     def access_help(self, can_sign_in: bool) -> str:
         if self.made_token is not None:

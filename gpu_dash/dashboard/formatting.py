@@ -8,7 +8,7 @@ from typing import Any
 
 DASH = "\N{EN DASH}"
 
-# The common outcomes take Okabe and Ito's colour-blind-safe palette. The rest take Paul Tol's muted palette.
+# The common outcomes take Okabe and Ito's colour-blind-safe palette. Most others take Paul Tol's muted one.
 # A colour is always shown with the outcome's name.
 COLOURS: dict[str, str] = {
     "ok": "#009e73",
@@ -21,7 +21,7 @@ COLOURS: dict[str, str] = {
     "rejected": "#ddcc77",
     "out_of_memory": "#aa4499",
     "illegal_duration": "#6655bb",
-    "no_gpu": "#44aa99",
+    "no_gpu": "#f0a58f",
     "reservation_exceeded": "#999933",
     "unpicklable": "#cc6677",
     "worker_died": "#b02a4c",

@@ -32,6 +32,8 @@ RANGES = {
 _MAX_VALUE_CHARS = 300
 _LAST_TIME = 2**33
 """The latest Unix time that a range may have, which is in the year 2242."""
+_FIRST_PAGE = "0"
+_PAGES_BACK = 8
 _SELECTION = ("range", "since", "until", "function", "outcome")
 
 
@@ -56,6 +58,9 @@ class Query(NamedTuple):
     search: str | None = None
     sort: str = "newest"
     after: str | None = None
+    """The cursor of a page of calls."""
+    earlier: str | None = None
+    """The cursors of the last few pages before that one, with a dot between them. The first page's is "0"."""
     call: str | None = None
     """The id of a call, or its first digits. That call is shown in place of the page."""
 
@@ -86,7 +91,24 @@ class Query(NamedTuple):
 
     def link(self, **changes: Any) -> str:
         """Return the link to this query with some fields changed. It leads to the first page of results."""
-        return self._replace(after=None, call=None)._replace(**changes)._as_link()
+        return self._replace(after=None, earlier=None, call=None)._replace(**changes)._as_link()
+
+    def link_to_call(self, call_id: str | None) -> str:
+        """Return the link that opens a call, or with `None` closes it. The place in the list is kept."""
+        return self._replace(call=call_id)._as_link()
+
+    def link_to_next(self, cursor: str) -> str:
+        earlier = [*self._earlier_cursors(), self.after or _FIRST_PAGE][-_PAGES_BACK:]
+        return self.link(after=cursor, earlier=".".join(earlier))
+
+    def link_to_previous(self) -> str | None:
+        if not (cursors := self._earlier_cursors()):
+            return None
+        cursor = cursors.pop()
+        return self.link(after=None if cursor == _FIRST_PAGE else cursor, earlier=".".join(cursors) or None)
+
+    def _earlier_cursors(self) -> list[str]:
+        return self.earlier.split(".") if self.earlier else []
 
     def link_to(self, page: str, **changes: Any) -> str:
         """Return the link to another page. Only the time range, the function and the outcome are kept."""

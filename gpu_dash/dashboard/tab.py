@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,8 +13,6 @@ from . import auth
 
 if TYPE_CHECKING:
     from .api import Dashboard
-
-_numbers = itertools.count(1)
 
 
 def stats_tab(
@@ -55,7 +52,10 @@ def add_tab(blocks: Any, label: str, dashboard: Dashboard) -> Any:
 
     from . import attaching
 
-    tab_id, is_folded = f"gpu_dash_{next(_numbers)}_tab", gradio_server.follows_other_content(blocks)
+    tab_id, is_folded = (
+        attaching.new_tab_id(blocks, label, dashboard),
+        gradio_server.follows_other_content(blocks),
+    )
     with gr.Tab(label, elem_id=tab_id) as tab:
         if auth.offers_sign_in():
             gradio_server.enable_sign_in()

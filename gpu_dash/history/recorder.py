@@ -22,7 +22,7 @@ from .archive.sync import Archiver
 from .messages import Messages
 from .recovery import LocalStore
 from .refusals import RefusalMerger
-from .rows import Batch, Sample, StoredCall, ended_at, peaks_from
+from .rows import Batch, Sample, StoredCall, call_count, ended_at, peaks_from
 from .store import Store
 
 WRITE_EVERY_S = 0.25
@@ -119,7 +119,7 @@ class History:
         if len(self._unwritten) < (_BUFFER_SIZE * _BUFFER_SHARE_FOR_REFUSALS if is_refusal else _BUFFER_SIZE):
             self._unwritten.append(finished)
         else:
-            self.dropped += 1 + (details.repeats or 0)
+            self.dropped += call_count(record)
         self.revision += 1
 
     def recent(self, limit: int) -> list[CallRecord]:

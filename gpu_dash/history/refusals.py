@@ -83,6 +83,5 @@ class RefusalMerger:
 
     def _emit_due(self, now: float) -> None:
         for key in [key for key, merged in self._pending.items() if merged.due_at <= now]:
-            merged, details = self._pending.pop(key), CallDetails()
-            details.repeats = merged.repeats or None
-            self._emit(merged.first, details)
+            merged = self._pending.pop(key)
+            self._emit(dataclasses.replace(merged.first, repeats=merged.repeats or None), CallDetails())

@@ -79,7 +79,7 @@ def held_s(call: StoredCall) -> float:
     return (call.startup_s or 0) + (call.run_s or 0) + (call.overhead_s or 0)
 
 
-def call_count(call: StoredCall) -> int:
+def call_count(call: CallRecord) -> int:
     """Return how many calls a record stands for. It is 1, except in a flood of refusals."""
     return 1 + (call.repeats or 0)
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ..core import quota
 from ..core.records import CAUSED_BY_VISITOR, CallDetails, CallRecord, Outcome
-from ..history.rows import ended_at
+from ..history.rows import call_count, ended_at
 
 SMALLEST_QUOTA_S = min(quota.TIERS.values())
 MAX_CALLS = 1000
@@ -84,7 +84,7 @@ class EndedCalls:
         quota_s = record.requested_s * quota.price(record.size) if record.requested_s else 0
         is_too_long = quota_s > SMALLEST_QUOTA_S
         fell_back = fallback_reason is not None and (fallback_reason != "quota_exceeded" or is_too_long)
-        number, calls = next(self._numbers), 1 + (details.repeats or 0)
+        number, calls = next(self._numbers), call_count(record)
         call = EndedCall(number, name, outcome, ended_at(record), calls, quota_s, record.visitor, fell_back)
         buffer = self._not_counted.get(outcome, self._counted)
         buffer.append(call)
@@ -94,6 +94,10 @@ class EndedCalls:
             buffers = self._buffers_of(name)
             buffers.reservation_varies = details.duration_kind in ("callable", "auto")
             buffers.locked_out.append(call)
+
+    def forget_lockouts(self, name: str) -> None:
+        """Forget that a function locked visitors out, because its reservation has been changed."""
+        self._buffers_of(name).locked_out.clear()
 
     def snapshot(self, is_left_out: Callable[[str], bool]) -> Snapshot:
         """Return the calls so far, without those of functions that have been left out since they ran."""

@@ -105,7 +105,7 @@ def _judge_lockout(function: FunctionCalls, recent: Sequence[EndedCall], since: 
         later = [call for call in successes if call.number > latest.number]
         if later and later[0].quota_s <= SMALLEST_QUOTA_S:
             return Finding("healthy", f"The refusals have stopped: {name} now reserves less, and succeeds.")
-    if refused and (are_many(refused, refused + len(recent)) or not recent):
+    if refused and (are_many(refused, refused + len(recent)) or not recent or (streak and not got_in)):
         count = "A call" if refused == 1 else f"{refused:,} calls"
         return Finding("degraded", f"{count} of {name} {'was' if refused == 1 else 'were'} refused: {why}.")
     return None

@@ -90,11 +90,15 @@ def _apply(engine: Engine, changes: Mapping[str, object]) -> None:
         for function in engine.registry.functions():
             function.check(new)
 
+        old_plans = engine.registry.plans() if engine.on_zerogpu else {}
         engine.settings = new
         engine.configure(engine.dispatcher, readings)
         if new.max_memory_gb != old.max_memory_gb and not new.disable:
             cuda.set_budget(new._budget_mb())
         for function in engine.registry.functions():
             function.adopt_settings()
+        for name, plan in (old_plans and engine.registry.plans()).items():
+            if plan != old_plans.get(name):
+                engine.ended_calls.forget_lockouts(name)
     if "functions" in changes:
         engine.registry.warn_about_unknown_functions(new)

@@ -1,6 +1,7 @@
 """Gradio's reload mode, with the package beside the app, where Gradio imports it again at each save."""
 
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -46,6 +47,7 @@ def test_one_engine_serves_every_version_of_the_app():
     with serving([sys.executable, "-u", "app.py"], **variables) as link:
         url = app_url(link)
         assert httpx.get(f"{url}gradio_api/gpu-dash/health").text == "idle"
+        tab_ids = re.findall(r"gpu_dash_\w+", httpx.get(f"{url}config").text)
         for version in (1, 2):
             app.write_text(f"VERSION = {version}{APP}")
             eventually(lambda version=version: is_served(version), timeout=60)
@@ -53,3 +55,5 @@ def test_one_engine_serves_every_version_of_the_app():
 
             assert answer == [version, str(Path("gpu_dash/__init__.py").resolve()), 1, 5 * version]
             assert httpx.get(f"{url}gradio_api/gpu-dash/health").text == "failing"
+            # An open page finds the tab again by its id.
+            assert re.findall(r"gpu_dash_\w+", httpx.get(f"{url}config").text) == tab_ids != []

@@ -76,7 +76,7 @@ def test_any_query_gets_a_page_or_a_refusal(manager):
     traffic.fill(manager._engine.history.store(), 200, time.time() - DAY_S, time.time(), error_text=True)
     times = st.one_of(st.integers(0, 2**33), st.floats(0, 2**33), st.floats(time.time() - 99, time.time()))
     texts = dict.fromkeys(
-        ["function", "outcome", "source", "visitor", "group", "search", "after", "call"], st.text()
+        ["function", "outcome", "source", "visitor", "group", "search", "after", "earlier", "call"], st.text()
     )
 
     @settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -88,7 +88,9 @@ def test_any_query_gets_a_page_or_a_refusal(manager):
     def check(values, ends, zone):
         query = urlencode(values | dict(zip(["since", "until"], ends, strict=False)))
         assert draw(manager, query, zone=zone)["verdict"]
-        assert Query.parse(Query.parse(query).link()) == Query.parse(query)._replace(after=None, call=None)
+        assert Query.parse(Query.parse(query).link()) == Query.parse(query)._replace(
+            after=None, earlier=None, call=None
+        )
 
     check()
 

@@ -26,7 +26,7 @@ def merged(clock):
     """Gives a merger whose burst is used up, and the list of what it emits from then on."""
     clock.stop()
     emitted = []
-    merger = RefusalMerger(lambda record, details: emitted.append((record, details.repeats)))
+    merger = RefusalMerger(lambda record, details: emitted.append((record, record.repeats)))
     for number in range(BURST):
         merger.add(refusal(number))
     assert [repeats for _, repeats in emitted] == [None] * BURST

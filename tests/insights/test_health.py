@@ -40,13 +40,14 @@ JOIN = {"data": [], "fn_index": 0, "session_hash": "late"}
 NO_SUCCESS = "No call has succeeded in the last 15 minutes:"
 
 
-def verdict(calls, age_s=0, ram_mb=10, earlier="", visitors=1, **details):
+def verdict(calls, age_s=0, ram_mb=10, earlier="", visitors=1, repeats=None, **details):
     """One letter for each call, oldest first. A capital is a call of another function."""
     ended, made_details = EndedCalls(), CallDetails()
     vars(made_details).update(details)
     for number, letter in enumerate(earlier + calls):
         at = time.time() - (1000 if number < len(earlier) else age_s)
         who = {"function": "g" if letter.isupper() else "f", "visitor": str(number % visitors)}
+        who["repeats"] = repeats if letter == "f" else None
         ended.add(record(number, at=at, **who, **_CALLS[letter.lower()]), made_details)
     ram = Reading("cpu", "RAM", 100, ram_mb)
     return health.verdict_for(ended.snapshot(lambda name: False), [], math.inf, ram, time.time())
@@ -84,6 +85,7 @@ def verdict(calls, age_s=0, ram_mb=10, earlier="", visitors=1, **details):
         ("lllll", "failing", f"The last 5 calls of f were refused: {LOCKED}"),
         ("..xxxxx", "failing", f"The last 5 calls of f were refused: {LOCKED}"),
         ("LLLLL" + "." * 3000, "failing", f"The last 5 calls of g were refused: {LOCKED}"),
+        ("....l", "degraded", f"A call of f was refused: {LOCKED}"),
         ("l", "degraded", f"A call of f was refused: {LOCKED}"),
         ("p" + "l" * 50, "degraded", f"50 calls of f were refused: {LOCKED}"),
         ("." + "q" * 50, "healthy", "The last call succeeded."),
@@ -201,6 +203,7 @@ def test_a_reservation_that_zerogpu_always_refuses_makes_the_app_fail_until_it_i
     assert found.word == "failing" and "its reservation, 6,000 s of quota" in found.reason
 
     manager.update_settings(functions={"work": {"duration": 20}})
+    assert manager._engine.verdict()[:2] == ("degraded", f"{NO_SUCCESS} 5 were refused for lack of quota.")
     assert work() == 1 and manager._engine.verdict().word == "healthy"
 
 

@@ -85,7 +85,7 @@ def _line(since: float, until: float, y: float) -> Chart:
 
 
 def _about(view: View, call: StoredCall, text: str) -> Chart:
-    link = {"link": view.query.link(call=call.id)} if view.is_maintainer else {}
+    link = {"link": view.query.link_to_call(call.id)} if view.is_maintainer else {}
     return {"title": call.function, "text": text} | link
 
 

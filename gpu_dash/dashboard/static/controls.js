@@ -8,7 +8,6 @@ const CANCEL_PAUSE_MS = 1000;
 
 export function listen(dashboard) {
   const { root, server } = dashboard;
-  const earlierPages = new Map(); // For each page of calls that was reached by "Next", the page before it.
   let cancelledAt = 0;
 
   function useToken(token) {
@@ -41,29 +40,29 @@ export function listen(dashboard) {
       dashboard.refresh();
     },
     filter: (form) => dashboard.select(Object.fromEntries(new FormData(form))),
-    previous: () => dashboard.select({ after: earlierPages.get(dashboard.query.get("after")) ?? "" }),
     "choose-dates": (form) => chooseDates(dashboard, form),
     "change-settings": (form) => changeSettings(dashboard, form),
     export: (button) => exportCalls(dashboard, button.value),
   };
 
-  function follow(link) {
-    const query = new URLSearchParams(link.dataset.query);
-    if (link.rel === "next") earlierPages.set(query.get("after"), dashboard.query.get("after"));
-    dashboard.navigate(query);
+  function follow(event) {
+    const { target, button, ctrlKey, metaKey, shiftKey } = event;
+    const isSelectingText = !target.closest("a") && `${getSelection()}` !== "";
+    const link = target.closest("a") ?? target.closest("tr.opens")?.querySelector("a");
+    if (!link || isSelectingText || button > 1) return;
+    event.preventDefault();
+    if (link.target || button === 1 || ctrlKey || metaKey || shiftKey) server.openInNewTab(link.href);
+    else dashboard.navigate(link.dataset.query);
   }
 
   root.addEventListener("click", (event) => {
     const { target } = event;
     for (const menu of root.querySelectorAll(".dates[open]")) menu.open = menu.contains(target);
     const button = target.closest("button[data-action]");
-    if (button) return actions[button.dataset.action](button, event);
-    const isSelectingText = !target.closest("a") && `${getSelection()}` !== "";
-    const link = target.closest("a[data-query]") ?? target.closest("tr.opens")?.querySelector("a");
-    if (!link || isSelectingText || event.ctrlKey || event.metaKey || event.shiftKey) return;
-    event.preventDefault();
-    follow(link);
+    if (button) actions[button.dataset.action](button, event);
+    else follow(event);
   });
+  root.addEventListener("auxclick", follow);
   root.addEventListener("submit", (event) => {
     event.preventDefault();
     actions[event.target.dataset.action](event.target);

@@ -42,7 +42,7 @@ export class Dashboard {
   // Goes to the first page of results for the current query, with some values changed.
   select(changes) {
     const query = new URLSearchParams(this.query);
-    for (const [key, value] of Object.entries({ after: "", ...changes })) {
+    for (const [key, value] of Object.entries({ after: "", earlier: "", ...changes })) {
       if (value === "") query.delete(key);
       else query.set(key, value);
     }
@@ -131,7 +131,8 @@ export class Dashboard {
 
   #showBadQuery(error) {
     if (!this.query.size) return;
-    this.navigate("");
+    this.#options.onNavigate("", { replaces: true });
+    this.show("");
     this.say(`That link could not be followed: ${error}`);
   }
 

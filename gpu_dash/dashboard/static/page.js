@@ -11,10 +11,10 @@ function applyTheme() {
   document.body.classList.toggle("dark", theme === "system" ? prefersDark.matches : theme === "dark");
 }
 
-function onNavigate(query) {
+function onNavigate(query, { replaces } = {}) {
   const address = new URLSearchParams(query);
   for (const key of ["tab", "__theme"]) if (given.has(key)) address.set(key, given.get(key));
-  history.pushState(null, "", `?${address}`);
+  history[replaces ? "replaceState" : "pushState"](null, "", `?${address}`);
 }
 
 applyTheme();

@@ -55,6 +55,12 @@ export class Server {
     return { ...answer, isRefused: response.status === 403 };
   }
 
+  // A new browser tab has storage of its own, so it gets the token as a maintainer's link would give it.
+  openInNewTab(address) {
+    const fragment = this.#token && `#${new URLSearchParams({ "gpu-dash-token": this.#token })}`;
+    window.open(address + fragment, "_blank", "noopener");
+  }
+
   // Goes to one of Gradio's sign-in routes, which then comes back to the dashboard.
   leaveFor(route) {
     const address = new URL(route, APP);

@@ -3,7 +3,11 @@
 import { Dashboard } from "./dashboard.js";
 import { Server } from "./server.js";
 
+const started = new Set();
+
 export function start(tabId, label) {
+  if (started.has(tabId)) return;
+  started.add(tabId);
   const host = document.createElement("div");
   const server = new Server(tabId);
   const dashboard = new Dashboard(host, server, { query: "", onNavigate() {} });

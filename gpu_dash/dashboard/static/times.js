@@ -4,6 +4,7 @@ const formatter = (options) => new Intl.DateTimeFormat([], { hourCycle: "h23", .
 const DAY = formatter({ month: "short", day: "numeric" });
 const DAY_AND_YEAR = formatter({ dateStyle: "medium" });
 const MINUTE = formatter({ timeStyle: "short" });
+const ZONE = formatter({ timeZoneName: "short" });
 const SECOND = formatter({ timeStyle: "medium" });
 
 export const toDate = (seconds) => new Date(seconds * 1000);
@@ -23,14 +24,25 @@ export function period(since, until) {
   const [start, end] = [since, until].map(toDate);
   const withSeconds = start.getSeconds() !== 0 || end.getSeconds() !== 0;
   const endDay = isSameDay(start, end) ? "" : `${day(end)}, `;
-  return `${day(start)}, ${clock(start, withSeconds)} to ${endDay}${clock(end, withSeconds)}`;
+  const [from, to] = [start, end].map((date) => clock(date, withSeconds) + zoneNearChange(date));
+  return `${day(start)}, ${from} to ${endDay}${to}`;
+}
+
+// When the clocks go back, an hour comes twice. So a time near a change of the clocks gets its zone's name.
+function zoneNearChange(date) {
+  const [before, after] = [-1, 1].map((hours) =>
+    new Date(Number(date) + hours * 3600000).getTimezoneOffset(),
+  );
+  return before === after
+    ? ""
+    : ` ${ZONE.formatToParts(date).find(({ type }) => type === "timeZoneName").value}`;
 }
 
 // Fills in each <time>. `now` is the server's time, because the viewer's clock may be wrong.
 export function showTimes(root, now) {
   for (const time of root.querySelectorAll("time")) {
     const date = toDate(time.dataset.at);
-    const exact = `${day(date)}, ${clock(date, true)}`;
+    const exact = `${day(date)}, ${clock(date, true)}${zoneNearChange(date)}`;
     const text = "ago" in time.dataset ? ago(now - time.dataset.at) : exact;
     if (time.textContent !== text) time.textContent = text;
     if (time.title !== exact) time.title = exact;

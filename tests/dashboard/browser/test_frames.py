@@ -2,7 +2,7 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import datetime, timedelta, timezone
 
 import pytest
@@ -70,11 +70,16 @@ def test_a_public_viewer_has_the_token_field_at_the_top_and_typing_outlasts_a_re
     expect(page.get_by_role("link", name="Settings", exact=True)).to_be_visible()
 
 
-def test_a_link_with_the_token_on_the_apps_own_address_opens_the_tab(page, serve):
+def test_a_link_with_the_token_opens_the_tab_and_a_new_page_stays_unlocked(page, serve):
     page.goto(f"{serve()}#gpu-dash-token={TOKEN}")
 
     expect(page.get_by_role("button", name="Lock", exact=True)).to_be_visible()
     assert "token" not in page.url
+    with page.context.expect_page() as opening:
+        page.get_by_role("link", name="Open as a page").click()
+    with closing(opening.value) as own_page:
+        expect(own_page.get_by_role("button", name="Lock", exact=True)).to_be_visible()
+        assert "token" not in own_page.url
 
 
 def test_the_printed_link_opens_it_history_outlasts_a_restart_and_a_dead_app_is_not_healthy(page):
@@ -195,4 +200,5 @@ def test_settings_send_only_what_was_edited_and_change_all_at_once_or_not_at_all
     expect(page.locator('[data-key="max_wait_s"]')).to_contain_text("changed while running")
     expect(page.get_by_label("max_wait_s")).to_have_value("120")
     expect(page.locator('[data-key="shell"]')).to_contain_text("GPU_DASH_MAX_WAIT_S=120")
+    expect(page.locator(".apply")).to_contain_text("Applied.")
     assert 6 < work() <= 7 and manager.settings.max_waiting == 9

@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 from playwright.sync_api import expect
 from support.history import call
-from support.stats import chart_data, drawn_chart, go_to, tile
+from support.stats import OWN_PAGE, chart_data, drawn_chart, go_to, tile
 from support.waiting import eventually
 
 from gpu_dash import zerogpu_decorator
@@ -79,7 +79,8 @@ def test_dragging_changes_every_page_and_the_export_and_back_undoes_it(page, vis
         page.get_by_role("link", name="Next").click()
         expect(page.locator("tr.call").first).not_to_have_attribute("data-key", first)
     expect(page.locator("tr.call")).to_have_count(22)
-    page.get_by_role("button", name="Previous").click()
+    page.reload()
+    page.get_by_role("link", name="Previous").click()
     expect(page.locator("tr.call").first).to_have_attribute("data-key", first)
     with page.expect_download() as download:
         page.get_by_role("button", name="Export CSV").click()
@@ -171,6 +172,7 @@ def test_a_bad_link_says_why_and_a_partial_export_says_so(page, visit, monkeypat
     monkeypatch.setattr(History, "is_restoring", True)
     visit("range=forever")
     expect(page.get_by_text("That link could not be followed: range must be one of")).to_be_visible()
+    assert page.evaluate("history.length") == 2  # Back leaves the page, and does not return to the bad link.
 
     with page.expect_download() as download:
         page.get_by_role("button", name="Export JSON Lines").click()
@@ -192,3 +194,31 @@ def test_advice_opens_and_a_prediction_leads_to_its_call(page, visit, manager):
     expect(page.locator(".learned")).to_contain_text("the bound is")
     drawn_chart(page, "Predicted and actual run time").locator(".point").last.click(force=True)
     expect(page.get_by_text("Predicted time")).to_be_visible()
+
+
+def test_a_double_click_zooms_once_and_the_finest_step_lists_its_calls(page, visit, bad_day):
+    visit("range=7d")
+    page.mouse.dblclick(*place_of(page, bad_day + 3600))
+    shows_only(page, 6, bad_day, bad_day + STEP_S)
+
+    visit(f"since={bad_day + 1}&until={bad_day + 9}")
+    drawn_chart(page, CHART).locator(".area").press("Home")
+    expect(page.locator(".tooltip")).to_contain_text("Press Enter to list the calls")
+    page.keyboard.press("Enter")
+    expect(page.locator("tr.call")).to_have_count(1)
+
+
+def test_an_hour_that_comes_twice_is_named_and_survives_the_dates_form(window, serve, manager):
+    second_one_am = datetime(datetime.now().year - 1, 11, 1, 6, tzinfo=timezone.utc)
+    second_one_am += timedelta(days=6 - second_one_am.weekday())  # The first Sunday, in New York.
+    since = second_one_am.timestamp()
+    with window.browser.new_context(timezone_id="America/New_York") as new_york:
+        page = new_york.new_page()
+        page.goto(f"{serve(public=True)}{OWN_PAGE}?since={since}&until={since + 1800}")
+        expect(page.locator(".dates summary")).to_contain_text("01:00:00 EST")
+
+        page.locator(".dates summary").click()
+        expect(page.get_by_label("From time")).to_have_value("01:00:00")
+        page.get_by_role("button", name="Show").click()
+
+        assert chosen_range(page) == (since, since + 1800)

@@ -9,6 +9,7 @@ import { TimeChart } from "./over-time.js";
 import { MARGIN, plot } from "./plotly.js";
 
 const DRAG_PX = 6;
+const DOUBLE_CLICK_MS = 400;
 
 class ChartElement extends HTMLElement {
   static observedAttributes = ["data-chart"];
@@ -19,6 +20,7 @@ class ChartElement extends HTMLElement {
   #anchor = null; // While a range is being selected, the index of its first stop.
   #press = null;
   #pointer = null;
+  #choseAt = 0;
   #watching = null;
 
   connectedCallback() {
@@ -103,7 +105,7 @@ class ChartElement extends HTMLElement {
   }
 
   #onPress(event) {
-    if (event.button !== 0 || !this.#chart) return;
+    if (event.button !== 0 || !this.#chart || Date.now() < this.#choseAt + DOUBLE_CLICK_MS) return;
     const stop = this.#stopAt(event);
     // A finger cannot hover. So its first tap shows the figures, and only a second tap chooses the stop.
     this.#press = { x: event.clientX, stop, chooses: event.pointerType === "mouse" || stop === this.#stop };
@@ -122,7 +124,9 @@ class ChartElement extends HTMLElement {
   #onRelease() {
     const chooses = this.#anchor !== null || this.#press?.chooses;
     this.#press = null;
-    if (chooses) this.#choose();
+    if (!chooses) return;
+    this.#choseAt = Date.now();
+    this.#choose();
   }
 
   #onKey(event) {
@@ -188,12 +192,16 @@ class ChartElement extends HTMLElement {
     const hint = action ? [create("small", {}, `${verb ?? "Tap again"} to ${action}`)] : [];
     patchChildren(this.tooltip, create("div", {}, create("b", {}, title), ...lines, ...hint));
     for (const [side, pixels] of Object.entries(box)) this.band.style[side] = `${pixels}px`;
-    const [width, room] = [this.tooltip.offsetWidth, this.area.clientWidth];
-    const left = box.left + box.width / 2 < room / 2 ? box.left + box.width + 8 : box.left - width - 8;
-    Object.assign(this.tooltip.style, {
-      left: `${Math.max(0, Math.min(room - width, left))}px`,
-      top: `${MARGIN.t}px`,
-    });
+    this.#placeTooltip(box);
+  }
+
+  // Puts the tooltip beside the stop, or above the chart if there is no room.
+  #placeTooltip(box) {
+    const { offsetWidth: width, offsetHeight: height, style } = this.tooltip;
+    const room = this.area.clientWidth;
+    const beside = box.left + box.width / 2 < room / 2 ? box.left + box.width + 8 : box.left - width - 8;
+    const left = Math.max(0, Math.min(room - width, beside));
+    Object.assign(style, { left: `${left}px`, top: `${left === beside ? MARGIN.t : -height}px` });
   }
 }
 

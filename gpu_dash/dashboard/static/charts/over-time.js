@@ -73,12 +73,17 @@ export class TimeChart {
       title: period(edges[first], edges[last + 1]),
       rows: first !== last ? [] : rows.length > 0 ? rows : [{ name: "Nothing in this step" }],
       box: { left, width: right - left, top: MARGIN.t, height: this.height },
-      action: "zoom in",
+      action: this.#isFinest(first, last) ? "list the calls" : "zoom in",
     };
   }
 
   choose(first, last) {
-    return { type: "zoom", detail: { since: this.data.edges[first], until: this.data.edges[last + 1] } };
+    const range = { since: this.data.edges[first], until: this.data.edges[last + 1] };
+    return { type: "zoom", detail: this.#isFinest(first, last) ? { page: "calls", ...range } : range };
+  }
+
+  #isFinest(first, last) {
+    return this.stops === 1 || this.data.edges[last + 1] - this.data.edges[first] <= 1;
   }
 
   #trace({ values, colour, style }) {
