@@ -17,19 +17,15 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from datetime import tzinfo
 from functools import partial
 from pathlib import Path
-from zoneinfo import ZoneInfo
 
 from gpu_dash import GPUResourceManager, stats_tab, zerogpu_decorator
 from gpu_dash.core import environment
 from gpu_dash.dashboard.api import Dashboard
 from gpu_dash.dashboard.auth import Authorizer
-from gpu_dash.dashboard.pages import page_for
 from gpu_dash.dashboard.query import RANGES, Query
-from gpu_dash.dashboard.sources import DataSource, RunningApp
-from gpu_dash.dashboard.view import View
+from gpu_dash.dashboard.sources import RunningApp
 from gpu_dash.history import Store, search
 from gpu_dash.history.archive import segments
 from gpu_dash.history.archive.folder import Archive
@@ -45,28 +41,31 @@ from .stress import scratch_manager
 _SIZES = {"small": 10_000, "large": 1_000_000}
 _SPAN_S = 89 * DAY_S
 _WATCHED_S = 40
-_ZONES = [ZoneInfo(name) for name in ("UTC", "America/New_York", "Asia/Kolkata")]
+_ZONES = ["UTC", "America/New_York", "Asia/Kolkata"]
 
 
 def fill(folder: Path) -> None:
     """Make a store of each size in `folder`, unless an earlier run has left it there."""
     for size, count in _SIZES.items():
-        if not (path := folder / size / "history.sqlite3").exists():
-            with contextlib.closing(Store(path)) as store:
+        with contextlib.closing(Store(folder / size / "history.sqlite3")) as store:
+            if store.first_at() is None:
                 traffic.fill(store, count, time.time() - _SPAN_S, time.time(), error_text=True)
+            store.rollups.finish_rebuild()
 
 
 @contextlib.contextmanager
 def manager_with(history: Path) -> Iterator[GPUResourceManager]:
     with scratch_manager(token="t") as manager:
         shutil.copy(history, manager.settings.home)
-        manager._engine.history.store().rollups.finish_rebuild()
         yield manager
 
 
-def draw(source: DataSource, query: Query, zone: tzinfo) -> None:
-    html = page_for(query).draw(View(source, query, zone, is_maintainer=True))
-    assert "could not be drawn" not in html, query
+def draw(dashboard: Dashboard, query: Query, zone: str, loop: asyncio.AbstractEventLoop) -> None:
+    """Answer a request for a page, with nothing cached but the advice."""
+    dashboard._screen.forget()
+    body = {"token": "t", "query": query._as_link(), "zone": zone}
+    answer = json.dumps(loop.run_until_complete(dashboard.act("view", body, None))[1])
+    assert '"page"' in answer and "could not be drawn" not in answer and "right now" not in answer, query
 
 
 def lists_of_calls(store: Store) -> Iterator[Query]:
@@ -86,6 +85,7 @@ def lists_of_calls(store: Store) -> Iterator[Query]:
         {"group": group_key(failed)},
         {"search": "ValueError"},
         {"search": (failed.error or "")[-14:]},
+        {"search": "1234"},
         {"search": "nothing has this text"},
     ]
     ranges = [{"range": "all"}, {"range": "24h"}, {"since": now - 33.3 * DAY_S, "until": now - 19.1 * DAY_S}]
@@ -113,22 +113,22 @@ def zoomed_ranges(page: str, now: float, _: Store) -> Iterator[Query]:
         yield Query(page, since=since, until=since + span_s, **filters)
 
 
-def compare_pages(small: DataSource, large: DataSource) -> None:
+def compare_pages(small: Dashboard, large: Dashboard) -> None:
     """Time the drawing of each page from scratch, on the two stores in turns."""
-    pages = ("overview", "failures", "functions", "resources", "visitors")
+    pages, loop = ("overview", "failures", "functions", "resources", "visitors"), asyncio.new_event_loop()
     measures = {"A page of calls": lists_of_calls, "One call by id": single_calls}
     measures |= {f"A range of {page}": partial(zoomed_ranges, page, time.time()) for page in pages}
     for title, queries in measures.items():
         results = []
         for first, second, zone in zip(
-            queries(small.store()), queries(large.store()), itertools.cycle(_ZONES)
+            queries(small.source.store()), queries(large.source.store()), itertools.cycle(_ZONES)
         ):
             drawings = {
-                "small": partial(draw, small, first, zone),
-                "large": partial(draw, large, second, zone),
+                "small": partial(draw, small, first, zone, loop),
+                "large": partial(draw, large, second, zone, loop),
             }
             took = microseconds(drawings, 1, 5)
-            results.append((took["large"] / took["small"], took["large"] / 1000, second.link()))
+            results.append((took["large"] / took["small"], took["large"] / 1000, second._as_link()))
         ratios, times_ms, _ = zip(*results, strict=True)
         say(
             f"{title}, {len(results)} cases: median {statistics.median(ratios):.1f} x, "
@@ -229,7 +229,7 @@ def local(folder: Path) -> None:
     fill(folder)
     paths = [folder / size / "history.sqlite3" for size in _SIZES]
     with manager_with(paths[0]) as small, manager_with(paths[1]) as large:
-        compare_pages(RunningApp(small._engine), RunningApp(large._engine))
+        compare_pages(dashboard_of(small), dashboard_of(large))
         say(f"The Overview's payload: at most {overview_bytes(large) / 1000:.0f} kB")
         store = large._engine.history.store()
         say(f"Percentiles: within {100 * worst_percentile_error(store):.2f} % of exact")

@@ -148,6 +148,14 @@ MIGRATIONS = [
             " (kind INTEGER, week INTEGER, bits BLOB NOT NULL, PRIMARY KEY (kind, week)) WITHOUT ROWID"
         ],
     ),
+    Migration(
+        2,
+        "keep the visitors of each failure group",
+        [
+            "CREATE TABLE group_visitors"
+            " (group_key TEXT, at INTEGER, visitor TEXT, PRIMARY KEY (group_key, at, visitor)) WITHOUT ROWID"
+        ],
+    ),
 ]
 
 FORMAT = MIGRATIONS[-1].format

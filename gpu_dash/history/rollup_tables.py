@@ -1,4 +1,4 @@
-"""Updates and rebuilds the roll-ups: `slots`, `visitor_days`, `message_filters` and `calls.kind`.
+"""Updates and rebuilds the roll-ups: `slots`, `calls.kind`, and the tables of visitors and of messages.
 
 One rule makes each call count exactly once: the roll-ups count the calls that started at or after
 `rollup_state.complete_since`, and no others. That time is minus infinity, except during a rebuild.
@@ -17,7 +17,7 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from . import call_table, message_filters, rollups, visitor_days
+from . import call_table, group_visitors, message_filters, rollups, visitor_days
 from .database import Database
 from .kinds import kind_of, number_kinds
 from .rollups import SlotKey, SlotTotals
@@ -44,6 +44,7 @@ class _Counted(NamedTuple):
 
     slots: dict[SlotKey, SlotTotals]
     visitors: list[tuple[Any, ...]]
+    visitors_of_groups: list[tuple[str, int, str]]
     filters: message_filters.Filters
     too_old_until: float | None
     """The time of the newest call that was too old for the narrowest slots."""
@@ -53,7 +54,8 @@ def _count(calls: Sequence[tuple[StoredCall, int]], now: float) -> _Counted:
     since = now - rollups.NARROWEST_KEPT_S
     too_old = max((call.started_at for call, _ in calls if call.started_at < since), default=None)
     slots, visitors = rollups.slot_totals(calls, since), visitor_days.rows_for(calls)
-    return _Counted(slots, visitors, message_filters.filters_for(calls), too_old)
+    of_groups = group_visitors.rows_for(call for call, _ in calls)
+    return _Counted(slots, visitors, of_groups, message_filters.filters_for(calls), too_old)
 
 
 class RollupTables:
@@ -99,7 +101,10 @@ class RollupTables:
         """
         for width in rollups.WIDTHS:
             self._delete_slots(width, -math.inf, before - width)
-        self._database.query("DELETE FROM visitor_days WHERE at < :at", at=before - DAY_S)
+        # `group_visitors` is not ordered by time, so it is searched only when a day is due to be deleted.
+        if self._database.query("SELECT 1 FROM visitor_days WHERE at < :at LIMIT 1", at=before - DAY_S):
+            for table in ("visitor_days", "group_visitors"):
+                self._database.query(f"DELETE FROM {table} WHERE at < :at", at=before - DAY_S)
         self._database.query(
             "DELETE FROM message_filters WHERE week < :week", week=before / message_filters.WEEK_S - 1
         )
@@ -185,7 +190,7 @@ class RollupTables:
         `until` must be the end of a day, or infinity.
         """
         query = self._database.query
-        for table in ("slots", "visitor_days"):
+        for table in ("slots", "visitor_days", "group_visitors"):
             query(f"DELETE FROM {table}" + (" WHERE at < :until" if until < math.inf else ""), until=until)
         query("DELETE FROM message_filters WHERE week <= :week", week=until / message_filters.WEEK_S - 1)
         ((newest,),) = query("SELECT max(started_at) FROM calls WHERE started_at < :until", until=until)
@@ -221,6 +226,7 @@ class RollupTables:
             [(*key, *slot.pack()) for key, slot in counted.slots.items()],
         )
         visitor_days.add(self._database, counted.visitors)
+        group_visitors.add(self._database, counted.visitors_of_groups)
         message_filters.add(self._database, counted.filters)
         if counted.too_old_until is not None:
             self._note_no_narrowest_slot(counted.too_old_until)

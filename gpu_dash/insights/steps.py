@@ -12,7 +12,7 @@ from ..history.selection import Selection
 
 _MAX_STEPS = 96
 _STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10_800, 21_600, 43_200, DAY_S)
-_MAX_SINGLE_CALLS = 800
+_MAX_SINGLE_CALLS = 400
 """Steps are made longer if their figures would need more calls than this to be read one by one."""
 _A_MONDAY = datetime(1970, 1, 5)
 

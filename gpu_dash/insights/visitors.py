@@ -34,6 +34,15 @@ _PART_OF_A_DAY = f"""SELECT {_COLUMNS} FROM (
         AS held_s
     FROM calls WHERE started_at >= :since AND started_at < :until AND {_OF_KINDS}
 )"""
+_OF_GROUPS = """(
+    SELECT group_key, count(*) AS callers FROM group_visitors
+    WHERE group_key IN (SELECT value FROM json_each(:keys)) AND at >= :since AND at < :until GROUP BY 1
+)"""
+_WHO_AND_WHEN = f"kind, CAST(started_at AS INTEGER) / {DAY_S}, visitor"
+_FAILED = (
+    "calls INDEXED BY calls_by_kind WHERE kind IN (SELECT value FROM json_each(:kinds))"
+    " AND started_at >= :since AND started_at < :until AND visitor != ''"
+)
 
 
 class DayOfVisitors(NamedTuple):
@@ -112,11 +121,20 @@ def visitors_by_group(store: Store, selection: Selection) -> dict[str, int]:
     """Return how many callers met each failure group, by its key. A group that none met is left out."""
     kinds = selected_kinds(store, selection)
     key_of = {number: kind.group_key() for number, kind in kinds.items() if kind.outcome != "ok"}
-    keys, labels = _label(key_of)
+    keys, numbers = json.dumps([*set(key_of.values())]), json.dumps([*key_of])
+    whole_days, rest = slot_reads.cover(store, [selection.since, selection.until], widths=[DAY_S])
     callers: collections.Counter[str] = collections.Counter()
-    for day in _days(store, selection, [*key_of]):
-        callers.update(dict(zip(keys, day.callers_by(labels, len(keys)), strict=True)))
-    return dict(+callers)
+    for _, _, since, until in whole_days:
+        callers.update(
+            dict(store.table("group_key, callers", _OF_GROUPS, keys=keys, since=since, until=until))
+        )
+    met = {
+        (key_of[kind], day, visitor)
+        for span in rest
+        for since, until in slot_reads.split_span(store, span, _CALLS_PER_READ)
+        for kind, day, visitor in store.table(_WHO_AND_WHEN, _FAILED, kinds=numbers, since=since, until=until)
+    }
+    return dict(callers + collections.Counter(key for key, _, _ in met))
 
 
 def _label(names: dict[int, str]) -> tuple[list[str], Any]:

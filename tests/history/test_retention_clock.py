@@ -60,7 +60,7 @@ def rows_until(path, at):
     with closing(Store(path)) as store:
         return {
             table: set(store.query(f"SELECT * FROM {table} WHERE at BETWEEN :at - 8e6 AND :at", at=at))
-            for table in ("slots", "visitor_days", "levels", "starts")
+            for table in ("slots", "visitor_days", "group_visitors", "levels", "starts")
         }
 
 

@@ -49,6 +49,7 @@ def figures(store):
         found |= {(*row[:4], name): value for name, value in named.items()}
     for at, visitor, kind, *values in store.query("SELECT * FROM visitor_days"):
         found |= {(at, visitor, kinds[kind], index): value for index, value in enumerate(values)}
+    found |= dict.fromkeys(store.query("SELECT * FROM group_visitors"), 1)
     return found | {call_id: kinds[kind] for call_id, kind in store.query("SELECT id, kind FROM calls")}
 
 
