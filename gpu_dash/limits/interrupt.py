@@ -20,7 +20,7 @@ from typing import Any
 
 from ..core import clock, failures
 from ..devices.block_owners import call
-from . import safe_points
+from . import safe_points, thread_stacks
 from .line_hooks import LineHook
 
 RESEND_S = 0.25
@@ -105,7 +105,7 @@ class Interrupter:
 
     def frames(self) -> list[FrameType]:
         """Return the thread's current stack inside the call, outermost frame first."""
-        return self._frames_from(sys._current_frames().get(self.thread_id))[::-1]
+        return self._frames_from(thread_stacks.innermost_frames().get(self.thread_id))[::-1]
 
     def cpu_s(self) -> float | None:
         """Return the CPU time that the thread has used, or `None` if the system does not report it."""
@@ -133,11 +133,14 @@ class Interrupter:
         if self.raised_at > -math.inf:
             _release_stranded_locks()
 
-    def _frames_from(self, frame: FrameType | None) -> list[FrameType]:
+    def _frames_from(self, innermost: FrameType | None) -> list[FrameType]:
         frames = []
-        while frame is not None and frame.f_code is not Interrupter.run.__code__:
+        for frame in thread_stacks.outwards_from(innermost):
+            if frame.f_code is Interrupter.run.__code__:
+                break
             frames.append(frame)
-            frame = None if frame is self._outermost else frame.f_back
+            if frame is self._outermost:
+                break
         return frames
 
     def _before_line(self, frame: FrameType) -> None:

@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import subprocess
-import sys
-import traceback
 import weakref
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -20,7 +18,7 @@ import psutil
 
 from ..compat import subprocess_internals
 from ..devices import child_ram
-from . import descendants
+from . import descendants, thread_stacks
 from .interrupt import Interrupter
 
 _WAITS_FOR_A_PID = {"system", "waitpid", "wait4"}
@@ -120,9 +118,9 @@ def _with_descendants(pid: int) -> list[psutil.Process]:
 def _popens_waited_for(thread: Interrupter) -> list[object]:
     """Return each `Popen` that this thread is waiting on, or that any thread has in `subprocess.run`."""
     found: list[object] = []
-    for thread_id, innermost in sys._current_frames().items():
+    for thread_id, innermost in thread_stacks.innermost_frames().items():
         is_call_thread = thread_id == thread.thread_id and thread.armed
-        for frame, _ in traceback.walk_stack(innermost):
+        for frame in thread_stacks.outwards_from(innermost):
             if frame.f_globals is vars(subprocess) and (
                 is_call_thread or frame.f_code.co_name in _BLOCKING_FUNCTIONS
             ):
