@@ -26,6 +26,7 @@ DAMAGED_FOLDER = "damaged"
 ROWS_PER_SEGMENT = 5000
 
 _CALLS_PER_RESTORE_STEP = 1000
+_ROWS_PER_RESTORE = 400
 _MAX_UPLOAD_S = 600
 """A file that looks damaged may still be uploading, until it is this old."""
 _SMALL_BYTES = 2**19
@@ -97,16 +98,20 @@ class Archive:
         due = [
             segment for segment in reversed(listed) if segment.name not in known and segment.until >= since
         ]
-        for done, segment in enumerate(due):
-            if segment.until <= store.pruned_until() or (contents := self._read(segment, may_move)) is None:
-                continue
-            batch = contents.batch
-            for start in range(0, len(batch.calls), _CALLS_PER_RESTORE_STEP):
-                store.add(Batch(batch.calls[start : start + _CALLS_PER_RESTORE_STEP]), archived=True)
-                yield len(due) - done
-            store.add(batch._replace(calls=()), archived=True)
-            store.update_known_segments(add=[segment.name])
-            yield len(due) - done - 1
+        unstored: dict[str, Batch] = {}
+        for done, segment in enumerate(due, start=1):
+            if (
+                segment.until > store.pruned_until()
+                and (contents := self._read(segment, may_move)) is not None
+            ):
+                unstored[segment.name] = contents.batch
+            # Small segments are stored together, because each write has to update the same roll-ups.
+            rows = sum(len(batch.calls) + len(batch.peaks) + 1 for batch in unstored.values())
+            if unstored and (rows >= _ROWS_PER_RESTORE or done == len(due)):
+                for _ in _store_segments(store, unstored):
+                    yield len(due) - done + len(unstored)
+                unstored = {}
+            yield len(due) - done + len(unstored)
         if gone := known - {segment.name for segment in listed}:
             store.update_known_segments(remove=gone)
 
@@ -205,3 +210,13 @@ def _groups_to_merge(kept: list[Segment], now: float) -> Iterator[list[Segment]]
                 total_bytes += segment.size
                 parts[total_bytes // _MERGED_BYTES].append(segment)
             yield from parts.values()
+
+
+def _store_segments(store: Store, batches: dict[str, Batch]) -> Iterator[None]:
+    """Add the rows of these segments, which are given by name, to the store. Yield after each step."""
+    calls, peaks, starts = ([*itertools.chain(*rows)] for rows in zip(*batches.values(), strict=True))
+    for start in range(0, len(calls), _CALLS_PER_RESTORE_STEP):
+        store.add(Batch(calls[start : start + _CALLS_PER_RESTORE_STEP]), archived=True)
+        yield
+    store.add(Batch((), peaks, starts), archived=True)
+    store.update_known_segments(add=batches)
