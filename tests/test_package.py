@@ -75,6 +75,7 @@ def test_the_repository_is_a_space():
         "tomli",
         "torch",
         "transformers",
+        "tzdata",
     }
 
 

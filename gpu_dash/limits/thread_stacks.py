@@ -12,13 +12,15 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import TypeVar, cast
+
+T = TypeVar("T")
 
 
 def innermost_frames() -> dict[int, FrameType]:
     """Return each thread's innermost frame, by thread id."""
-    frames: dict[int, FrameType] = _without_collecting(sys._current_frames)
-    return frames
+    # The result refers to this frame, so a local variable would make a cycle that keeps every stack alive.
+    return _without_collecting(sys._current_frames)
 
 
 def outwards_from(frame: FrameType | None) -> Iterator[FrameType]:
@@ -28,8 +30,8 @@ def outwards_from(frame: FrameType | None) -> Iterator[FrameType]:
         frame = _without_collecting(functools.partial(getattr, frame, "f_back"))
 
 
-def _without_collecting(builtin: Callable[[], Any]) -> Any:
+def _without_collecting(builtin: Callable[[], T]) -> T:
     if sys.version_info[:2] == (3, 11) and gc.isenabled():
         # No Python code runs between these three calls, so no other thread or fork sees the collector off.
-        return list(map(operator.call, (gc.disable, builtin, gc.enable)))[1]
+        return cast(T, list(map(operator.call, (gc.disable, builtin, gc.enable)))[1])
     return builtin()

@@ -245,10 +245,10 @@ def test_viewers_cost_visitors_no_place_in_the_queue_and_ask_for_no_gpu(manager,
 
 @pytest.mark.zerogpu
 def test_each_functions_reservation_and_size_are_shown(manager, launch):
-    zerogpu_decorator(len, name="small", duration=20, size="large")
-    zerogpu_decorator(len, name="big", duration=20, size="xlarge")
     zerogpu_decorator(len, name="varied", duration=lambda text: len(text), size="xlarge")("12345")
     with gr.Blocks() as demo:
+        for name, size in [("small", "large"), ("big", "xlarge")]:
+            gr.Button().click(zerogpu_decorator(len, name=name, duration=20, size=size), gr.Textbox())
         stats_tab(public=True)
 
     shown = words(parts_of(post(launch(demo), body={"query": "page=functions"}))["page"])

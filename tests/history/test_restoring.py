@@ -19,7 +19,7 @@ def test_it_is_false_with_no_archive():
 
 def test_it_is_true_until_the_oldest_segment_is_in_the_store(bucket, monkeypatch):
     for age in (3000, 2000):
-        segments.write(bucket, Batch([call(age, at=time.time() - age)]))
+        segments.write(bucket, Batch([call(f"{age}-{n}", at=time.time() - age) for n in range(500)]))
     read, may_read = segments.read, threading.Semaphore(1)
 
     def slow_read(path):
@@ -30,8 +30,8 @@ def test_it_is_true_until_the_oldest_segment_is_in_the_store(bucket, monkeypatch
     with closing(History(Settings(), list)) as history:
         assert history.is_restoring
         history.start()
-        eventually(lambda: len(ids(history.store())) == 1)
+        eventually(lambda: len(ids(history.store())) == 500)
         assert history.is_restoring
         may_read.release(100)
         eventually(lambda: not history.is_restoring)
-        assert ids(history.store()) == ["3000", "2000"]
+        assert [name[:4] for name in ids(history.store())] == ["3000"] * 500 + ["2000"] * 500
