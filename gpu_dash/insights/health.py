@@ -66,7 +66,7 @@ def verdict_for(ended: Snapshot, calls: Sequence[Call], slots: float, ram: Readi
     if recent:
         good = sum(call.outcome == "ok" for call in recent)
         share = "The last call" if len(recent) == 1 else f"{good:,} of the last {len(recent):,} calls"
-        return Verdict("healthy", f"{share} succeeded.", last_success_at)
+        return Verdict("healthy", f"{share} succeeded{_left_out_note(ended)}.", last_success_at)
     if any(call.spec.in_verdict and not call.has_result for call in calls):
         return Verdict("healthy", "A call is in progress.", last_success_at)
     return Verdict("idle", _idle_reason(ended, others), last_success_at)
@@ -147,11 +147,14 @@ def _idle_reason(ended: Snapshot, others: dict[Outcome, list[EndedCall]]) -> str
     if any(others.values()):
         return _no_success_reason(_endings(others))
     period = _RECENTLY if ended.counted or any(ended.not_counted.values()) else "since the app started"
-    left_out = ", not counting the functions that are left out of the verdict" if ended.has_left_out else ""
     failed = len(failure_streak(ended.counted))
-    return f"No calls {period}{left_out}." + (
+    return f"No calls {period}{_left_out_note(ended)}." + (
         f" The {last_calls(failed)} before that failed." if failed else ""
     )
+
+
+def _left_out_note(ended: Snapshot) -> str:
+    return ", not counting the functions that are left out of the verdict" if ended.has_left_out else ""
 
 
 def _stuck_s(call: Call) -> float:

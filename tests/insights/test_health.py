@@ -140,6 +140,9 @@ def test_silence_makes_a_healthy_app_idle_but_does_not_cure_a_failing_one():
     assert verdict("...", earlier="BBBBB").word == "healthy"
 
 
+LEFT_OUT = "not counting the functions that are left out of the verdict"
+
+
 def fail(times, **options):
     broken = zerogpu_decorator(lambda: int("a secret"), name="broken", **options)
     for _ in range(times):
@@ -149,11 +152,10 @@ def fail(times, **options):
 
 def test_a_function_can_be_left_out_on_its_decorator(manager):
     fail(5, in_verdict=False)
-    left_out = "No calls since the app started, not counting the functions that are left out of the verdict."
-    assert manager._engine.verdict() == ("idle", left_out, None)
+    assert manager._engine.verdict() == ("idle", f"No calls since the app started, {LEFT_OUT}.", None)
 
     zerogpu_decorator(len)("")
-    assert manager._engine.verdict()[:2] == ("healthy", "The last call succeeded.")
+    assert manager._engine.verdict()[:2] == ("healthy", f"The last call succeeded, {LEFT_OUT}.")
     assert len(manager.recent_calls()) == 6
     with pytest.raises(SettingsError, match="in_verdict must be True or False"):
         zerogpu_decorator(in_verdict="no")
@@ -165,7 +167,7 @@ def test_leaving_a_function_out_while_the_app_runs_covers_its_earlier_calls(mana
     assert manager._engine.verdict()[:2] == ("failing", "The last 5 calls failed, all in broken (error).")
 
     manager.update_settings(functions={"broken": {"in_verdict": "no"}})
-    assert manager._engine.verdict()[:2] == ("healthy", "The last call succeeded.")
+    assert manager._engine.verdict()[:2] == ("healthy", f"The last call succeeded, {LEFT_OUT}.")
 
 
 def test_visitors_whom_gradios_queue_turns_away_make_the_app_degraded(manager, launch):
