@@ -119,7 +119,8 @@ def test_a_figure_leads_to_exactly_the_calls_behind_it(manager, store):
     assert sum(totals(charts(overview)["Calls by outcome"]).values()) == count
     assert all_ids(manager, link(overview, "Calls")) == [c.id for c in reversed(chats)]
     assert set(all_ids(manager, link(overview, f"{len(faults)} failed"))) == faults
-    assert call_ids(page(manager, link(overview, "p95")))[0] == max(chats, key=lambda c: c.run_s or 0).id
+    longest = max(chats, key=lambda c: (c.run_s or 0, c.started_at))
+    assert call_ids(page(manager, link(overview, "p95")))[0] == longest.id
     longest = max(chats, key=lambda c: (c.queue_s or 0) + (c.wait_s or 0))
     assert call_ids(page(manager, link(overview, "Mean wait")))[0] == longest.id
 
