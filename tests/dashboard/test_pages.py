@@ -7,13 +7,14 @@ from contextlib import suppress
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
+import gradio as gr
 import pytest
 from support.history import call
 from support.stats import act, call_ids, charts, dashboard_for, draw, link, parts_of, totals, words
 from support.waiting import eventually
 
 from benchmarks import traffic
-from gpu_dash import GPUResourceManager, Settings, TimeLimitExceeded, zerogpu_decorator
+from gpu_dash import GPUResourceManager, Settings, zerogpu_decorator
 from gpu_dash.core.records import OUTCOMES
 from gpu_dash.dashboard import formatting, live
 from gpu_dash.dashboard.charts import over_time
@@ -167,7 +168,7 @@ def test_a_failed_call_keeps_its_own_message_and_is_found_by_it_or_by_its_toast(
     for key in ("first", "second"):
         with suppress(ValueError):
             load(key)
-    with pytest.raises(TimeLimitExceeded) as stopped:
+    with pytest.raises(gr.Error, match="time limit") as stopped:
         zerogpu_decorator(lambda: eventually(bool), time_limit=0.01)()
     late, _, first = manager.recent_calls()
 
