@@ -22,13 +22,13 @@ _ROUNDS = 30
 _TOKENS = 48
 _VIEWER = """
 import json, sys, time, urllib.request
-have = None
+have = {}
 while True:
-    body = json.dumps({"data": [{"have": have}]}).encode()
+    body = json.dumps({"have": have}).encode()
     request = urllib.request.Request(sys.argv[1], body, {"Content-Type": "application/json"})
-    (answer,) = json.load(urllib.request.urlopen(request))["data"]
-    assert answer["panels"]
-    have = answer.get("version", have)
+    parts = json.load(urllib.request.urlopen(request))["parts"]
+    have |= {name: part["version"] for name, part in parts.items()}
+    assert "page" in have
     time.sleep(1)
 """
 
@@ -51,12 +51,12 @@ def main() -> None:
         time.sleep(1.2)  # The watchdog lingers, and must not slow the other side.
         return tokens / took_s
 
-    viewer = subprocess.Popen([sys.executable, "-c", _VIEWER, f"{url}gradio_api/run/gpu_dash_1"])
+    viewer = subprocess.Popen([sys.executable, "-c", _VIEWER, f"{url}gradio_api/gpu-dash/actions/view"])
     pairs = []
     try:
         for _ in range(_ROUNDS + 1):
             pairs.append((rate(decorated=True), rate(decorated=False)))
-        assert viewer.poll() is None, "the viewer failed"
+            assert viewer.poll() is None, "the viewer failed"
     finally:
         viewer.kill()
     ratios = sorted(ours / bare for ours, bare in pairs[1:])
