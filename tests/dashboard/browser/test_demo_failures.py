@@ -128,6 +128,7 @@ def test_no_button_and_no_input_makes_the_demo_unhealthy_and_the_burst_says_why_
         assert "too long for this demo" in list(app.chat("word " * 10_000, []))[-1]
 
     assert sum(record.outcome == "time_limit" for record in manager.recent_calls()) == 19
-    assert manager._engine.verdict()[:2] == ("healthy", "The last call succeeded.")
+    reason = "The last call succeeded, not counting the functions that are left out of the verdict."
+    assert manager._engine.verdict()[:2] == ("healthy", reason)
     counted = {name for name, spec in manager._engine.registry.specs.items() if spec.in_verdict}
     assert counted == {"reply", "render"}
