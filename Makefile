@@ -76,8 +76,10 @@ BY_GRADIO := $(addprefix tests/, test_shapes.py dashboard/test_auth.py dashboard
 
 matrix: oldest newest
 
+# Gradio 5 has no gr.Server, which one test needs.
 oldest: $(VENV)/.dev
 	UV=$(BIN)/uv .ci/matrix $(VENV) 3.10 'gradio[mcp,oauth]==5.49.* spaces==0.50.*' \
+		--deselect tests/dashboard/test_serving.py::test_routes_work_on_a_server_that_has_a_route_for_every_path \
 		$(if $(QUICK),$(BY_PYTHON) $(BY_GRADIO))
 
 newest: $(VENV)/.dev
