@@ -85,9 +85,12 @@ class ThreadedCache:
         `revision` is for a part that shows history: it must change whenever a call ends.
         """
         now, entry = time.monotonic(), self._entries.get(key)
+        is_due = entry is None or (
+            entry.future.done() and now >= entry.began_at + self._fresh_s(entry, revision)
+        )
         if entry is not None:
             entry.asked_at = now
-        if entry is None or (entry.future.done() and now >= entry.began_at + self._fresh_s(entry, revision)):
+        if entry is None or is_due:
             if len(self._pending) >= _MAX_PENDING:
                 return None
             entry = self._begin(key, draw, revision, None if entry is None else entry.future.result())
@@ -116,11 +119,12 @@ class ThreadedCache:
         """Return how long a finished drawing is reused.
 
         The pages of history that are in view share a budget of CPU time. So a costly page is drawn less
-        often, and so is each page when viewers have many different ones open.
+        often, and so is each page when viewers have many different ones open. A page that nobody had in
+        view is drawn again as soon as someone opens it.
         """
-        if revision is None:
-            return FRESH_S
         now = time.monotonic()
+        if revision is None or now - entry.asked_at >= _IN_VIEW_S:
+            return FRESH_S
         in_view = sum(now - each.asked_at < _IN_VIEW_S for each in self._entries.values())
         fresh_s = min(_LONGEST_FRESH_S, in_view * max(FRESH_S, entry.future.result().cpu_s / _CPU_SHARE))
         return max(fresh_s, _IDLE_FRESH_S) if revision == entry.revision else fresh_s

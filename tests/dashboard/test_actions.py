@@ -1,11 +1,13 @@
 """The dashboard's actions: what each role may ask for, exports, settings and the cache."""
 
+import asyncio
 import csv
 import json
 import re
 import threading
 import time
 from contextlib import suppress
+from types import SimpleNamespace
 from urllib.parse import urlencode
 
 import pytest
@@ -182,3 +184,16 @@ def test_a_driver_that_hangs_keeps_one_thread_and_the_verdict_stays_current(mana
         assert eventually(lambda: asked) == [1]
     finally:
         answered.set()
+
+
+def test_a_costly_page_is_reused_while_it_is_in_view_and_drawn_again_when_a_viewer_returns(monkeypatch):
+    now, drawn = [0.0], []
+    clock = SimpleNamespace(monotonic=lambda: now[0], thread_time=lambda: len(drawn) / 2)
+    monkeypatch.setattr(cache, "time", clock)
+    pages = cache.ThreadedCache()
+
+    def drawn_at(at):
+        now[0] = at
+        return asyncio.run(pages.get("page", lambda: drawn.append(at) or str(at), revision=at)).html
+
+    assert [drawn_at(at) for at in (0, 1, 2, 3, 4, 5, 10, 11)] == ["0"] * 6 + ["10"] * 2
