@@ -23,6 +23,7 @@ export class Dashboard {
   #answeredAt = null;
   #problem = null;
   #isNewQuery = true;
+  #hasTyped = false; // Whether a control has been edited since the query was chosen.
   #holdUntil = 0;
 
   constructor(host, server, options) {
@@ -52,6 +53,7 @@ export class Dashboard {
   show(query) {
     this.query = new URLSearchParams(query);
     this.#isNewQuery = true;
+    this.#hasTyped = false;
     this.#holdUntil = 0;
     this.say("");
     this.refresh();
@@ -103,6 +105,9 @@ export class Dashboard {
     );
     this.root = shadow.querySelector(".dashboard");
     listen(this);
+    this.root.addEventListener("input", () => {
+      this.#hasTyped = true;
+    });
     // A list is not refreshed while the pointer moves over it, so that a click opens the row that was meant.
     this.root.addEventListener("pointermove", ({ target }) => {
       this.#holdUntil = target.closest("[data-hold]") && !this.#isNewQuery ? Date.now() + HOLD_MS : 0;
@@ -156,7 +161,7 @@ export class Dashboard {
     const { root, query } = this;
     const place = `${query.get("call") ? "call" : (query.get("page") ?? "overview")} ${query.get("after") ?? ""}`;
     this.#isNewQuery = false;
-    for (const form of root.querySelectorAll('[data-action="filter"]')) form.reset();
+    if (!this.#hasTyped) for (const form of root.querySelectorAll('[data-action="filter"]')) form.reset();
     const ownPage = root.querySelector(".own-page");
     ownPage.href = new URL(`?${new URLSearchParams([...query, ["tab", this.server.tabId]])}`, BASE);
     ownPage.hidden = Boolean(this.#options.isOwnPage);

@@ -155,8 +155,14 @@ def test_search_and_filters_find_a_call_and_its_link_opens_it(page, visit, manag
         zerogpu_decorator(int, name="parse")("needle")
     visit("page=calls&range=all")
 
+    expect(page.locator("tr.call")).to_have_count(25)
+    held = []
+    page.route("**/actions/view", lambda route: held.append(route))
     page.get_by_label("Outcome", exact=True).select_option("failed")
-    page.get_by_label("Search by id").fill("needle")
+    page.get_by_label("Search by id").fill("needle")  # It is typed before the filter's answer arrives.
+    page.unroute("**/actions/view")  # This lets the held requests go on.
+    expect(page.locator(".dashboard.loading")).to_have_count(0)
+    expect(page.get_by_label("Search by id")).to_have_value("needle")
     page.keyboard.press("Enter")
     expect(page.locator("tr.call")).to_have_count(1)
     page.locator("tr.call").get_by_text("parse").click()
