@@ -85,11 +85,10 @@ class ThreadedCache:
         `revision` is for a part that shows history: it must change whenever a call ends.
         """
         now, entry = time.monotonic(), self._entries.get(key)
-        is_due = entry is None or (
-            entry.future.done() and now >= entry.began_at + self._fresh_s(entry, revision)
-        )
+        is_due = False
         if entry is not None:
-            entry.asked_at = now
+            is_due = entry.future.done() and now >= entry.began_at + self._fresh_s(entry, revision)
+            entry.asked_at = now  # `_fresh_s` needs the previous value.
         if entry is None or is_due:
             if len(self._pending) >= _MAX_PENDING:
                 return None
