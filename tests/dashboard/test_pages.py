@@ -14,7 +14,7 @@ from support.stats import act, call_ids, charts, dashboard_for, draw, link, part
 from support.waiting import eventually
 
 from benchmarks import traffic
-from gpu_dash import GPUResourceManager, Settings, zerogpu_decorator
+from gpu_dash import GPUResourceManager, Settings, TimeLimitExceeded, zerogpu_decorator
 from gpu_dash.core.records import OUTCOMES
 from gpu_dash.dashboard import formatting, live
 from gpu_dash.dashboard.charts import over_time
@@ -168,8 +168,9 @@ def test_a_failed_call_keeps_its_own_message_and_is_found_by_it_or_by_its_toast(
     for key in ("first", "second"):
         with suppress(ValueError):
             load(key)
-    with pytest.raises(gr.Error, match="time limit") as stopped:
+    with pytest.raises(TimeLimitExceeded, match="time limit") as stopped:
         zerogpu_decorator(lambda: eventually(bool), time_limit=0.01)()
+    assert isinstance(stopped.value, gr.Error)
     late, _, first = manager.recent_calls()
 
     for text in ("MODEL FOR first", "'first'"):
