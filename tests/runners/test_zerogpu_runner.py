@@ -1,5 +1,6 @@
 """What only ZeroGPU has. These run under the emulator, with the rules in test_on_emulator.py."""
 
+import contextlib
 import math
 import os
 import ssl
@@ -19,6 +20,8 @@ from support.waiting import eventually, everything_comes_back, outcomes, schedul
 from support.work import fill, spin
 
 from gpu_dash import ResourcesUnavailable, TimeLimitExceeded, WorkerDied, stats_tab, zerogpu_decorator
+from gpu_dash.limits import descendants
+from gpu_dash.runners.workers import parent
 
 pytestmark = pytest.mark.zerogpu
 
@@ -202,18 +205,64 @@ def test_a_gpu_is_released_when_the_client_fails_without_releasing_it(manager, m
 
 
 def test_a_worker_that_dies_just_as_it_is_reused_is_named_and_its_gpu_released(manager, monkeypatch):
-    pid = zerogpu_decorator(lambda: os.getpid())
-    first = pid()
-    psutil.Process(first).kill()
-    eventually(lambda: not psutil.pid_exists(first))
-    time.sleep(0.2)
-    monkeypatch.setattr("multiprocessing.process.BaseProcess.is_alive", lambda process: True)
+    from spaces.utils import SimpleQueue
 
-    with pytest.raises(WorkerDied):
+    pid = zerogpu_decorator(lambda: os.getpid())
+    worker, empty = psutil.Process(pid()), SimpleQueue.empty
+
+    def die_first(queue):
+        """The client looks at its queue after it has decided to reuse the worker."""
+        worker.kill()
+        eventually(lambda: queue._reader.closed)
+        return empty(queue)
+
+    monkeypatch.setattr(SimpleQueue, "empty", die_first)
+
+    with pytest.raises(WorkerDied, match="ended just as the call was sent to it"):
         pid()
 
     assert outcomes(manager) == ["ok", "worker_died"]
     everything_comes_back(manager)
+
+
+def test_a_dead_worker_is_not_reused_while_its_exit_is_still_being_noted(manager, monkeypatch):
+    waitpid, may_note = os.waitpid, threading.Event()
+
+    def reap_then_stall(pid, options):
+        """Hold up the client's thread that waits for the worker, as a busy machine does."""
+        reaped = waitpid(pid, options)
+        if not options:
+            may_note.wait(5)
+        return reaped
+
+    monkeypatch.setattr(os, "waitpid", reap_then_stall)
+    pid = zerogpu_decorator(lambda: os.getpid())
+    first = pid()
+    psutil.Process(first).kill()
+    eventually(lambda: not psutil.pid_exists(first))
+
+    try:
+        assert pid() != first
+    finally:
+        may_note.set()
+
+    assert [(record.outcome, record.cold) for record in manager.recent_calls()] == [("ok", True)] * 2
+
+
+def test_a_killed_worker_is_not_reused_while_it_is_still_exiting(manager, monkeypatch):
+    pid = zerogpu_decorator(lambda: os.getpid())
+    first = psutil.Process(pid())
+
+    # A process that holds many GB takes seconds to exit. This one stays until the test ends.
+    with monkeypatch.context() as slowly:
+        slowly.setattr(descendants, "kill_with_descendants", lambda processes: None)
+        parent.kill(first)
+
+    try:
+        assert pid() != first.pid
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            first.kill()
 
 
 def test_a_worker_starts_though_openssl_was_locked_as_it_was_forked(manager, monkeypatch):
