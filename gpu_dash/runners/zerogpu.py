@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from ..compat import spaces_internals
+from ..compat import spaces_errors, spaces_internals, spaces_requests
 from ..compat.private_names import optional
 from ..core import clock, failures
 from ..core.call import Call, CallResult
@@ -107,7 +107,7 @@ class ZeroGPURunner:
         """Send the request through `spaces.GPU`, and yield the payloads that come back."""
         call = job.call
         call.requested_s = spaces_internals.requested_seconds(request.duration_s, self._size)
-        gpu_request = spaces_internals.follow_request(lambda: not call.has_result)
+        gpu_request = spaces_requests.follow_request(lambda: not call.has_result)
         gpu_request.on_grant, gpu_request.on_fork = partial(_note_grant, call), remote_call.set_start_deadline
         after_fork.request_seeds()
         watch = _DeadWorkerWatch(job, gpu_request)
@@ -127,7 +127,7 @@ class ZeroGPURunner:
             # running. So kill the worker.
             parent.kill(descendants.child(call.status.pid))
             subprocesses.kill()
-            if (output := spaces_internals.output_of(error)) is not None:
+            if (output := spaces_errors.output_of(error)) is not None:
                 yield from output
                 return
             if gpu_request.is_dead_worker_error(error):
@@ -149,7 +149,7 @@ class _DeadWorkerWatch:
     The client hangs, with the GPU held, if the worker dies in the middle of a long message.
     """
 
-    def __init__(self, job: Job, gpu_request: spaces_internals.Request) -> None:
+    def __init__(self, job: Job, gpu_request: spaces_requests.Request) -> None:
         self.heard_at = clock.now()
         self._job = job
         self._gpu_request = gpu_request
@@ -236,10 +236,8 @@ def _retire(reason: BaseException, output: list[Payload]) -> Exception:
     """Kill this worker's subprocesses, and return an error to raise, so that the client drops the worker."""
     descendants.kill_descendants(psutil.Process())
     if isinstance(reason, child.RetireWorker):
-        return spaces_internals.make_quiet_error(output if isinstance(reason, child.CudaBroken) else None)
-    return spaces_internals.make_sendable(
-        reason.error if isinstance(reason, child.FunctionRaised) else reason
-    )
+        return spaces_errors.make_quiet_error(output if isinstance(reason, child.CudaBroken) else None)
+    return spaces_errors.make_sendable(reason.error if isinstance(reason, child.FunctionRaised) else reason)
 
 
 def _explain(call: Call, asked_at: float, error: Exception, report: Failure | None) -> CallResult:
@@ -255,7 +253,7 @@ def _explain(call: Call, asked_at: float, error: Exception, report: Failure | No
     # `child.serve` sets the pid, after the client has started CUDA. So a pid means that the worker started
     # successfully.
     reached_worker = call.status.pid is not None
-    failure = failures.from_exception(error, spaces_internals.outcome_of(error, reached_worker))._replace(
+    failure = failures.from_exception(error, spaces_errors.outcome_of(error, reached_worker))._replace(
         traceback=None
     )
     if failure.outcome == "cancelled":
@@ -272,7 +270,7 @@ def _explain(call: Call, asked_at: float, error: Exception, report: Failure | No
             failure = failure._replace(message=why)
     elif failure.outcome == "platform_error":
         why = f"ZeroGPU failed before {name} began: {failure.message}"
-        if spaces_internals.is_from_worker(error):  # Only the error's class reaches this process.
+        if spaces_errors.is_from_worker(error):  # Only the error's class reaches this process.
             why = (
                 f"ZeroGPU could not start a worker for {name}: {failure.message}. The log has the traceback."
             )

@@ -8,7 +8,7 @@ import pytest
 from support.processes import ROOT
 from support.visitor import Visit
 
-from gpu_dash.compat import spaces_internals
+from gpu_dash.compat import spaces_errors
 from gpu_dash.compat.private_names import private_name
 
 LOCAL_CONTEXT = [
@@ -75,7 +75,10 @@ def test_blocks_have_startup_events():
 
 
 @pytest.mark.zerogpu
-@pytest.mark.parametrize(("module", "path"), sorted(set(names_in("compat/spaces_internals.py"))))
+@pytest.mark.parametrize(
+    ("module", "path"),
+    sorted({*names_in("compat/spaces_internals.py"), *names_in("compat/spaces_requests.py")}),
+)
 def test_the_names_of_spaces(module, path):
     if ".torch." in module and not importlib.util.find_spec("torch"):
         module, path = "spaces.zero.torch", "patch"  # Without torch the rest cannot be imported.
@@ -83,7 +86,7 @@ def test_the_names_of_spaces(module, path):
 
 
 @pytest.mark.zerogpu
-@pytest.mark.parametrize("mark", [mark for mark, _ in spaces_internals._REFUSALS])
+@pytest.mark.parametrize("mark", [mark for mark, _ in spaces_errors._REFUSALS])
 def test_the_client_still_words_its_refusals_as_we_match_them(mark):
     from spaces.zero import api, client, wrappers
 

@@ -101,6 +101,6 @@ def test_the_client_still_gives_errors_from_its_worker_the_title_that_we_match()
 
     from spaces.zero import wrappers
 
-    from gpu_dash.compat.spaces_internals import WORKER_ERROR_TITLE
+    from gpu_dash.compat.spaces_errors import WORKER_ERROR_TITLE
 
     assert f'error("{WORKER_ERROR_TITLE}", res.error_cls)' in inspect.getsource(wrappers)
