@@ -8,9 +8,13 @@ import functools
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
+from multiprocessing.process import BaseProcess
 from typing import Any
+
+import psutil
 
 from .private_names import optional, private_name
 
@@ -162,9 +166,29 @@ def _hook_api() -> None:
         _replace_in_client(api_client=reuse_api)
 
 
+_reusable_workers: weakref.WeakValueDictionary[int, BaseProcess] = weakref.WeakValueDictionary()
+
+
+def never_reuse(pid: int) -> None:
+    """Keep the client from sending another call to this worker. A killed worker can take seconds to exit."""
+    _reusable_workers.pop(pid, None)
+
+
+def _is_reusable(pid: int, reference: weakref.ref[BaseProcess]) -> bool:
+    """Return whether the client may reuse a worker. This replaces `is_alive` of the worker's process.
+
+    The real `is_alive` is true of a dead process that another thread has just reaped, and the client has such
+    a thread for each worker.
+    """
+    process = _reusable_workers.get(pid)
+    if process is None or process is not reference():
+        return False
+    return BaseProcess.is_alive(process) and psutil.pid_exists(pid)
+
+
 @functools.cache
 def _hook_worker() -> None:
-    """Make the client fork one worker at a time, and tell each request the pid of its new worker.
+    """Make the client fork one worker at a time, tell each request its worker's pid, and drop dying workers.
 
     From Python 3.12, `filelock` fails a fork that overlaps another fork, which can happen with two cold
     starts.
@@ -181,6 +205,10 @@ def _hook_worker() -> None:
         if (request := _request.get()) is not None:
             with optional("the time limit on a worker's start"):
                 request.on_fork(int(self.process.pid))
+            with optional("the check that a reused worker is not dying"):
+                process = self.process
+                _reusable_workers[process.pid] = process
+                process.is_alive = functools.partial(_is_reusable, process.pid, weakref.ref(process))
 
     with optional(feature):
         worker.__init__ = start_with_lock

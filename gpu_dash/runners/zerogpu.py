@@ -193,7 +193,7 @@ def _kill_all(workers: dict[float, psutil.Process | None]) -> None:
 def _wait_for_exit(workers: dict[float, psutil.Process | None]) -> None:
     """Wait for these workers to exit, and remove them from `workers`.
 
-    Without the wait, `spaces` could send the next call to a worker that is still exiting.
+    A worker holds its GPU memory until it has exited, and the next worker may need that memory.
     """
     until = time.monotonic() + _HUNG_AFTER_S
     while workers:

@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from ...compat import gradio_internals
+from ...compat import gradio_internals, spaces_requests
 from ...core import clock, failures
 from ...core.call import CallResult
 from ...core.failures import Failure
@@ -185,4 +185,5 @@ def kill(worker: psutil.Process | None) -> None:
     """Kill a worker of this process, and every subprocess that it has started."""
     with contextlib.suppress(psutil.Error):  # psutil also notices a pid that has been reused.
         if worker is not None and worker.ppid() == os.getpid():
+            spaces_requests.never_reuse(worker.pid)
             descendants.kill_with_descendants([worker])
