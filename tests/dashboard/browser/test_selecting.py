@@ -108,6 +108,23 @@ def test_a_tooltip_gives_its_own_step_outlasts_a_refresh_and_a_click_zooms_in(pa
     shows_only(page, 6, bad_day, bad_day + STEP_S)
 
 
+def test_right_after_a_zoom_a_second_click_does_nothing_but_a_drag_zooms_in(page, visit, bad_day):
+    visit("range=7d")
+    place = place_of(page, bad_day + 3600)
+    page.clock.set_fixed_time(time.time())  # All that follows is as quick as a double click.
+    page.mouse.click(*place)
+    shows_only(page, 6, bad_day, bad_day + STEP_S)
+
+    page.mouse.click(*place)
+    assert chosen_range(page) == (bad_day, bad_day + STEP_S)
+
+    page.mouse.move(*place_of(page, bad_day + 650))
+    page.mouse.down()
+    page.mouse.move(*place_of(page, bad_day + 3550), steps=5)
+    page.mouse.up()
+    assert chosen_range(page) == (bad_day + 600, bad_day + 3600)
+
+
 def test_the_keyboard_reads_selects_and_types_dates(page, visit, bad_day):
     visit(f"since={bad_day}&until={bad_day + 7 * 86_400}")
     area = drawn_chart(page, CHART).locator(".area")

@@ -105,10 +105,13 @@ class ChartElement extends HTMLElement {
   }
 
   #onPress(event) {
-    if (event.button !== 0 || !this.#chart || Date.now() < this.#choseAt + DOUBLE_CLICK_MS) return;
+    if (event.button !== 0 || !this.#chart) return;
     const stop = this.#stopAt(event);
+    // A double click zooms in only once. A drag may begin at any time.
+    const isSecondClick = Date.now() < this.#choseAt + DOUBLE_CLICK_MS;
     // A finger cannot hover. So its first tap shows the figures, and only a second tap chooses the stop.
-    this.#press = { x: event.clientX, stop, chooses: event.pointerType === "mouse" || stop === this.#stop };
+    const chooses = !isSecondClick && (event.pointerType === "mouse" || stop === this.#stop);
+    this.#press = { x: event.clientX, stop, chooses };
     this.area.setPointerCapture(event.pointerId);
     this.#show(stop, event.pointerType);
   }
