@@ -51,7 +51,7 @@ def place_of(page, at):
 
 
 def chosen_range(page):
-    query = dict(parse_qsl(urlsplit(page.url).query))
+    query = dict(parse_qsl(urlsplit(page.evaluate("location.href")).query))  # `page.url` can lag behind.
     return float(query["since"]), float(query["until"])
 
 
@@ -110,19 +110,19 @@ def test_a_tooltip_gives_its_own_step_outlasts_a_refresh_and_a_click_zooms_in(pa
 
 def test_right_after_a_zoom_a_second_click_does_nothing_but_a_drag_zooms_in(page, visit, bad_day):
     visit("range=7d")
-    place = place_of(page, bad_day + 3600)
+    morning, night = place_of(page, bad_day + 3600), place_of(page, bad_day + 86_400 - 3600)
+    held = []
+    page.route("**/actions/view", lambda route: held.append(route))  # The chart stays as it is.
     page.clock.set_fixed_time(time.time())  # All that follows is as quick as a double click.
-    page.mouse.click(*place)
-    shows_only(page, 6, bad_day, bad_day + STEP_S)
 
-    page.mouse.click(*place)
+    page.mouse.click(*morning)
+    page.mouse.click(*night)
     assert chosen_range(page) == (bad_day, bad_day + STEP_S)
 
-    page.mouse.move(*place_of(page, bad_day + 650))
     page.mouse.down()
-    page.mouse.move(*place_of(page, bad_day + 3550), steps=5)
+    page.mouse.move(*morning, steps=5)
     page.mouse.up()
-    assert chosen_range(page) == (bad_day + 600, bad_day + 3600)
+    assert chosen_range(page) == (bad_day, bad_day + 86_400)
 
 
 def test_the_keyboard_reads_selects_and_types_dates(page, visit, bad_day):
