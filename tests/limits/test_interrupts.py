@@ -11,6 +11,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support.waiting import eventually, everything_comes_back, states
@@ -26,7 +27,20 @@ def long_hold(monkeypatch):
     monkeypatch.setattr(safe_points, "CLEANUP_DELAY_S", 60)
 
 
-def work_past_the_stop(context):
+@pytest.fixture
+def ready(clock):
+    """Give a function that makes the time limit pass. Until it is called, no time passes at all."""
+    clock.stop()
+
+    def pass_the_limit():
+        clock.resume()
+        clock.jump(0.051)
+
+    return pass_the_limit
+
+
+def work_past_the_stop(context, ready):
+    ready()
     while not context.cancelled:
         pass
     until = time.monotonic() + 0.05
@@ -40,10 +54,10 @@ def stop(function, manager):
     everything_comes_back(manager)
 
 
-def in_enter(context, done):
+def in_enter(context, ready, done):
     class Manager:
         def __enter__(self):
-            work_past_the_stop(context)
+            work_past_the_stop(context, ready)
 
         def __exit__(self, *_):
             done()
@@ -52,53 +66,54 @@ def in_enter(context, done):
         spin()
 
 
-def in_exit(context, done):
+def in_exit(context, ready, done):
     @contextlib.contextmanager
     def manager():
         yield
-        work_past_the_stop(context)
+        work_past_the_stop(context, ready)
         done()
 
     with manager():
         pass
 
 
-def in_finally(context, done):
+def in_finally(context, ready, done):
     try:
         pass
     finally:
         if context:
-            work_past_the_stop(context)
+            work_past_the_stop(context, ready)
         done()
 
 
-def in_finally_after_an_error(context, done):
+def in_finally_after_an_error(context, ready, done):
     with contextlib.suppress(KeyError):
         try:
             raise KeyError
         finally:
             with contextlib.nullcontext():
-                work_past_the_stop(context)
+                work_past_the_stop(context, ready)
             done()
 
 
-def in_finally_after_the_interrupt(context, done):
+def in_finally_after_the_interrupt(context, ready, done):
     try:
+        ready()
         spin()
     finally:
         time.sleep(0.6)  # The interrupt is sent again meanwhile.
         done()
 
 
-def between_acquire_and_release(context, done):
+def between_acquire_and_release(context, ready, done):
     lock = threading.Lock()
     lock.acquire()
-    work_past_the_stop(context)
+    work_past_the_stop(context, ready)
     done()
     lock.release()
 
 
-def in_c_code_just_before_exit(context, done):
+def in_c_code_just_before_exit(context, ready, done):
     class Slow:
         __getitem__ = staticmethod(time.sleep)  # An operator in C, like a product of tensors.
 
@@ -107,11 +122,13 @@ def in_c_code_just_before_exit(context, done):
             done()
 
     with Manager():
+        ready()
         Slow()[0.6]
 
 
-def before_an_inner_try(context, done):
+def before_an_inner_try(context, ready, done):
     try:
+        ready()
         while True:
             time.sleep(0.2)
             try:  # noqa: SIM105
@@ -135,11 +152,11 @@ def before_an_inner_try(context, done):
         before_an_inner_try,
     ],
 )
-def test_clean_up_code_runs_to_its_end_and_the_call_then_stops(manager, long_hold, place):
+def test_clean_up_code_runs_to_its_end_and_the_call_then_stops(manager, long_hold, ready, place):
     finished = []
 
     def work(gpu_context):
-        place(gpu_context, lambda: finished.append(True))
+        place(gpu_context, ready, lambda: finished.append(True))
         spin()
 
     stop(work, manager)
@@ -213,21 +230,23 @@ def test_other_code_does_not_delay_an_interrupt(manager, long_hold, work):
     stop(work, manager)
 
 
-def test_an_import_is_finished_first(manager, monkeypatch):
+def test_an_import_is_finished_first(manager, ready, monkeypatch):
+    monkeypatch.setitem(sys.modules, "limit", SimpleNamespace(ready=ready))
     Path("slow_to_import.py").write_text(
-        "import time\nfor _ in range(70):\n    time.sleep(0.01)\nwhole = 1\n"
+        "import limit, time\nlimit.ready()\nfor _ in range(70):\n    time.sleep(0.01)\nwhole = 1\n"
     )
     monkeypatch.syspath_prepend(".")
     stop(lambda: (__import__("slow_to_import"), spin()), manager)
     assert sys.modules.pop("slow_to_import").whole
 
 
-def test_an_awaited_clean_up_is_not_cancelled(manager, long_hold):
+def test_an_awaited_clean_up_is_not_cancelled(manager, long_hold, ready):
     finished = []
 
     @zerogpu_decorator(time_limit=0.05)
     async def work():
         try:
+            ready()
             await asyncio.sleep(30)
         finally:
             await asyncio.sleep(0.6)
@@ -242,11 +261,12 @@ def test_an_awaited_clean_up_is_not_cancelled(manager, long_hold):
     assert finished
 
 
-def test_an_interrupted_thread_serves_no_other_call(manager):
+def test_an_interrupted_thread_serves_no_other_call(manager, ready):
     threads = []
 
     def work():
         threads.append(threading.current_thread())
+        ready()
         spin()
 
     stop(work, manager)
@@ -350,12 +370,15 @@ def test_the_clean_up_lines_read_from_bytecode_are_those_in_the_source(module):
     assert held & statements <= may_hold
 
 
-def test_code_that_holds_an_interrupt_back_is_not_hooked_all_the_while(manager, long_hold, monkeypatch):
+def test_code_that_holds_an_interrupt_back_is_not_hooked_all_the_while(
+    manager, long_hold, ready, monkeypatch
+):
     looks, applies = [], safe_points.CleanupDelay.applies
     monkeypatch.setattr(safe_points.CleanupDelay, "applies", lambda *args: looks.append(1) or applies(*args))
 
     def work(gpu_context):
         try:
+            ready()
             spin()
         finally:
             time.sleep(0.4)  # The interrupt is sent again meanwhile.
