@@ -156,6 +156,20 @@ MIGRATIONS = [
             " (group_key TEXT, at INTEGER, visitor TEXT, PRIMARY KEY (group_key, at, visitor)) WITHOUT ROWID"
         ],
     ),
+    Migration(
+        2,
+        "keep the totals of each day's visitors",
+        [
+            "CREATE TABLE visitor_totals"
+            " (filters TEXT, at INTEGER, totals TEXT NOT NULL, PRIMARY KEY (filters, at)) WITHOUT ROWID",
+            "CREATE TABLE days_to_total (at INTEGER PRIMARY KEY)",
+        ],
+    ),
+    Migration(
+        2,
+        "index the numbers in the error messages",
+        ["CREATE TABLE message_numbers (digits TEXT, at REAL, PRIMARY KEY (digits, at)) WITHOUT ROWID"],
+    ),
 ]
 
 FORMAT = MIGRATIONS[-1].format

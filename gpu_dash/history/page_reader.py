@@ -45,6 +45,12 @@ class PageReader:
         source = "(SELECT value AS wanted FROM json_each(:ids)) CROSS JOIN calls ON id = wanted"
         self._read(source, span, condition, keep=keep, ids=json.dumps([*ids]))
 
+    def read_times(self, times: str, kinds: Collection[int], span: Span, condition: str) -> None:
+        """Look among the calls of these kinds that started at the times that the query `times` selects."""
+        each_time = f"(SELECT DISTINCT at FROM ({times}))"
+        source = f"{each_time} CROSS JOIN calls INDEXED BY calls_by_time ON started_at = at"
+        self._read(source, span, f"{_OF_KINDS} AND {condition}", kinds=json.dumps([*kinds]))
+
     def scan(self, span: Span, condition: str, keep: _Keep | None = None) -> None:
         """Look at each call in a time range. In an order by time, stop once the page is full."""
         for part in split_span(self._store, self._narrow(span), _CALLS_PER_SCAN, self._order.descends):

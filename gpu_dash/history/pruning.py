@@ -85,7 +85,7 @@ def _room_for_upgrade(store: Store, max_bytes: float) -> float:
         return 0
     ((old_bytes, old_calls, newest_at, added_bytes),) = rows
     if added_bytes is None:
-        return 0 if store.rollups.is_complete() else float((_MAX_GROWTH - 1) * old_bytes)
+        return float((_MAX_GROWTH - 1) * old_bytes)
     ((new_calls,),) = store.query("SELECT count(*) FROM calls WHERE started_at > :at", at=newest_at)
     new_bytes = new_calls * (old_bytes + added_bytes) / old_calls
     return float(added_bytes * (1 - new_bytes / max_bytes)) if new_bytes < max_bytes else 0

@@ -17,7 +17,15 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from . import call_table, group_visitors, message_filters, rollups, visitor_days
+from . import (
+    call_table,
+    group_visitors,
+    message_filters,
+    message_numbers,
+    rollups,
+    visitor_days,
+    visitor_totals,
+)
 from .database import Database
 from .kinds import kind_of, number_kinds
 from .rollups import SlotKey, SlotTotals
@@ -25,6 +33,7 @@ from .rows import DAY_S, StoredCall
 
 _CALLS_PER_STEP = 250
 """Summing this many calls holds the GIL for a few ms, so a running call never waits long for the GIL."""
+_DELETED_BY_DAY = ("visitor_days", "group_visitors", "visitor_totals", "days_to_total", "message_numbers")
 _IN_STEP = "calls WHERE started_at >= :since AND started_at < :until"
 _SET_KINDS = (
     "UPDATE OR FAIL calls SET kind = json_extract(:kinds, '$.' || rowid)"
@@ -46,6 +55,7 @@ class _Counted(NamedTuple):
     visitors: list[tuple[Any, ...]]
     visitors_of_groups: list[tuple[str, int, str]]
     filters: message_filters.Filters
+    numbers: list[tuple[str, float]]
     too_old_until: float | None
     """The time of the newest call that was too old for the narrowest slots."""
 
@@ -55,7 +65,8 @@ def _count(calls: Sequence[tuple[StoredCall, int]], now: float) -> _Counted:
     too_old = max((call.started_at for call, _ in calls if call.started_at < since), default=None)
     slots, visitors = rollups.slot_totals(calls, since), visitor_days.rows_for(calls)
     of_groups = group_visitors.rows_for(call for call, _ in calls)
-    return _Counted(slots, visitors, of_groups, message_filters.filters_for(calls), too_old)
+    numbers = message_numbers.rows_for(call for call, _ in calls)
+    return _Counted(slots, visitors, of_groups, message_filters.filters_for(calls), numbers, too_old)
 
 
 class RollupTables:
@@ -101,9 +112,9 @@ class RollupTables:
         """
         for width in rollups.WIDTHS:
             self._delete_slots(width, -math.inf, before - width)
-        # `group_visitors` is not ordered by time, so it is searched only when a day is due to be deleted.
+        # Most of these tables are not ordered by time, so they are searched only when a day is due.
         if self._database.query("SELECT 1 FROM visitor_days WHERE at < :at LIMIT 1", at=before - DAY_S):
-            for table in ("visitor_days", "group_visitors"):
+            for table in _DELETED_BY_DAY:
                 self._database.query(f"DELETE FROM {table} WHERE at < :at", at=before - DAY_S)
         self._database.query(
             "DELETE FROM message_filters WHERE week < :week", week=before / message_filters.WEEK_S - 1
@@ -142,9 +153,23 @@ class RollupTables:
         self._drop_before(day_end)
 
     def rebuild_step(self) -> bool:
-        """Count the next few hundred calls. Return False if there was nothing to rebuild."""
-        if self.is_complete():
-            return False
+        """Count the next few hundred calls, or total a day's visitors. Return False if nothing was left."""
+        database = self._database
+        if not self.is_complete():
+            self._count_older_calls()
+            return True
+        if visitor_totals.total_next_day(database, time.time()):
+            return True
+        if database.query("SELECT 1 FROM size_before_upgrade WHERE added_bytes IS NULL"):
+            with database.transaction():
+                database.query(_NOTE_GROWTH, size=database.size_bytes())
+        return False
+
+    def finish_rebuild(self) -> None:
+        while self.rebuild_step():
+            pass
+
+    def _count_older_calls(self) -> None:
         self.adopt_our_layout()
         database, until, now = self._database, self.complete_since(), time.time()
         oldest = database.query(
@@ -168,13 +193,6 @@ class RollupTables:
                 database.query("UPDATE rollup_state SET complete_since = :since", since=step["since"])
                 database.query(_SET_KINDS, kinds=json.dumps(by_rowid), **step)
                 self._add(counted)
-                if not oldest:
-                    database.query(_NOTE_GROWTH, size=database.size_bytes())
-        return True
-
-    def finish_rebuild(self) -> None:
-        while self.rebuild_step():
-            pass
 
     def _rowids(self, step: dict[str, float]) -> dict[str, int]:
         return dict(self._database.table("id, rowid", _IN_STEP, **step))
@@ -190,7 +208,7 @@ class RollupTables:
         `until` must be the end of a day, or infinity.
         """
         query = self._database.query
-        for table in ("slots", "visitor_days", "group_visitors"):
+        for table in ("slots", *_DELETED_BY_DAY):
             query(f"DELETE FROM {table}" + (" WHERE at < :until" if until < math.inf else ""), until=until)
         query("DELETE FROM message_filters WHERE week <= :week", week=until / message_filters.WEEK_S - 1)
         ((newest,),) = query("SELECT max(started_at) FROM calls WHERE started_at < :until", until=until)
@@ -226,7 +244,9 @@ class RollupTables:
             [(*key, *slot.pack()) for key, slot in counted.slots.items()],
         )
         visitor_days.add(self._database, counted.visitors)
+        visitor_totals.list_days(self._database, (row[0] for row in counted.visitors))
         group_visitors.add(self._database, counted.visitors_of_groups)
+        message_numbers.add(self._database, counted.numbers)
         message_filters.add(self._database, counted.filters)
         if counted.too_old_until is not None:
             self._note_no_narrowest_slot(counted.too_old_until)

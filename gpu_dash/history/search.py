@@ -10,7 +10,7 @@ import json
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from . import call_table, message_filters, visitor_days
+from . import call_table, message_filters, message_numbers, visitor_days
 from .kinds import Kind, kind_of, selected_kinds
 from .message_filters import WEEK_S
 from .orders import SORTS, Order
@@ -135,13 +135,22 @@ class _Search:
         by_type = {number for number, kind in kinds.items() if self._text in kind.error_type.casefold()}
         self._read(by_type, span, self._of_visitor)
         if others := kinds.keys() - by_type:
-            weeks = message_filters.weeks_that_may_have(self._store, self._text, others)
-            weeks = [(kind, week) for kind, week in weeks if span[0] - WEEK_S < week * WEEK_S < span[1]]
-            self._reader.parameters["weeks"] = json.dumps([w * _KINDS_PER_WEEK + kind for kind, w in weeks])
-            condition = f"{_IN_WEEKS} AND {self._of_visitor} AND {self._has_text('error', 'chained_error')}"
-            numbers = sorted({kind for kind, _ in weeks})
-            for start in range(0, len(numbers), _KINDS_PER_TEXT_READ):
-                self._read(set(numbers[start : start + _KINDS_PER_TEXT_READ]), span, condition)
+            self._read_messages(others, span)
+
+    def _read_messages(self, kinds: set[int], span: Span) -> None:
+        reader, has_text = self._reader, f"{self._of_visitor} AND {self._has_text('error', 'chained_error')}"
+        if digits := message_numbers.rare_digits(self._store, self._text, span):
+            reader.parameters["digits"] = digits
+            reader.read_times(message_numbers.TIMES_OF_CALLS, kinds, span, has_text)
+            return
+        weeks = message_filters.weeks_that_may_have(self._store, self._text, kinds)
+        weeks = [(kind, week) for kind, week in weeks if span[0] - WEEK_S < week * WEEK_S < span[1]]
+        reader.parameters["weeks"] = json.dumps([week * _KINDS_PER_WEEK + kind for kind, week in weeks])
+        numbers = sorted({kind for kind, _ in weeks})
+        for start in range(0, len(numbers), _KINDS_PER_TEXT_READ):
+            self._read(
+                set(numbers[start : start + _KINDS_PER_TEXT_READ]), span, f"{_IN_WEEKS} AND {has_text}"
+            )
 
     def _read(self, kinds: set[int], span: Span, condition: str) -> None:
         read = self._reader.read_kinds if self._filter.visitor is None else self._reader.scan_kinds

@@ -7,16 +7,16 @@ import time
 from contextlib import closing
 
 import pytest
-from support.history import call, calls_in, counted, ids
+from support.history import EVERYTHING, call, calls_in, counted, ids
 from support.processes import environment, script
 from support.waiting import eventually
 
 from benchmarks import traffic
 from gpu_dash import zerogpu_decorator
-from gpu_dash.history import Store, pruning, rollup_tables, rollups
+from gpu_dash.history import Store, pruning, rollup_tables, rollups, visitor_totals
 from gpu_dash.history.rows import DAY_S, Batch
 from gpu_dash.history.selection import Selection
-from gpu_dash.insights import summaries
+from gpu_dash.insights import summaries, visitors
 
 NOW = time.time()
 
@@ -50,6 +50,7 @@ def figures(store):
     for at, visitor, kind, *values in store.query("SELECT * FROM visitor_days"):
         found |= {(at, visitor, kinds[kind], index): value for index, value in enumerate(values)}
     found |= dict.fromkeys(store.query("SELECT * FROM group_visitors"), 1)
+    found |= dict.fromkeys(store.query("SELECT * FROM message_numbers"), 1)
     return found | {call_id: kinds[kind] for call_id, kind in store.query("SELECT id, kind FROM calls")}
 
 
@@ -92,6 +93,44 @@ def test_a_step_is_discarded_if_another_process_changes_its_calls_meanwhile(path
         store.rollups.finish_rebuild()
 
         assert counted(store) == 30 + (meanwhile == "a restore")
+
+
+def test_a_caller_who_is_restored_while_the_day_is_totalled_is_counted(path, monkeypatch):
+    total = visitor_totals._total
+    with closing(Store(path)) as store, closing(Store(path)) as other:
+        store.add(Batch([call(1, at=NOW - 2 * DAY_S, visitor="first")]))
+
+        def interfere(*arguments):
+            other.add(Batch([call(2, at=NOW - 2 * DAY_S, visitor="second")]), archived=True)
+            return total(*arguments)
+
+        monkeypatch.setattr(visitor_totals, "_total", interfere)
+        store.rollups.finish_rebuild()
+
+        assert [day.callers for day in visitors.count_visitors(store, EVERYTHING).by_day] == [2]
+
+
+def test_the_callers_of_past_days_are_read_from_their_totals_alone(path):
+    with closing(Store(path)) as store:
+        traffic.fill(store, 300, NOW - 5 * DAY_S, NOW - 2 * DAY_S)
+        before = visitors.count_visitors(store, EVERYTHING)
+        store.rollups.finish_rebuild()
+        with store.transaction() as connection:
+            connection.execute("DELETE FROM visitor_days")
+
+        assert len(before.by_day) >= 3 and visitors.count_visitors(store, EVERYTHING) == before
+
+
+def test_pruning_deletes_the_roll_ups_that_name_visitors_and_quote_messages(path):
+    tables = ("visitor_days", "group_visitors", "visitor_totals", "message_numbers", "message_filters")
+    with closing(Store(path)) as store:
+        traffic.fill(store, 300, NOW - 30 * DAY_S, NOW - 20 * DAY_S, error_text=True)
+        store.rollups.finish_rebuild()
+        assert all(store.query(f"SELECT 1 FROM {table}") for table in tables)
+
+        pruning.prune(store, NOW, math.inf, NOW)
+
+        assert [table for table in tables if store.query(f"SELECT 1 FROM {table}")] == []
 
 
 def test_two_processes_rebuild_and_add_calls_at_once(path):

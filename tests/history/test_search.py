@@ -78,8 +78,17 @@ def small_and_large():
         CallFilter(EVERYTHING, source="mcp"),
         CallFilter(EVERYTHING, visitor="nobody"),
         CallFilter(EVERYTHING, text="no message has this"),
+        CallFilter(EVERYTHING, text="1234"),
     ],
-    ids=["ok", "faults", "short function", "no such source", "no such visitor", "no such text"],
+    ids=[
+        "ok",
+        "faults",
+        "short function",
+        "no such source",
+        "no such visitor",
+        "no such text",
+        "rare number",
+    ],
 )
 def test_a_deep_page_of_eight_times_the_calls_takes_few_more_instructions(
     small_and_large, monkeypatch, filter, sort
@@ -95,3 +104,13 @@ def test_a_deep_page_of_eight_times_the_calls_takes_few_more_instructions(
         store._db.set_progress_handler(None, 0)
 
     assert len(ticks[1]) < 3 * len(ticks[0]) + 10
+
+
+def test_a_message_full_of_numbers_adds_one_entry_to_their_index_and_is_still_found(store):
+    store.add(Batch([call(1, "error", error=str([*range(1000, 1300)]))]))
+
+    assert store.query("SELECT count(*) FROM message_numbers") == [(1,)]
+    found = {
+        text: len(find_calls(store, CallFilter(EVERYTHING, text=text)).calls) for text in ("1234", "1300")
+    }
+    assert found == {"1234": 1, "1300": 0}

@@ -13,7 +13,7 @@ import pytest
 
 from benchmarks import traffic
 from gpu_dash.core.records import CAUSED_BY_VISITOR, TURNED_AWAY
-from gpu_dash.history import Store, page_reader, pruning, rollup_tables, slot_reads
+from gpu_dash.history import Store, message_numbers, page_reader, pruning, rollup_tables, slot_reads
 from gpu_dash.history.rows import DAY_S, Batch, held_s
 from gpu_dash.history.search import SORTS, CallFilter, find_calls
 from gpu_dash.history.selection import FAULTS, Selection
@@ -23,8 +23,10 @@ from gpu_dash.insights.failure_groups import failure_groups, group_key
 NOW = time.time()
 ZONES = ["UTC", "Asia/Kolkata", "Asia/Kathmandu", "America/New_York", "Australia/Lord_Howe"]
 MESSAGES = ["100% of a_b", 'it\'s "NEAR" OR * [x]', "Größe ÜBER Ошибка", "nul\0inside", "two  spaces"]
+MESSAGES += ["asked for 90817263544536 bytes", " ".join(map(str, range(700, 780)))]
 TEXTS = ["%", "_", "A_B", "'S \"", "or *", "[x]", "über", "ошИбка", "größe", "\0in", "o  s", " ", "\udce9"]
 TEXTS += ["valueerr", "QUOTA", "limit", "12", "e", "no such text", "a%b", "stopped. No"]
+TEXTS += ["512", "123", "1234", "x 512.", "1726354453", "536 BYTES", "9081726999", "741 742", "741 743"]
 
 
 def made_up_calls():
@@ -57,8 +59,13 @@ def store(request):
         patch.setattr(slot_reads, "_RUNS_PER_READ", 30)
         patch.setattr(steps, "_MAX_SINGLE_CALLS", 100)
         patch.setattr(rollup_tables, "_CALLS_PER_STEP", 200)
+        patch.setattr(message_numbers, "_RARE_CALLS", 40)
         for start in range(9):
             store.add(Batch(calls[start::9]))
+            if start == 7:  # The last batch then outdates the stored totals of most days.
+                store.rollups.finish_rebuild()
+        for _ in range(5):
+            store.rollups.rebuild_step()
         if request.param == "pruned":
             pruning.prune(store, NOW - 3 * DAY_S - 2000.5, math.inf, NOW + 3 * 3600)
         elif request.param != "new":
@@ -185,7 +192,7 @@ def test_visitors_are_counted_exactly(store):
             top_s += sum(sorted(sum(map(held_s, own)) for own in each)[-5:])
         held = sorted((sum(map(held_s, own)) for own in callers.values()), reverse=True)
 
-        assert found.by_day == by_day
+        assert [(day.day, day.callers, day.turned_away, day.met_fault) for day in found.by_day] == by_day
         outcomes = ({call.outcome for call in own} for own in callers.values())
         assert found.by_outcome == collections.Counter(itertools.chain(*outcomes))
         assert found.top_share == pytest.approx(top_s / day_s.total() if by_day and day_s.total() else None)
