@@ -125,5 +125,7 @@ class ThreadedCache:
         if revision is None or now - entry.asked_at >= _IN_VIEW_S:
             return FRESH_S
         in_view = sum(now - each.asked_at < _IN_VIEW_S for each in self._entries.values())
-        fresh_s = min(_LONGEST_FRESH_S, in_view * max(FRESH_S, entry.future.result().cpu_s / _CPU_SHARE))
+        # One slow drawing does not make a page costly. The first one also compiles the page's templates.
+        cpu_s = min(entry.future.result().cpu_s, 0 if entry.previous is None else entry.previous.cpu_s)
+        fresh_s = min(_LONGEST_FRESH_S, in_view * max(FRESH_S, cpu_s / _CPU_SHARE))
         return max(fresh_s, _IDLE_FRESH_S) if revision == entry.revision else fresh_s

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from datetime import tzinfo
-from functools import partial
+from functools import lru_cache, partial
 
 from . import live
 from .cache import Drawing, QuickCache, ThreadedCache
@@ -36,10 +36,13 @@ class Screen:
             parts[name] = self._quick.get(
                 (name, is_maintainer), partial(live.PANELS[name], source, is_maintainer)
             )
-        for name in ("menu", "selection"):
-            draw = partial(self._draw_controls, name, query, is_maintainer)
-            parts[name] = self._quick.get((name, query, is_maintainer), draw)
-        return parts
+        offered = tuple(
+            key
+            for key, each in PAGES.items()
+            if (is_maintainer or not each.is_private) and each.is_offered(source)
+        )
+        functions, chosen_range = tuple(source.function_names()), query.range or source.default_range
+        return parts | _draw_controls(query, offered, functions, chosen_range, is_maintainer)
 
     def forget(self) -> None:
         """Draw everything again at the next request, because a maintainer has changed something."""
@@ -63,20 +66,20 @@ class Screen:
         drawing = await self._of_devices.get("devices", partial(live.devices, self._source))
         return drawing or Drawing.make(partial(render, "parts/devices.html", meters=None))
 
-    def _draw_controls(self, name: str, query: Query, is_maintainer: bool) -> str:
-        source = self._source
-        pages = {
-            key: page
-            for key, page in PAGES.items()
-            if (is_maintainer or not page.is_private) and page.is_offered(source)
-        }
-        return render(
-            f"parts/{name}.html",
-            query=query,
-            pages=pages,
-            has_selection=query.call is None and PAGES[query.page].shows_history,
-            ranges=RANGES,
-            chosen_range=query.range or source.default_range,
-            functions=source.function_names(),
-            is_maintainer=is_maintainer,
-        )
+
+@lru_cache(maxsize=64)
+def _draw_controls(
+    query: Query, pages: tuple[str, ...], functions: tuple[str, ...], chosen_range: str, is_maintainer: bool
+) -> dict[str, Drawing]:
+    values = {
+        "query": query,
+        "pages": {key: PAGES[key] for key in pages},
+        "has_selection": query.call is None and PAGES[query.page].shows_history,
+        "ranges": RANGES,
+        "chosen_range": chosen_range,
+        "functions": list(functions),
+        "is_maintainer": is_maintainer,
+    }
+    return {
+        name: Drawing.make(partial(render, f"parts/{name}.html", **values)) for name in ("menu", "selection")
+    }

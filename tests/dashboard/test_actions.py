@@ -196,4 +196,20 @@ def test_a_costly_page_is_reused_while_it_is_in_view_and_drawn_again_when_a_view
         now[0] = at
         return asyncio.run(pages.get("page", lambda: drawn.append(at) or str(at), revision=at)).html
 
-    assert [drawn_at(at) for at in (0, 1, 2, 3, 4, 5, 10, 11)] == ["0"] * 6 + ["10"] * 2
+    assert [drawn_at(at) for at in (0, 1, 2, 3, 4, 5, 10, 11)] == ["0"] + ["1"] * 5 + ["10"] * 2
+
+
+def test_one_slow_drawing_does_not_delay_the_next(monkeypatch):
+    now, cpu_s = [0], [0.0]
+    monkeypatch.setattr(
+        cache, "time", SimpleNamespace(monotonic=lambda: now[0], thread_time=lambda: cpu_s[0])
+    )
+    pages = cache.ThreadedCache()
+
+    def draw_page():
+        cpu_s[0] += 0.5 if now[0] in (0, 3) else 0.001
+        return str(now[0])
+
+    for at in range(6):
+        now[0] = at
+        assert asyncio.run(pages.get("page", draw_page, revision=at)).html == str(at)
