@@ -57,7 +57,7 @@ class QuickCache:
 
 
 @dataclass
-class _Entry:
+class Entry:
     future: Future[Drawing]
     began_at: float
     asked_at: float
@@ -73,48 +73,40 @@ class ThreadedCache:
     """
 
     def __init__(self) -> None:
-        self._entries: dict[Hashable, _Entry] = {}
+        self._entries: dict[Hashable, Entry] = {}
         self._pending: set[Future[Drawing]] = set()
         self._thread = ThreadPoolExecutor(1, "gpu-dash-dashboard")
 
-    async def get(
-        self, key: Hashable, draw: Callable[[], str], revision: int | None = None
-    ) -> Drawing | None:
-        """Return a fresh drawing. If that takes over `WAIT_S`, return a recent one, or else `None`.
+    def request(self, key: Hashable, draw: Callable[[], str], revision: int | None = None) -> Entry | None:
+        """Begin a drawing, unless there is a fresh one. Pass the result to `wait_for`.
 
         `revision` is for a part that shows history: it must change whenever a call ends.
         """
         now, entry = time.monotonic(), self._entries.get(key)
-        is_due = False
         if entry is not None:
             is_due = entry.future.done() and now >= entry.began_at + self._fresh_s(entry, revision)
             entry.asked_at = now  # `_fresh_s` needs the previous value.
-        if entry is None or is_due:
-            if len(self._pending) >= _MAX_PENDING:
-                return None
-            entry = self._begin(key, draw, revision, None if entry is None else entry.future.result())
-        if not entry.future.done() and (left_s := entry.began_at + WAIT_S - now) > 0:
-            await asyncio.wait([asyncio.wrap_future(entry.future)], timeout=left_s)
-        if entry.future.done():
-            return entry.future.result()
-        is_recent = entry.previous is not None and now < entry.previous.made_at + _IDLE_FRESH_S + 2 * WAIT_S
-        return entry.previous if is_recent else None
+            if not is_due:
+                return entry
+        if len(self._pending) >= _MAX_PENDING:
+            return None
+        return self._begin(key, draw, revision, None if entry is None else entry.future.result())
 
     def clear(self) -> None:
         self._entries.clear()
 
     def _begin(
         self, key: Hashable, draw: Callable[[], str], revision: int | None, previous: Drawing | None
-    ) -> _Entry:
+    ) -> Entry:
         if key not in self._entries and len(self._entries) >= _MAX_ENTRIES:
             del self._entries[min(self._entries, key=lambda each: self._entries[each].asked_at)]
         now, future = time.monotonic(), self._thread.submit(Drawing.make, draw)
         self._pending.add(future)
         future.add_done_callback(self._pending.discard)
-        entry = self._entries[key] = _Entry(future, now, now, revision, previous)
+        entry = self._entries[key] = Entry(future, now, now, revision, previous)
         return entry
 
-    def _fresh_s(self, entry: _Entry, revision: int | None) -> float:
+    def _fresh_s(self, entry: Entry, revision: int | None) -> float:
         """Return how long a finished drawing is reused.
 
         The pages of history that are in view share a budget of CPU time. So a costly page is drawn less
@@ -129,3 +121,16 @@ class ThreadedCache:
         cpu_s = min(entry.future.result().cpu_s, 0 if entry.previous is None else entry.previous.cpu_s)
         fresh_s = min(_LONGEST_FRESH_S, in_view * max(FRESH_S, cpu_s / _CPU_SHARE))
         return max(fresh_s, _IDLE_FRESH_S) if revision == entry.revision else fresh_s
+
+
+async def wait_for(entry: Entry | None) -> Drawing | None:
+    """Return a requested drawing. If it takes over `WAIT_S`, return a recent one, or else `None`."""
+    if entry is None:
+        return None
+    now = time.monotonic()
+    if not entry.future.done() and (left_s := entry.began_at + WAIT_S - now) > 0:
+        await asyncio.wait([asyncio.wrap_future(entry.future)], timeout=left_s)
+    if entry.future.done():
+        return entry.future.result()
+    is_recent = entry.previous is not None and now < entry.previous.made_at + _IDLE_FRESH_S + 2 * WAIT_S
+    return entry.previous if is_recent else None

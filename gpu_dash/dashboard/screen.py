@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
 from datetime import tzinfo
 from functools import lru_cache, partial
 
 from . import live
-from .cache import Drawing, QuickCache, ThreadedCache
+from .cache import Drawing, Entry, QuickCache, ThreadedCache, wait_for
 from .pages import PAGES, Page, page_for
 from .query import RANGES, Query
 from .rendering import render
@@ -26,12 +25,13 @@ class Screen:
         """Return the HTML of each part, by the name of its place in the frame or in the page."""
         source, page = self._source, page_for(query)
         panels = page.live_panels if source.engine is not None else ()
-        drawing_page = self._page(page, View(source, query, zone, is_maintainer))
-        if "devices" in panels:
-            body, devices = await asyncio.gather(drawing_page, self._devices())
-            parts = {"page": body, "devices": devices}
-        else:
-            parts = {"page": await drawing_page}
+        view, has_devices = View(source, query, zone, is_maintainer), "devices" in panels
+        # Both drawings begin before either is awaited, so a slow disk and a slow driver do not add up.
+        body = self._request_page(page, view)
+        devices = self._of_devices.request("devices", partial(live.devices, source)) if has_devices else None
+        parts = {"page": await wait_for(body) or _draw("pages/slow.html", page=page, view=view)}
+        if has_devices:
+            parts["devices"] = await wait_for(devices) or _draw("parts/devices.html", meters=None)
         for name in ("verdict", "warnings", *(name for name in panels if name != "devices")):
             parts[name] = self._quick.get(
                 (name, is_maintainer), partial(live.PANELS[name], source, is_maintainer)
@@ -50,21 +50,19 @@ class Screen:
         for cache in (self._of_devices, *self._of_history.values()):
             cache.clear()
 
-    async def _page(self, page: Page, view: View) -> Drawing:
-        if page.shows_history:
-            cache, key = self._of_history[view.is_maintainer], (view.query, view.zone)
-            drawing = await cache.get(key, partial(self._draw_history, page, view), self._source.revision())
-        else:
-            drawing = await self._of_devices.get(page.title, partial(page.draw, view))
-        return drawing or Drawing.make(partial(render, "pages/slow.html", page=page, view=view))
+    def _request_page(self, page: Page, view: View) -> Entry | None:
+        if not page.shows_history:
+            return self._of_devices.request(page.title, partial(page.draw, view))
+        cache, key = self._of_history[view.is_maintainer], (view.query, view.zone)
+        return cache.request(key, partial(self._draw_history, page, view), self._source.revision())
 
     def _draw_history(self, page: Page, view: View) -> str:
         self._source.remember_overall_facts(view.store)
         return page.draw(view)
 
-    async def _devices(self) -> Drawing:
-        drawing = await self._of_devices.get("devices", partial(live.devices, self._source))
-        return drawing or Drawing.make(partial(render, "parts/devices.html", meters=None))
+
+def _draw(template: str, **values: object) -> Drawing:
+    return Drawing.make(partial(render, template, **values))
 
 
 @lru_cache(maxsize=64)
@@ -80,6 +78,4 @@ def _draw_controls(
         "functions": list(functions),
         "is_maintainer": is_maintainer,
     }
-    return {
-        name: Drawing.make(partial(render, f"parts/{name}.html", **values)) for name in ("menu", "selection")
-    }
+    return {name: _draw(f"parts/{name}.html", **values) for name in ("menu", "selection")}

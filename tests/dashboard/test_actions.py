@@ -194,7 +194,8 @@ def test_a_costly_page_is_reused_while_it_is_in_view_and_drawn_again_when_a_view
 
     def drawn_at(at):
         now[0] = at
-        return asyncio.run(pages.get("page", lambda: drawn.append(at) or str(at), revision=at)).html
+        entry = pages.request("page", lambda: drawn.append(at) or str(at), revision=at)
+        return asyncio.run(cache.wait_for(entry)).html
 
     assert [drawn_at(at) for at in (0, 1, 2, 3, 4, 5, 10, 11)] == ["0"] + ["1"] * 5 + ["10"] * 2
 
@@ -212,4 +213,4 @@ def test_one_slow_drawing_does_not_delay_the_next(monkeypatch):
 
     for at in range(6):
         now[0] = at
-        assert asyncio.run(pages.get("page", draw_page, revision=at)).html == str(at)
+        assert asyncio.run(cache.wait_for(pages.request("page", draw_page, revision=at))).html == str(at)
