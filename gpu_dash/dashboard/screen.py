@@ -47,6 +47,7 @@ class Screen:
     def forget(self) -> None:
         """Draw everything again at the next request, because a maintainer has changed something."""
         self._quick.clear()
+        _draw_controls.cache_clear()
         for cache in (self._of_devices, *self._of_history.values()):
             cache.clear()
 
