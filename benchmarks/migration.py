@@ -118,7 +118,8 @@ def main(count: int) -> None:
         local, began = manager._engine.history.local, time.monotonic()
         drive(manager, during, lambda: local.on_disk)
         opened_s = time.monotonic() - began
-        drive(manager, during, local.store().rollups.is_complete)
+        has_finished = "SELECT 1 FROM size_before_upgrade WHERE added_bytes IS NOT NULL"
+        drive(manager, during, lambda: bool(local.store().query(has_finished)))
         rebuilt_s = time.monotonic() - began
         say(f"{count:,} calls: tables upgraded in {opened_s:.1f} s, roll-ups rebuilt in {rebuilt_s:.0f} s")
 
