@@ -5,6 +5,7 @@ import random
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import gradio as gr
 import httpx
@@ -12,6 +13,7 @@ import pytest
 from support.history import record
 from support.visitor import Visit
 from support.waiting import eventually
+from support.work import block_in_c, unblock
 
 from gpu_dash import GPUResourceManager, Settings, SettingsError, TimeLimitExceeded, zerogpu_decorator
 from gpu_dash.core.records import CallDetails
@@ -214,14 +216,16 @@ def test_ram_near_its_limit_is_a_worry():
 
 
 @pytest.mark.parametrize(("slots", "word"), [(2, "degraded"), (1, "failing")])
-def test_a_call_that_will_not_end_is_named(monkeypatch, slots, word):
+def test_a_call_that_will_not_end_is_named(monkeypatch, clock, slots, word):
     monkeypatch.setattr(health, "_OVERDUE_S", 0.05)
-    manager, stuck = GPUResourceManager(False, max_concurrent=slots), threading.Lock()
+    manager = GPUResourceManager(False, max_concurrent=slots)
     zerogpu_decorator(len, manager=manager)("")
-    with stuck:
-        with pytest.raises(TimeLimitExceeded):
-            zerogpu_decorator(stuck.acquire, name="stuck", time_limit=0.05, manager=manager)()
+    with clock.skipping(0.05, once=Path("ready").exists), pytest.raises(TimeLimitExceeded):
+        zerogpu_decorator(block_in_c, name="stuck", time_limit=0.05, manager=manager)()
 
+    try:
         eventually(lambda: manager._engine.verdict().word == word)
         assert "stuck was stopped" in manager._engine.verdict().reason
+    finally:
+        unblock()
     eventually(lambda: manager._engine.verdict().word == "healthy")

@@ -45,7 +45,7 @@ def hold_the_gil():
 @pytest.mark.parametrize(
     "work", [spin, sleep, swallow_the_first_interrupt, catch_every_exception, hold_the_gil]
 )
-def test_a_call_that_runs_too_long_is_stopped_and_the_next_one_works(manager, decorate, work):
+def test_a_call_that_runs_too_long_is_stopped_and_the_next_one_works(manager, decorate, clock, work):
     @decorate(time_limit=0.3, memory_mb=100, name="generate")
     def generate(overrun):
         return work() if overrun else "done"
@@ -56,7 +56,8 @@ def test_a_call_that_runs_too_long_is_stopped_and_the_next_one_works(manager, de
     assert str(caught.value) == (
         "generate ran past its 0.3 s time limit and was stopped. Raise it with time_limit=… on the decorator."
     )
-    assert generate(False) == "done"
+    with clock.stopped():
+        assert generate(False) == "done"
     everything_comes_back(manager)
     assert outcomes(manager) == ["time_limit", "ok"]
     assert manager.recent_calls()[1].run_s >= 0.3
@@ -143,12 +144,13 @@ def test_a_call_is_stopped_by_the_first_reading_over_its_memory_limit(manager, d
     assert 100 < manager.recent_calls()[0].peak_memory_mb < 150
 
 
-def test_the_record_says_where_the_function_was(manager, decorate):
-    with pytest.raises(TimeLimitExceeded):
-        decorate(sleep, time_limit=0.2)()
+def test_the_record_says_where_the_function_was(manager, decorate, clock):
+    with clock.skipping(0.2, once=Path("ready").exists), pytest.raises(TimeLimitExceeded):
+        decorate(block_in_c, time_limit=0.2)()
+    unblock()
 
     (record,) = manager.recent_calls()
-    assert record.traceback.splitlines()[-1].strip() == "time.sleep(2)"
+    assert record.traceback.splitlines()[-1].strip().startswith("list(map(os.close, map(os.open,")
     assert "threading.py" not in record.traceback
 
 

@@ -103,12 +103,13 @@ def test_a_call_that_still_computes_keeps_its_slot_for_longer(one_slot, clock, m
 
 def test_a_coroutine_that_ignores_its_stop_gives_back_its_slot(manager, one_slot, clock):
     async def deaf():
+        asyncio.get_running_loop().call_soon(Path("ready").touch)
         while not one_slot.is_set():
             with contextlib.suppress(BaseException):
                 await asyncio.sleep(60)
 
     async def main():
-        with pytest.raises(TimeLimitExceeded):
+        with clock.skipping(0.05, once=Path("ready").exists), pytest.raises(TimeLimitExceeded):
             await zerogpu_decorator(deaf, time_limit=0.05)()
         assert not await asyncio.to_thread(slot_is_free)
         await asyncio.to_thread(eventually, lambda: clock.advance(1) or slot_is_free())

@@ -39,20 +39,22 @@ async def swallow_the_first_cancellation():
 
 @everywhere
 @pytest.mark.parametrize("work", [wait, compute, swallow_the_first_cancellation])
-def test_a_coroutine_is_stopped_at_its_limit_and_its_loop_lives_on(manager, decorate, work):
+def test_a_coroutine_is_stopped_at_its_limit_and_its_loop_lives_on(manager, decorate, clock, work):
     @decorate(time_limit=0.2)
     async def generate(overrun, gpu_context):
         assert current_context() is gpu_context
         try:
+            Path("ready").touch()
             return await work() if overrun else "done"
         finally:
             Path("cleaned").touch()
 
     async def main():
-        with pytest.raises(TimeLimitExceeded):
+        with clock.skipping(0.2, once=Path("ready").exists), pytest.raises(TimeLimitExceeded):
             await generate(True)
         await asyncio.to_thread(eventually, Path("cleaned").exists)
-        return await generate(False)
+        with clock.stopped():
+            return await generate(False)
 
     assert asyncio.run(main()) == "done"
     assert outcomes(manager) == ["time_limit", "ok"]
@@ -138,9 +140,13 @@ def test_it_is_awaited_on_its_callers_loop_and_waits_for_a_slot_without_blocking
     everything_comes_back(manager)
 
 
-def test_the_record_says_what_a_stopped_coroutine_was_awaiting(manager):
-    with pytest.raises(TimeLimitExceeded):
-        asyncio.run(zerogpu_decorator(wait, time_limit=0.05)())
+def test_the_record_says_what_a_stopped_coroutine_was_awaiting(manager, clock):
+    async def announce_and_wait():
+        asyncio.get_running_loop().call_soon(Path("ready").touch)
+        await wait()
+
+    with clock.skipping(0.05, once=Path("ready").exists), pytest.raises(TimeLimitExceeded):
+        asyncio.run(zerogpu_decorator(announce_and_wait, time_limit=0.05)())
 
     assert "await asyncio.sleep(60)" in manager.recent_calls()[0].traceback
 

@@ -57,6 +57,15 @@ class DrivenClock:
         wait_for_watchdogs()
 
     @contextlib.contextmanager
+    def stopped(self):
+        """A call in this block stays within its time limit, however slow the machine."""
+        self.stop()
+        try:
+            yield
+        finally:
+            self.resume()
+
+    @contextlib.contextmanager
     def skipping(self, seconds, once):
         """Stop until `once()` is true, then jump ahead and run on.
 
