@@ -17,7 +17,6 @@ from .auth import Authorizer, Role
 from .cache import Drawing
 from .pages import page_for
 from .query import BadRequest, Query, parse_zone
-from .rendering import render
 from .screen import Screen
 from .sources import DataSource
 from .view import View
@@ -124,7 +123,7 @@ class Dashboard:
 
 @functools.cache
 def _draw_access(**values: object) -> Drawing:
-    return Drawing.make(functools.partial(render, "parts/access.html", **values))
+    return Drawing.from_template("parts/access.html", **values)
 
 
 class Action(NamedTuple):

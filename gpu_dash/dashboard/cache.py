@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .rendering import guarded
+from .rendering import guarded, render
 
 FRESH_S = 0.95
 """A drawing is always reused for this long, which is just under the time between a viewer's polls."""
@@ -37,6 +37,10 @@ class Drawing(NamedTuple):
         version = hashlib.sha256(html).hexdigest()[:12]
         return cls(html.decode(), version, made_at, time.thread_time() - cpu_s)
 
+    @classmethod
+    def from_template(cls, template: str, **values: object) -> Drawing:
+        return cls.make(lambda: render(template, **values))
+
 
 class QuickCache:
     """Holds parts that read neither a disk nor a GPU, and so can be drawn on the server's event loop."""
@@ -47,8 +51,6 @@ class QuickCache:
     def get(self, key: Hashable, draw: Callable[[], str]) -> Drawing:
         drawing = self._drawings.get(key)
         if drawing is None or time.monotonic() >= drawing.made_at + FRESH_S:
-            if len(self._drawings) >= _MAX_ENTRIES:
-                self.clear()
             drawing = self._drawings[key] = Drawing.make(draw)
         return drawing
 

@@ -9,7 +9,6 @@ from . import live
 from .cache import Drawing, Entry, QuickCache, ThreadedCache, wait_for
 from .pages import PAGES, Page, page_for
 from .query import RANGES, Query
-from .rendering import render
 from .sources import DataSource
 from .view import View
 
@@ -29,9 +28,13 @@ class Screen:
         # Both drawings begin before either is awaited, so a slow disk and a slow driver do not add up.
         body = self._request_page(page, view)
         devices = self._of_devices.request("devices", partial(live.devices, source)) if has_devices else None
-        parts = {"page": await wait_for(body) or _draw("pages/slow.html", page=page, view=view)}
+        parts = {
+            "page": await wait_for(body) or Drawing.from_template("pages/slow.html", page=page, view=view)
+        }
         if has_devices:
-            parts["devices"] = await wait_for(devices) or _draw("parts/devices.html", meters=None)
+            parts["devices"] = await wait_for(devices) or Drawing.from_template(
+                "parts/devices.html", meters=None
+            )
         for name in ("verdict", "warnings", *(name for name in panels if name != "devices")):
             parts[name] = self._quick.get(
                 (name, is_maintainer), partial(live.PANELS[name], source, is_maintainer)
@@ -62,10 +65,6 @@ class Screen:
         return page.draw(view)
 
 
-def _draw(template: str, **values: object) -> Drawing:
-    return Drawing.make(partial(render, template, **values))
-
-
 @lru_cache(maxsize=64)
 def _draw_controls(
     query: Query, pages: tuple[str, ...], functions: tuple[str, ...], chosen_range: str, is_maintainer: bool
@@ -79,4 +78,4 @@ def _draw_controls(
         "functions": list(functions),
         "is_maintainer": is_maintainer,
     }
-    return {name: _draw(f"parts/{name}.html", **values) for name in ("menu", "selection")}
+    return {name: Drawing.from_template(f"parts/{name}.html", **values) for name in ("menu", "selection")}
