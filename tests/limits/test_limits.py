@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import inspect
 import math
 import threading
 import time
@@ -150,7 +151,8 @@ def test_the_record_says_where_the_function_was(manager, decorate, clock):
     unblock()
 
     (record,) = manager.recent_calls()
-    assert record.traceback.splitlines()[-1].strip().startswith("list(map(os.close, map(os.open,")
+    blocking_line = inspect.getsource(block_in_c).splitlines()[-1]
+    assert record.traceback.splitlines()[-1].strip() == blocking_line.strip()
     assert "threading.py" not in record.traceback
 
 
