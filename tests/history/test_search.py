@@ -114,3 +114,18 @@ def test_a_message_full_of_numbers_adds_one_entry_to_their_index_and_is_still_fo
         text: len(find_calls(store, CallFilter(EVERYTHING, text=text)).calls) for text in ("1234", "1300")
     }
     assert found == {"1234": 1, "1300": 0}
+
+
+def test_a_rare_number_is_found_without_reading_the_other_messages_of_its_week(store):
+    def ticks_to_find_it(numbers):
+        store.add(Batch([call(n, "error", at=NOW - n / 1000, error=f"got {n} rows") for n in numbers]))
+        ticks = []
+        store._db.set_progress_handler(lambda: ticks.append(1), 100)
+        page = find_calls(store, CallFilter(EVERYTHING, text="1234"))
+        store._db.set_progress_handler(None, 0)
+        assert [each.id for each in page.calls] == ["1234"]
+        return len(ticks)
+
+    among_few = ticks_to_find_it(range(1000, 1400))
+
+    assert ticks_to_find_it(range(1400, 4200)) < 3 * among_few + 10
