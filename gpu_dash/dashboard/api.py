@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ..errors import SettingsError
 from ..history import export, search
+from ..history.recovery import retry_if_replaced
 from ..runtime import live_settings
 from ..runtime.engine import Engine
 from . import auth
@@ -85,7 +86,7 @@ class Dashboard:
         """Return one page of an export, and the query for the next page, or `None` after the last."""
         if (kind := request.body.get("format")) not in export.FORMATS:
             raise BadRequest(f"format must be {' or '.join(export.FORMATS)}.")
-        return await asyncio.to_thread(self._export_page, request.query, kind)
+        return await asyncio.to_thread(retry_if_replaced, lambda: self._export_page(request.query, kind))
 
     def _export_page(self, query: Query, kind: str) -> Answer:
         engine, view = self.source.engine, View(self.source, query, parse_zone("UTC"), is_maintainer=True)

@@ -12,6 +12,7 @@ import jinja2
 from markupsafe import Markup
 
 from ..core.records import OUTCOMES, TURNED_AWAY
+from ..history.database import StoreClosed
 from ..history.rows import held_s, whole_wait_s
 from ..history.selection import FAULTS
 from ..insights import cures
@@ -37,6 +38,8 @@ def guarded(caller: Callable[[], str]) -> str:
         return caller()
     except Unavailable as reason:
         note = str(reason)
+    except StoreClosed:
+        note = "History has just moved to a new file. This will appear at the next refresh."
     except Exception as error:
         note = "This could not be drawn. The app's log says why."
         if (kind := type(error).__name__) not in _logged_errors:

@@ -19,6 +19,7 @@ from typing import NamedTuple
 from ..core import quota
 from ..core.records import CallRecord
 from ..history import Store, StoredCall
+from ..history.recovery import retry_if_replaced
 from . import bounds
 from .features import Features
 from .model import Model
@@ -197,7 +198,7 @@ def from_store(store: Store) -> dict[str, Learner]:
 
 
 def _timed_calls(store: Callable[[], Store], function: str, setup: str) -> list[StoredCall]:
-    return store().latest_runs(function, setup, WINDOW, timed=True)
+    return retry_if_replaced(lambda: store().latest_runs(function, setup, WINDOW, timed=True))
 
 
 @functools.lru_cache(maxsize=_MAX_LEARNERS)

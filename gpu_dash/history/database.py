@@ -10,6 +10,7 @@ import contextlib
 import itertools
 import json
 import sqlite3
+import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,10 @@ _CACHE_KB = 8192
 """With SQLite's default of 2 MB, a large batch writes the same pages of the indexes several times."""
 _INSTRUCTIONS_BETWEEN_FORKS = 50_000
 """A migration pauses for any waiting fork after this many SQLite instructions, which is every few ms."""
+
+
+class StoreClosed(sqlite3.ProgrammingError):
+    """The database is closed, or another thread is moving its rows out and is about to close it."""
 
 
 def is_damage(error: BaseException) -> bool:
@@ -44,6 +49,8 @@ class Database:
         self.damage: str | None = None
         """SQLite's message, once any statement has found the file damaged."""
         self._lock = ForkLock()
+        self._is_closed = False
+        self._sole_user: int | None = None
         if path is not None:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with self._lock:
@@ -71,7 +78,26 @@ class Database:
 
     def close(self) -> None:
         with self._lock:
+            self._is_closed = True
             self._db.close()
+
+    @contextlib.contextmanager
+    def closed_to_other_threads(self) -> Iterator[None]:
+        """Raise StoreClosed in any other thread that uses the database during the block.
+
+        Unlike a transaction, the block may be long, because no fork waits for it.
+        """
+        with self._lock:
+            self._sole_user = threading.get_ident()
+        try:
+            yield
+        finally:
+            self._sole_user = None
+
+    def _connection(self) -> sqlite3.Connection:
+        if self._is_closed or self._sole_user not in (None, threading.get_ident()):
+            raise StoreClosed("the store has been closed")
+        return self._db
 
     def _note_damage(self, error: sqlite3.Error) -> None:
         if is_damage(error):
@@ -84,7 +110,7 @@ class Database:
         Raises NewerFormat if a newer version has upgraded the file since it was opened.
         """
         try:
-            with self._lock, self._db:
+            with self._lock, self._connection():
                 self._db.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
                 migrations.check_format(self._db)
                 yield self._db
@@ -95,7 +121,7 @@ class Database:
     def query(self, sql: str, **parameters: object) -> list[Any]:
         try:
             with self._lock:
-                return self._db.execute(sql, parameters).fetchall()
+                return self._connection().execute(sql, parameters).fetchall()
         except sqlite3.Error as error:
             self._note_damage(error)
             raise

@@ -20,7 +20,7 @@ from ..core.records import CallDetails, CallRecord
 from . import paths, pruning
 from .archive.sync import Archiver
 from .messages import Messages
-from .recovery import LocalStore
+from .recovery import LocalStore, retry_if_replaced
 from .refusals import RefusalMerger
 from .rows import Batch, Sample, StoredCall, call_count, ended_at, peaks_from
 from .store import Store
@@ -280,7 +280,7 @@ class History:
     def _attempt(self, action: Callable[[Store], None]) -> bool:
         """Run `action` on the store. If it fails, report that and return False."""
         try:
-            action(self.local.store())
+            retry_if_replaced(lambda: action(self.local.store()))
         except Exception as error:
             self.local.set_problem(
                 f"{self.local.path} cannot be written: {error}. Calls wait in memory until it can."

@@ -8,16 +8,34 @@ import os
 import sqlite3
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from ..core import clock
-from .database import is_damage
+from .database import StoreClosed, is_damage
 from .retention_clock import clock_for
 from .store import Store
 
 RETRY_S = 10.0
 
 log = logging.getLogger("gpu_dash")
+
+T = TypeVar("T")
+
+
+def retry_if_replaced(action: Callable[[], T]) -> T:
+    """Run `action`, and run it once more if its store turns out to be closed or damaged.
+
+    Any thread that asks `LocalStore` for the store may replace it, and so close the one that other threads
+    are using. `action` must therefore ask for the store itself.
+    """
+    try:
+        return action()
+    except sqlite3.Error as error:
+        if not (isinstance(error, StoreClosed) or is_damage(error)):
+            raise
+    return action()
 
 
 class LocalStore:
@@ -94,7 +112,6 @@ class LocalStore:
                 on_failure.callback(store.close)
                 if in_memory is not None:
                     in_memory.move_into(store)
-                    in_memory.close()
                 on_failure.pop_all()
         except (sqlite3.Error, OSError) as error:
             self.set_problem(

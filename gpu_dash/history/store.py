@@ -6,6 +6,7 @@ Adding is idempotent: a call that is already in the store is not counted again.
 from __future__ import annotations
 
 import json
+import sqlite3
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -175,14 +176,20 @@ class Store(Database):
             self.insert("INSERT OR IGNORE INTO starts (at, archived)", starts, constants=flag)
 
     def move_into(self, target: Store) -> None:
-        """Copy every row to `target`. Do not use this store afterwards.
+        """Copy every row to `target`, and close this store. If the copy fails, the store stays open.
 
         To track its progress, the copy marks this store's rows as archived, even if the archive lacks them.
         """
-        self.mark_all_unarchived()
-        while any(batch := self.unarchived(_ROWS_PER_MOVE)):
-            target.add(batch, is_new=False)
-            self.mark_archived(batch)
+        with self.closed_to_other_threads():
+            self.mark_all_unarchived()
+            try:
+                while any(batch := self.unarchived(_ROWS_PER_MOVE)):
+                    target.add(batch, is_new=False)
+                    self.mark_archived(batch)
+            except sqlite3.Error:
+                self.mark_all_unarchived()
+                raise
+            self.close()
 
     # What the archive has
 

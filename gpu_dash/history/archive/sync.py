@@ -15,7 +15,7 @@ from typing import TypeVar
 from ...config.settings import Settings
 from ...core import clock
 from .. import paths, pruning
-from ..recovery import LocalStore
+from ..recovery import LocalStore, retry_if_replaced
 from ..rows import Batch, StoredCall
 from . import segments
 from .folder import Archive
@@ -95,7 +95,7 @@ class Archiver:
 
     def _attempt(self, step: Callable[[], None]) -> str | None:
         try:
-            step()
+            retry_if_replaced(step)
         except OSError as error:
             return f"The archive in {self.folder} cannot be used: {error.strerror or error}."
         except sqlite3.Error as error:

@@ -11,6 +11,7 @@ from ...config import origins
 from ...config.settings import Settings
 from ...durations.bounds import MIN_CALLS
 from ...history import History, Store
+from ...history.recovery import retry_if_replaced
 from ...history.rows import DAY_S
 from . import evidence, memory, reservations, waste
 from .evidence import App
@@ -137,7 +138,7 @@ def log_soon(history: History, app: Callable[[], App]) -> None:
             app()  # This also creates each `Learner`, so that it reads history before the first call.
             if history.archiver is not None:
                 history.archiver.restored.wait(_RESTORE_WAIT_S)
-            for item in report(history.store(), app()).advice:
+            for item in retry_if_replaced(lambda: report(history.store(), app())).advice:
                 log.warning("gpu_dash advises: %s", item.as_text())
         except Exception:
             log.debug("No advice could be given.", exc_info=True)
