@@ -2,10 +2,11 @@
 
 import time
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from support.history import EVERYTHING, call
-from support.work import grow, spin
+from support.work import block_in_c, grow, unblock
 
 from gpu_dash import MemoryLimitExceeded, TimeLimitExceeded, zerogpu_decorator
 from gpu_dash.history import Store
@@ -43,9 +44,10 @@ def test_groups_with_a_recent_call_come_first_and_then_the_most_frequent():
 
 @pytest.mark.everywhere
 @pytest.mark.fake_gpu
-def test_a_limit_is_placed_at_the_line_of_the_app_that_it_struck(manager):
-    with pytest.raises(TimeLimitExceeded):
-        zerogpu_decorator(spin, time_limit=0.2)()
+def test_a_limit_is_placed_at_the_line_of_the_app_that_it_struck(manager, clock):
+    with clock.skipping(0.2, once=Path("ready").exists), pytest.raises(TimeLimitExceeded):
+        zerogpu_decorator(block_in_c, time_limit=0.2)()
+    unblock()
     with pytest.raises(MemoryLimitExceeded):
         zerogpu_decorator(grow, memory_mb=100)()
 
@@ -53,8 +55,8 @@ def test_a_limit_is_placed_at_the_line_of_the_app_that_it_struck(manager):
         group.outcome: group.place for group in failure_groups(manager._engine.history.store(), EVERYTHING)
     }
 
-    assert places["time_limit"].startswith(f"{spin.__code__.co_filename}:")
-    assert places["time_limit"].endswith(" in spin") and "support/work.py:" in places["memory_limit"]
+    assert places["time_limit"].startswith(f"{block_in_c.__code__.co_filename}:")
+    assert places["time_limit"].endswith(" in block_in_c") and "support/work.py:" in places["memory_limit"]
 
 
 def test_the_line_of_the_app_is_kept_above_a_deep_stack_of_library_frames(manager):

@@ -92,7 +92,7 @@ def test_jobs_that_cannot_run_or_run_too_long_fail_with_the_reason(machine):
     machine.has(SMALL)
     drop("large.sh", "memory_mb=11GB")
     drop("typo.sh", "memroy_mb=1GB")
-    drop("slow.sh", "time_limit=0.3 memory_mb=9", "sleep 60 & echo $! > child; wait")
+    drop("slow.sh", "time_limit=3 memory_mb=9", "sleep 60 & echo $! > child; wait")
     drop("killed.sh", "memory_mb=9", "kill -9 $$")
     (FOLDER / "failed").mkdir()
     (FOLDER / "failed/typo.sh").write_text("an earlier job")
@@ -102,7 +102,7 @@ def test_jobs_that_cannot_run_or_run_too_long_fail_with_the_reason(machine):
     assert "largest GPU has 10,000 MB" in log("failed/large.sh") and "Did you mean memory_mb?" in log(
         "failed/typo.2.sh"
     )
-    assert "0.3 s time limit" in log("failed/slow.sh") and "Killed" in log("failed/killed.sh")
+    assert " 3 s time limit" in log("failed/slow.sh") and "Killed" in log("failed/killed.sh")
     assert (FOLDER / "failed/typo.sh").read_text() == "an earlier job"
 
 

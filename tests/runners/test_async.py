@@ -19,6 +19,7 @@ from gpu_dash import (
     current_context,
     zerogpu_decorator,
 )
+from gpu_dash.runners.workers import async_bridge, parent
 
 everywhere = pytest.mark.everywhere
 
@@ -39,7 +40,12 @@ async def swallow_the_first_cancellation():
 
 @everywhere
 @pytest.mark.parametrize("work", [wait, compute, swallow_the_first_cancellation])
-def test_a_coroutine_is_stopped_at_its_limit_and_its_loop_lives_on(manager, decorate, clock, work):
+def test_a_coroutine_is_stopped_at_its_limit_and_its_loop_lives_on(
+    manager, decorate, clock, monkeypatch, work
+):
+    assert async_bridge._CANCEL_AGAIN_S < parent.KILL_AFTER_S / 2
+    monkeypatch.setattr(parent, "KILL_AFTER_S", 20)  # However slow the machine, the worker gets to clean up.
+
     @decorate(time_limit=0.2)
     async def generate(overrun, gpu_context):
         assert current_context() is gpu_context

@@ -136,11 +136,11 @@ def test_a_forked_child_gets_working_limits_of_its_own():
         import os
         from support.work import spin
         from gpu_dash import TimeLimitExceeded, get_gpu_manager, zerogpu_decorator
-        limited = zerogpu_decorator(lambda loop: loop and spin(), time_limit=0.1)
-        limited(False)
+        zerogpu_decorator(len, time_limit=60)("")
+        limited = zerogpu_decorator(spin, time_limit=0.1)
         if os.fork() == 0:
             try:
-                limited(True)
+                limited()
             except TimeLimitExceeded:
                 print("child", [r.outcome for r in get_gpu_manager().recent_calls()], flush=True)
             os._exit(0)

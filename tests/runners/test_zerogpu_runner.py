@@ -26,13 +26,18 @@ from gpu_dash.runners.workers import parent
 pytestmark = pytest.mark.zerogpu
 
 
-def test_a_cold_start_is_not_the_calls_time_and_the_worker_is_reused(manager):
+def test_a_cold_start_is_not_the_calls_time_and_the_worker_is_reused(manager, clock, monkeypatch):
+    from spaces.zero import torch as client_torch
+
+    start_cuda = client_torch.init
+    monkeypatch.setattr(client_torch, "init", lambda uuid: (start_cuda(uuid), clock.jump(2)))
     pid = zerogpu_decorator(lambda: os.getpid(), time_limit=0.15)
 
-    assert pid() == pid() != os.getpid()
+    with clock.stopped():
+        assert pid() == pid() != os.getpid()
     warm, cold = manager.recent_calls()
     assert (cold.cold, warm.cold, warm.startup_s) == (True, False, 0)
-    assert cold.startup_s >= 0.2 > cold.run_s
+    assert (cold.startup_s, cold.run_s) == (pytest.approx(2), 0)
 
 
 @pytest.mark.parametrize(

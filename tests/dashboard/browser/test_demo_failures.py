@@ -1,8 +1,10 @@
 """What a visitor of the demo or the chat example sees when calls fail. The Hub's model is stood in for."""
 
+import itertools
 import json
 import re
 import runpy
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -102,9 +104,20 @@ def test_the_burst_lets_higher_priorities_go_first(load, manager, clock):
     def states():
         return [call["state"] for call in manager.get_statistics()["calls"]]
 
+    sent, all_arrived = itertools.count(1), threading.Event()
+
+    def wait_for_arrival(seconds):
+        """On a busy machine, the demo's short pause would not keep its calls in order."""
+        count = next(sent)
+        eventually(lambda: sorted(states()) == ["running", *["waiting"] * (count - 1)])
+        if count == 9:
+            all_arrived.set()
+
+    app.burst.__globals__["time"] = SimpleNamespace(time=time.time, sleep=wait_for_arrival)
     clock.stop()
     with ThreadPoolExecutor(1) as visitor:
         report = visitor.submit(app.burst)
+        assert all_arrived.wait(60)
         for waiting in reversed(range(9)):
             eventually(lambda count=waiting: sorted(states()) == ["running", *["waiting"] * count])
             clock.advance(1.1)
