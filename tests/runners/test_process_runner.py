@@ -113,12 +113,17 @@ def test_a_worker_does_not_keep_the_apps_port(manager):
 
 
 def test_an_idle_worker_ends(manager, monkeypatch):
-    monkeypatch.setattr(fork, "IDLE_S", 0.1)
-    monkeypatch.setattr(fork, "_SAFE_MARGIN_S", 0.1)
-    pid = isolated(lambda: os.getpid())
-    first = pid()
+    @isolated
+    def pid():
+        fork.IDLE_S = 0.1  # Only now, or on a slow machine the worker could end before its first call.
+        return os.getpid()
 
+    monkeypatch.setattr(fork, "_SAFE_MARGIN_S", 0.1)
+    first = pid()
     eventually(lambda: not psutil.pid_exists(first))
+
+    monkeypatch.setattr(fork, "IDLE_S", 0.1)
+    monkeypatch.setattr(fork, "_SAFE_MARGIN_S", 20)
     assert pid() != first
 
 
