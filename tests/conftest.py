@@ -3,6 +3,7 @@ import gc
 import os
 import platform
 import shutil
+import threading
 from functools import partial
 
 import pytest
@@ -183,3 +184,9 @@ def machine(driver_folder, tmp_path, monkeypatch):
     made = Machine(driver_folder, tmp_path / "cards.txt", monkeypatch)
     yield made
     made.close()
+
+
+@pytest.fixture
+def logged_here(caplog):
+    """Gives what the test's own thread has logged. Threads that earlier tests began may log at any time."""
+    return lambda: [each.getMessage() for each in caplog.records if each.thread == threading.get_ident()]

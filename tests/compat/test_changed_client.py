@@ -54,12 +54,12 @@ def test_a_changed_function_costs_only_its_own_field(manager, monkeypatch, names
     ("duration_s", "size", "requested_s"), [(None, None, 90), (5, "large", 8), (5, "xlarge", 5)]
 )
 def test_a_release_with_no_function_for_it_gives_the_same_reservation(
-    monkeypatch, caplog, duration_s, size, requested_s
+    monkeypatch, logged_here, duration_s, size, requested_s
 ):
     monkeypatch.delattr("spaces.zero.client.get_duration_seconds", raising=False)
 
     assert spaces_internals.requested_seconds(duration_s, size) == requested_s
-    assert not caplog.text
+    assert not logged_here()
 
 
 @pytest.mark.zerogpu
