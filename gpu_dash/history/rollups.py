@@ -29,7 +29,10 @@ COMBINED_FROM_WIDTH = 1800
 A wide slot of a busy app has nearly every outcome. These rows save reading one row for each.
 """
 
-COUNTS = ("calls", *SOURCES, "ran", "in_worker", "cold", "outputs", "reservations", "queued", "waited")
+COUNTS = (
+    *("calls", *SOURCES, "ran", "in_worker", "cold", "outputs"),
+    *("reservations", "queued", "waited", "overlapped"),
+)
 """A call with an unknown source is in "calls", but not in the count for any source."""
 SECONDS = (
     *("wait_s", "startup_s", "run_s", "first_output_s", "requested_s", "queue_s", "whole_wait_s"),
@@ -42,7 +45,7 @@ NO_MAXIMUM = -1.0
 FIELDS_READ = (
     *("function", "outcome", "source", "device", "cold", "fallback_reason", "requested_s", "repeats"),
     *("started_at", "queue_s", "wait_s", "startup_s", "run_s", "overhead_s", "first_output_s"),
-    *("peak_memory_mb", "memory_limit_mb", "time_limit_s"),
+    *("peak_memory_mb", "memory_shared", "memory_limit_mb", "time_limit_s"),
 )
 """The fields of a call that the roll-ups depend on, apart from its kind."""
 
@@ -158,6 +161,8 @@ def _add_call(sums: dict[str, float], call: StoredCall, count: int) -> float | N
     sums["calls"] += count
     if call.source in SOURCES:
         sums[call.source] += count
+    if call.memory_shared:
+        sums["overlapped"] += count
     if call.first_output_s is not None:
         sums["outputs"] += count
         sums["first_output_s"] += count * call.first_output_s

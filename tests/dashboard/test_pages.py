@@ -182,6 +182,32 @@ def test_a_failed_call_keeps_its_own_message_and_is_found_by_it_or_by_its_toast(
     assert "return {}[key]" in shown and "What to try. Read the traceback" in shown
 
 
+@pytest.mark.parametrize("selection", ["range=15m", "range=90d"])
+@pytest.mark.parametrize(
+    ("peaks", "shown"),
+    [
+        ([(700, False), (20, False)], "700 MB"),
+        ([(700, False), (20, True)], "≥ 700 MB"),
+        ([(700, True)], "≥ 700 MB"),
+        ([(0, True)], "overlapped"),
+        ([(0, False)], "0 MB"),
+    ],
+)
+def test_a_functions_peak_is_a_lower_bound_if_any_of_its_calls_overlapped(
+    manager, store, selection, peaks, shown
+):
+    calls = [
+        call(number, run_s=1, device="cpu", peak_memory_mb=peak_mb, memory_shared=shared)
+        for number, (peak_mb, shared) in enumerate(peaks)
+    ]
+    store.add(Batch([*calls, call("alone", function="g", run_s=1, peak_memory_mb=5)]))
+
+    drawn = page(manager, f"page=functions&{selection}")
+
+    assert [words(cell) for cell in re.findall(r'data-label="peak">(.*?)</td>', drawn)] == [shown, "5 MB"]
+    assert ("may have used more" in drawn) == any(shared for _, shared in peaks)
+
+
 def test_a_calls_view_has_its_phases_limits_and_reservation(manager, store):
     times = {"queue_s": 12, "wait_s": 1, "startup_s": 2, "cold": True, "run_s": 4, "first_output_s": 5}
     made = call(
