@@ -126,7 +126,7 @@ def zerogpu_decorator(
                 f"zerogpu_decorator takes a function, and its options by keyword, but it was given "
                 f"{target!r}. Say which you mean: duration=…, time_limit=…, memory_mb=… or size=…."
             )
-        wrapper = _make_wrapper(
+        wrapper = make_wrapper(
             DecoratedFunction(UserFunction(target), options, (manager or get_gpu_manager())._engine)
         )
         spaces_internals.exempt_from_auto_wrap(wrapper)
@@ -135,7 +135,7 @@ def zerogpu_decorator(
     return decorate if function is None else decorate(function)
 
 
-def _make_wrapper(decorated: DecoratedFunction) -> Callable[..., Any]:
+def make_wrapper(decorated: DecoratedFunction) -> Callable[..., Any]:
     function = decorated.function
     factories = (
         (_wrap_function, _wrap_generator)

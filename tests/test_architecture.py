@@ -15,6 +15,7 @@ ORDER = [
     "core",
     "compat",
     "devices emulator",
+    "profiling",
     "config limits",
     "history runners",
     "durations scheduling",

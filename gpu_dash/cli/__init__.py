@@ -11,8 +11,9 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from ..errors import GPUDashError
-from . import emulate, history, jobs, plan, run
-from .doctor import command
+from . import emulate, history, jobs, plan, run, show
+from .doctor import command as doctor
+from .replay import command as replay
 
 _COMMANDS = {
     "emulate": (
@@ -23,10 +24,12 @@ _COMMANDS = {
         history.add_advise_arguments,
         "Say what to change so that visitors get more runs and fewer failures.",
     ),
+    "show": (show.add_arguments, "Explain one call: its time and memory by line, its inputs and its output."),
+    "replay": (replay.add_arguments, "Run a failed call again, with its stored arguments."),
     "export": (history.add_export_arguments, "Write every stored call to standard output, oldest first."),
     "serve": (history.add_serve_arguments, "Show the stored history in the Stats tab, with no app running."),
     "doctor": (
-        command.add_arguments,
+        doctor.add_arguments,
         "Check the GPUs, torch, the settings and, in a Space's folder, its files.",
     ),
     "plan": (

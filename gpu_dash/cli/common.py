@@ -50,12 +50,12 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
 
 def print_result(arguments: argparse.Namespace, data: object, text: str) -> None:
     """Print `data` as JSON if `--json` was given, else print `text`."""
+    print_text(json.dumps(data, indent=2) if arguments.json else text)
+
+
+def print_text(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
-    print(
-        json.dumps(data, indent=2)
-        if arguments.json
-        else text.encode(encoding, "backslashreplace").decode(encoding)
-    )
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def add_history_options(parser: argparse.ArgumentParser) -> None:

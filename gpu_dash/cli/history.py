@@ -56,7 +56,7 @@ def _serve(arguments: argparse.Namespace) -> int:
     from ..dashboard.standalone import serve
 
     with common.open_history(arguments) as (settings, stored):
-        serve(stored, settings, arguments.host, arguments.port)
+        serve(stored, settings, arguments.host, arguments.port, arguments.emulated)
     return 0
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .private_names import optional, private_name, warn_missing
@@ -43,6 +44,26 @@ def on_app_created(callback: Callable[[Any, Any, list[Any]], None]) -> None:
         return app
 
     private_name("gradio.routes", "App", _FEATURE).create_app = staticmethod(create_and_report)
+
+
+class _Launched(BaseException):
+    pass
+
+
+@contextlib.contextmanager
+def stopping_at_launch() -> Iterator[None]:
+    """Leave the block as soon as its code launches a Gradio app. The app is not served."""
+    import gradio
+
+    def stop(*args: Any, **kwargs: Any) -> None:
+        raise _Launched
+
+    original, gradio.Blocks.launch = gradio.Blocks.launch, stop
+    try:
+        with contextlib.suppress(_Launched):
+            yield
+    finally:
+        gradio.Blocks.launch = original
 
 
 def startup_events(blocks: Any) -> list[Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+import re
 import traceback
 from typing import Any
 
@@ -37,6 +38,12 @@ def outcome_of(error: Exception, reached_worker: bool) -> Outcome:
     if reached_worker or isinstance(error, pickle.PicklingError):
         return "error"
     return "out_of_memory" if is_from_worker(error) and "OutOfMemoryError" in text else "platform_error"
+
+
+def quota_left_s(message: str) -> float | None:
+    """Return the seconds that the visitor has left, if the client's refusal gives them."""
+    found = re.search(r"s requested vs\. (-?\d{1,9}(?:\.\d+)?)s left", message)
+    return None if found is None else float(found[1])
 
 
 def is_from_worker(error: Exception) -> bool:

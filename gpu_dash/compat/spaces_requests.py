@@ -174,6 +174,12 @@ def never_reuse(pid: int) -> None:
     _reusable_workers.pop(pid, None)
 
 
+def exit_code(pid: float | None) -> int | None:
+    """Return how one of the client's workers ended, if it has. The code is negative for a signal."""
+    process = _reusable_workers.get(int(pid or 0))
+    return None if process is None else process.exitcode
+
+
 def _is_reusable(pid: int, reference: weakref.ref[BaseProcess]) -> bool:
     """Return whether the client may reuse a worker. This replaces `is_alive` of the worker's process.
 

@@ -61,6 +61,15 @@ def _parse_precision(value: object) -> bool | str:
     raise ValueError("must be true, false, bfloat16 or float16")
 
 
+def _parse_inputs_choice(value: object) -> str:
+    if (word := str(value).strip().lower()) in ("none", "sizes", "failed"):
+        return word
+    with contextlib.suppress(ValueError):
+        if not parsers.switch(value):  # People also write "off" and false.
+            return "none"
+    raise ValueError("must be none, sizes or failed")
+
+
 def _parse_finite_seconds(value: object) -> float:
     if (seconds := parsers.seconds(value, zero=True)) == math.inf:
         raise ValueError("must be finite")
@@ -117,6 +126,8 @@ class Settings:
     retention_days: int = _setting(90, parsers.count, live=False)
     max_history_mb: float = _setting(512, parsers.megabytes, live=False)
     store_error_text: bool = _setting(False, parsers.switch, live=False)
+    store_inputs: str = _setting("sizes", _parse_inputs_choice)
+    profile: bool = _setting(True, parsers.switch)
     count_visitors: bool = _setting(True, parsers.switch)
     webhook_url: str | None = _setting(None, _parse_url, live=False, secret=True)
     device_id: int | None = _setting(None, partial(parsers.count, minimum=0))
@@ -187,11 +198,17 @@ class Settings:
         return self.max_memory_gb and 1024 * self.max_memory_gb
 
     def _tuning(self, on_zerogpu: bool) -> Tuning | None:
-        """Return the GPU tuning settings that apply to a call, or `None` if all are at their defaults."""
+        """Return the settings that apply where a call runs, or `None` if all are at their defaults."""
         frees_cache, graphs = self.memory_optimization and not on_zerogpu, self.cuda_graphs and not on_zerogpu
         budget_mb = None if self.disable else self._budget_mb()
         tuning = Tuning(
-            budget_mb, self.mixed_precision, self.tensor_cores, frees_cache, self.batch_size_factor, graphs
+            budget_mb,
+            self.mixed_precision,
+            self.tensor_cores,
+            frees_cache,
+            self.batch_size_factor,
+            graphs,
+            self.profile,
         )
         return None if tuning == Tuning() else tuning
 

@@ -83,9 +83,11 @@ class Call:
     `record` writes the call to the history. It runs once, when the result is set.
     """
 
-    # Only a call from a Gradio request sets these. As class attributes, they cost other calls nothing.
+    # Only some calls set these. As class attributes, they cost other calls nothing.
     queue_s: float | None = None
     visitor: str | None = None
+    inputs: Any = None
+    """With `store_inputs="failed"`: a copy of the arguments, until the call is recorded."""
 
     def __init__(
         self, spec: CallSpec, source: Source, record: Callable[[Call, Failure | None], None]

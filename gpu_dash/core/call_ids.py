@@ -8,9 +8,13 @@ from __future__ import annotations
 
 import itertools
 import os
+import re
 from collections.abc import Iterator
 
 _SHORT_DIGITS = 8
+_ID = re.compile(
+    r"\(?(?:call\s+)?([0-9a-f]{6,16})\)?\.?|.*\(call ([0-9a-f]{8})\).*", re.IGNORECASE | re.DOTALL
+)
 
 _counter: Iterator[int]
 _process: str
@@ -32,6 +36,11 @@ def new_id() -> str:
 
 def is_from_this_process(call_id: str) -> bool:
     return call_id[_SHORT_DIGITS:] == _process
+
+
+def id_in(text: str) -> str | None:
+    """Return the id, or its first digits, that a person has typed or pasted with the words of a toast."""
+    return None if (found := _ID.fullmatch(text)) is None else (found[1] or found[2]).lower()
 
 
 def with_short_id(text: str, call_id: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from .failures import Failure
+from .profile import Profile, SharedProfile
 from .records import Priority
 
 
@@ -21,6 +22,7 @@ class Tuning(NamedTuple):
     frees_cache: bool = False
     batch_size_factor: float = 1
     cuda_graphs: bool = False
+    profile: bool = True
 
 
 class CallSpec(NamedTuple):
@@ -82,6 +84,8 @@ class Status:
     """The memory that the call left allocated. See `devices/retained_memory.py`."""
 
     _failure: Failure | None = None
+    _profile: SharedProfile | None = None
+    _output: str | None = None
 
     def failure(self) -> Failure | None:
         return self._failure
@@ -89,6 +93,19 @@ class Status:
     def fail(self, failure: Failure, now: float) -> None:
         self._failure = failure
         self.failed_at = now
+
+    def profile(self) -> SharedProfile | None:
+        return self._profile
+
+    def share_profile(self, profile: Profile) -> None:
+        self._profile = profile
+
+    def output(self) -> str | None:
+        """Return what the call has printed or logged so far."""
+        return self._output
+
+    def share_output(self, text: str) -> None:
+        self._output = text
 
     def allowed_s(self, time_limit: float) -> float:
         """Return `time_limit`, or the seconds from the call's start to its reservation's end if fewer."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
@@ -33,6 +34,7 @@ class GPUContext:
         self._status = status
         self._start_time = time.time()
         self._marked_failed: str | None = None
+        self._change_phase: Callable[[str, int], object] | None = None
 
     @property
     def device(self) -> str:
@@ -81,6 +83,14 @@ class GPUContext:
         """Record the call as an `error`. Use this in a function that catches its errors and returns."""
         self._marked_failed = str(message)
 
+    def phase(self, name: str) -> AbstractContextManager[None]:
+        """Time a named part of the call. The dashboard and `gpu-dash show` list it among the call's phases.
+
+        with gpu_context.phase("upscaling"):
+            image = upscaler(image)
+        """
+        return nullcontext() if self._change_phase is None else _Phase(str(name), self._change_phase)
+
     def batch_size(self, base: float) -> int:
         """Return `base` times the setting `batch_size_factor`, rounded, and at least 1."""
         tuning = self._spec.tuning
@@ -103,6 +113,19 @@ class GPUContext:
 
     def __repr__(self) -> str:
         return f"<GPUContext of {self._spec.name} on {self.device}>"
+
+
+class _Phase:
+    """The `with` block of `GPUContext.phase`. It is a class for the same reason as `use_context`."""
+
+    def __init__(self, name: str, change: Callable[[str, int], object]) -> None:
+        self._name, self._change = name, change
+
+    def __enter__(self) -> None:
+        self._change(self._name, 1)
+
+    def __exit__(self, *_: object) -> None:
+        self._change(self._name, -1)
 
 
 def current_context() -> GPUContext | None:

@@ -7,6 +7,7 @@ from typing import Literal
 
 EMULATOR_VARIABLE = "_GPU_DASH_EMULATOR"
 REAL_GPU_VARIABLE = "_GPU_DASH_EMULATOR_CARD"
+REPLAY_VARIABLE = "_GPU_DASH_REPLAY"
 
 Platform = Literal["zerogpu", "space", "local"]
 
@@ -23,6 +24,11 @@ def is_emulated() -> bool:
 def has_fake_gpu() -> bool:
     """Return whether the emulator uses the CPU as its GPU. With `--device cuda`, the GPU is real."""
     return is_emulated() and REAL_GPU_VARIABLE not in os.environ
+
+
+def replay_folder() -> str | None:
+    """Under `gpu-dash replay`, return the temporary folder that takes the place of the app's history."""
+    return os.environ.get(REPLAY_VARIABLE)
 
 
 def is_space() -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import os
 import re
+import signal
 import traceback
 from collections.abc import Iterator
 from types import FrameType
@@ -36,6 +37,13 @@ _ERROR_CLASSES: dict[Outcome, tuple[type[errors.GPUDashError], str]] = {
 }
 """The exception class and the toast title for each outcome that gpu_dash itself raises."""
 
+_CAUSE_OF_SIGNAL: dict[int, str] = {signal.SIGABRT: "aborted"} | {
+    getattr(signal, name): "segfault"
+    for name in ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE")
+    if hasattr(signal, name)
+}
+"""The slug of the known error for each signal that a crash raises. Any other signal came from outside."""
+
 Subtype = Literal["budget", "container", "card"]
 """The cause, for an outcome with several causes: `max_memory_gb`, the container's RAM, or a faulty GPU."""
 
@@ -62,6 +70,8 @@ class Failure(NamedTuple):
 
     subtype: Subtype | None = None
     chained_error: str | None = None
+    cause: str | None = None
+    """The slug of a known error, if it was found from more than the error's text."""
 
     @property
     def recorded_type(self) -> str | None:
@@ -123,6 +133,14 @@ def worker_died(name: str, how: str) -> Failure:
     return _make_failure(
         "worker_died", f"The worker of {name} {how}.", "This request's worker stopped unexpectedly."
     )
+
+
+def worker_ended(name: str, exit_code: int) -> Failure:
+    """Return the failure for a worker that ended during a call. A signal's exit code is negative."""
+    if exit_code >= 0:
+        return worker_died(name, f"exited with status {exit_code}")._replace(cause="exited")
+    how = f"was ended by signal {-exit_code} ({signal.strsignal(-exit_code)})"
+    return worker_died(name, how)._replace(cause=_CAUSE_OF_SIGNAL.get(-exit_code, "killed"))
 
 
 def busy(message: str) -> Failure:

@@ -43,6 +43,7 @@ def make_record(call: Call, failure: Failure | None) -> CallRecord:
         queue_s=call.queue_s,
         visitor=call.visitor,
         repeats=None,
+        cause=None if failure is None else failure.cause,
     )
     return record
 

@@ -81,6 +81,8 @@ class CallRecord:
     """A short keyed hash that tells callers apart for one day."""
     repeats: int | None = None
     """How many more calls this record stands for. Only a flood of `queue_full` refusals is merged."""
+    cause: str | None = None
+    """The slug of a known error, such as "device_side_assert"."""
 
 
 @dataclass(init=False)
@@ -103,7 +105,7 @@ class CallDetails:
     queue_size: int | None = None
     """How many events Gradio's queue holds, if it has a limit."""
     figures: str | None = None
-    """With `duration="auto"`: the numeric features of the arguments, as a JSON object."""
+    """The numeric features of the arguments, as a JSON object."""
     predicted_s: float | None = None
     loaded_mb: float | None = None
     """The GPU memory that torch held before the call."""
@@ -115,3 +117,5 @@ class CallDetails:
     """The time that the call had its device, apart from cold start and run: passing arguments and results."""
     chained_error: str | None = None
     """The types and messages of the exceptions that led to `error`. It is stored only when `error` is."""
+    quota_left_s: float | None = None
+    """The seconds of quota that the visitor had left, if ZeroGPU refused the call and said so."""

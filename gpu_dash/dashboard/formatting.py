@@ -73,6 +73,11 @@ def seconds(value: float | None) -> str:
     return f"{value:.1f} s".replace(".0 ", " ") if value < 100 else f"{value:,.0f} s"
 
 
+def difference(value: float) -> str:
+    """Return a change in seconds, with its sign."""
+    return "0 ms" if abs(value) < 0.0005 else ("+" if value > 0 else "\N{MINUS SIGN}") + seconds(abs(value))
+
+
 def megabytes(value: float | None) -> str:
     if value is None:
         return DASH
@@ -93,6 +98,7 @@ def period(seconds: int) -> str:
 FILTERS: dict[str, Callable[[Any], str]] = {
     "amount": amount,
     "colour": colour,
+    "difference": difference,
     "megabytes": megabytes,
     "number": count,
     "outcome": outcome,

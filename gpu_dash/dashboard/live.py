@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ..core import clock, environment
 from ..core.call import Call
+from ..core.profile import Frame, Profile
 from ..devices.base import Reading
 from ..insights import memory_breakdown
 from ..runtime.engine import Engine
@@ -41,8 +42,15 @@ def running(source: DataSource, is_maintainer: bool) -> str:
         calls=sorted(_calls_in_progress(engine), key=lambda call: not call.admitted),
         waits_s=waits_s,
         now=clock.now(),
+        line_of=_current_line,
         is_maintainer=is_maintainer,
     )
+
+
+def _current_line(call: Call) -> Frame | None:
+    shared = call.status.profile()
+    profile = Profile.from_json(shared) if isinstance(shared, bytes) else shared
+    return None if profile is None else profile.last_line
 
 
 def warnings(source: DataSource, is_maintainer: bool) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import json
 import logging
 import math
 from collections.abc import Callable
@@ -17,6 +19,7 @@ from ..history.rows import held_s, whole_wait_s
 from ..history.selection import FAULTS
 from ..insights import cures
 from ..insights.advice import items
+from ..insights.explain import inputs, lines
 from . import formatting
 
 log = logging.getLogger("gpu_dash")
@@ -58,13 +61,19 @@ _environment = jinja2.Environment(
 )
 _environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 _environment.filters |= formatting.FILTERS | {
+    "as_json": functools.partial(json.dumps, ensure_ascii=False),
+    "figure": inputs.number,
     "held_s": held_s,
+    "label": lines.label_of,
     "whole_wait_s": whole_wait_s,
     "runs": items.runs,
 }
 _environment.tests["infinite"] = math.isinf
 _environment.globals |= {
     "guarded": guarded,
+    "flame_graph": lines.flame_graph,
+    "time_by_line": lines.time_by_line,
+    "time_by_phase": lines.time_by_phase,
     "what_to_try": cures.what_to_try,
     "DASH": formatting.DASH,
     "FAULTS": FAULTS,

@@ -8,12 +8,14 @@ import time
 from abc import ABC, abstractmethod
 
 from ..config.settings import Settings
+from ..core import environment
 from ..core.call_state import CallSpec
 from ..durations import learner
-from ..history import Store
+from ..history import Store, StoredCall, paths
 from ..history.messages import Messages
 from ..history.snapshot import Snapshot
 from ..insights import advice, summaries
+from ..insights.explain.call import Explanation, explain
 from ..runtime.engine import Engine
 from .query import RANGES
 
@@ -25,6 +27,8 @@ _ADVICE_FRESH_S = 2, 60
 class DataSource(ABC):
     engine: Engine | None = None
     default_range = "24h"
+    is_emulated: bool
+    """Whether the calls are the emulator's."""
 
     def __init__(self) -> None:
         self.last_success_at: float | None = None
@@ -44,6 +48,9 @@ class DataSource(ABC):
 
     @abstractmethod
     def messages(self) -> Messages: ...
+
+    @abstractmethod
+    def explain(self, store: Store, call: StoredCall) -> Explanation: ...
 
     def revision(self) -> int:
         """Return a number that changes whenever a call ends."""
@@ -77,7 +84,7 @@ class RunningApp(DataSource):
 
     def __init__(self, engine: Engine) -> None:
         super().__init__()
-        self.engine = engine
+        self.engine, self.is_emulated = engine, environment.is_emulated()
 
     def store(self) -> Store:
         return self.engine.history.store()
@@ -91,12 +98,17 @@ class RunningApp(DataSource):
     def messages(self) -> Messages:
         return self.engine.history.messages
 
+    def explain(self, store: Store, call: StoredCall) -> Explanation:
+        folders = paths.inputs_folders(self.engine.settings, self.is_emulated)
+        return explain(store, call, folders, self.engine.history.details.output_of(call.id))
+
 
 class StoredHistory(DataSource):
     """A copy of an app's history, for `gpu-dash serve`."""
 
-    def __init__(self, snapshot: Snapshot, settings: Settings) -> None:
+    def __init__(self, snapshot: Snapshot, settings: Settings, is_emulated: bool = False) -> None:
         super().__init__()
+        self.is_emulated = is_emulated
         self.problems, self.copied_at = snapshot.problems, time.time()
         self.last_call_at = next((call.started_at for call in snapshot.store.latest_calls(1)), None)
         self._store, self._settings = snapshot.store, settings
@@ -115,3 +127,6 @@ class StoredHistory(DataSource):
 
     def messages(self) -> Messages:
         return Messages()
+
+    def explain(self, store: Store, call: StoredCall) -> Explanation:
+        return explain(store, call, paths.inputs_folders(self._settings, self.is_emulated))

@@ -11,11 +11,12 @@ from .auth import Authorizer
 from .sources import StoredHistory
 
 
-def serve(snapshot: Snapshot, settings: Settings, host: str, port: int | None) -> None:
+def serve(snapshot: Snapshot, settings: Settings, host: str, port: int | None, is_emulated: bool) -> None:
     import gradio as gr
 
     with gr.Blocks(title="gpu_dash", analytics_enabled=False) as page:
-        tab.add_tab(page, "Stats", Dashboard(StoredHistory(snapshot, settings), Authorizer(settings)))
+        source = StoredHistory(snapshot, settings, is_emulated)
+        tab.add_tab(page, "Stats", Dashboard(source, Authorizer(settings)))
     try:
         url = page.launch(
             server_name=host, server_port=port, prevent_thread_lock=True, quiet=True, ssr_mode=False

@@ -1,24 +1,26 @@
-"""Finds out which of several overlapping calls owns each block of VRAM.
+"""Finds out which call owns each block of VRAM.
 
-While calls overlap, torch records the Python stack of each allocation. Every call runs under a frame with a
-unique name, so the stacks in a memory snapshot show which call allocated each block.
+While calls overlap or are profiled, torch records the Python stack of each allocation. Every call runs under
+a frame with a unique name, so the stacks in a memory snapshot show which call allocated each block.
 """
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import itertools
 import os
 import threading
 import types
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..compat import torch_internals
 from . import allocator
 
 CONVOLUTION_FILE = os.path.join("torch", "nn", "modules", "conv.py")
+_CALL_PREFIX = "gpu_dash_call_"
 _ALL_LINES = range(2**31)
 
 _call_numbers = itertools.count()
@@ -54,7 +56,7 @@ def call(function: Callable[..., Any], *args: Any) -> Any:
 
 def tagged_call() -> tuple[Callable[..., Any], Tag]:
     """Return a copy of `call` with a unique name, and the `Tag` that matches the copy's stack frame."""
-    code = call.__code__.replace(co_name=f"gpu_dash_call_{next(_call_numbers)}")
+    code = call.__code__.replace(co_name=f"{_CALL_PREFIX}{next(_call_numbers)}")
     return types.FunctionType(code, {}), Tag(code.co_filename, code.co_name)
 
 
@@ -77,24 +79,43 @@ def blocks_by_tag(index: int, tags: Collection[Tag]) -> defaultdict[Tag | None, 
     by_name: defaultdict[str, list[Tag]] = defaultdict(list)
     for each in sorted(tags, key=lambda tag: len(tag.lines)):
         by_name[each.name].append(each)
-    # A snapshot makes thousands of short-lived objects. Pause the garbage collector, or they would trigger
-    # full collections, which stall every thread for a tenth of a second or more.
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        for block in (block for segment in allocator.segments(index) for block in segment["blocks"]):
-            if block["state"] == "active_allocated":
-                frames = block["frames"]
-                tag = next(_matching_tags(frames, by_name), None) if frames else None
-                is_from_convolution = bool(frames) and frames[0]["filename"].endswith(CONVOLUTION_FILE)
-                blocks[tag].add((block["address"], block["size"], is_from_convolution))
-    finally:
-        if was_collecting:
-            gc.enable()
+    with pausing_collector():
+        for block in live_blocks(index):
+            frames = block["frames"]
+            tag = next(matching_tags(frames, by_name), None) if frames else None
+            is_from_convolution = bool(frames) and frames[0]["filename"].endswith(CONVOLUTION_FILE)
+            blocks[tag].add((block["address"], block["size"], is_from_convolution))
     return blocks
 
 
-def _matching_tags(frames: list[dict[str, Any]], by_name: dict[str, list[Tag]]) -> Iterator[Tag]:
+def live_blocks(index: int) -> Iterator[dict[str, Any]]:
+    """Take a snapshot of a GPU's memory, and yield the blocks that tensors use."""
+    for segment in allocator.segments(index):
+        yield from (block for block in segment["blocks"] if block["state"] == "active_allocated")
+
+
+@contextlib.contextmanager
+def pausing_collector() -> Iterator[None]:
+    """Pause the garbage collector while a snapshot is in use.
+
+    A snapshot makes thousands of short-lived objects. They would trigger full collections, which stall every
+    thread for a tenth of a second or more.
+    """
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+def call_of(frames: list[dict[str, Any]]) -> str | None:
+    """Return the name of the `Tag` of the call that made an allocation, whether or not it has ended."""
+    return next((frame["name"] for frame in reversed(frames) if frame["name"].startswith(_CALL_PREFIX)), None)
+
+
+def matching_tags(frames: list[dict[str, Any]], by_name: Mapping[str, list[Tag]]) -> Iterator[Tag]:
     for frame in frames:
         for tag in by_name.get(frame["name"], ()):
             if tag.filename == frame["filename"] and frame["line"] in tag.lines:
@@ -102,33 +123,42 @@ def _matching_tags(frames: list[dict[str, Any]], by_name: dict[str, list[Tag]]) 
 
 
 class _StackRecording:
-    """Turns torch's recording of allocation stacks on while any GPU needs it.
+    """Turns torch's recording of allocation stacks on while any GPU or call needs it.
 
-    torch has a single switch for all GPUs.
+    torch has a single switch for all GPUs. If the app sets that switch, before a call or during one, its
+    settings are left as they are.
     """
 
     def __init__(self) -> None:
+        self.is_ours = False
+        """Whether torch records stacks because we asked it to."""
         self._lock = threading.Lock()
-        self._devices: set[int] = set()
-        self._started_here = False
+        self._users: set[Hashable] = set()
 
-    def start(self, index: int) -> None:
+    def start(self, user: Hashable) -> None:
         with self._lock:
-            # If the app already records stacks, keep its settings and use its stacks.
             if not torch_internals.is_recording_stacks():
+                torch_internals.on_apps_recording(_hand_over_recording)
                 torch_internals.start_recording_stacks()
-                self._started_here = True
-            self._devices.add(index)
+                self.is_ours = True
+            self._users.add(user)
 
-    def stop(self, index: int) -> None:
+    def stop(self, user: Hashable) -> None:
         with self._lock:
-            self._devices.discard(index)
-            if self._started_here and not self._devices:
-                self._started_here = False
+            self._users.discard(user)
+            if self.is_ours and not self._users:
+                self.is_ours = False
                 torch_internals.stop_recording_stacks()
 
 
 recording = _StackRecording()
+
+
+def _hand_over_recording() -> None:
+    with recording._lock:
+        if recording.is_ours:
+            recording.is_ours = False
+            torch_internals.stop_recording_stacks()
 
 
 def reset_after_fork() -> None:

@@ -361,7 +361,7 @@ class CudaMeter:
         else:
             tagged = set().union(*(blocks[tag] for tag in self._tags))
             self._workspace_mb = block_owners.largest_convolution_bytes(tagged) / MB
-            # No stacks were recorded while the call ran alone, so what it allocated then has no tag.
+            # With `profile` off, no stacks are recorded while a call runs alone, so its blocks have no tag.
             # That amount is the size of the older blocks minus what was allocated before the call.
             older = tagged | blocks[None] if self._began_alone else tagged
             self._older_blocks = older = older if self._older_blocks is None else older & self._older_blocks

@@ -1,19 +1,20 @@
-"""Extracts a few numeric features from a call's arguments. Nothing else about the arguments is stored.
+"""Extracts a few numeric features from a call's arguments. The dashboard calls them figures.
 
 Feature names are built from parameter names, so they never contain a visitor's text.
 """
 
 from __future__ import annotations
 
-import functools
 import itertools
+import json
 import math
 import numbers
 import os
 import sys
-import tempfile
 from collections.abc import Collection, Mapping
 from typing import Any
+
+from ..core import uploads
 
 Features = dict[str, float]
 
@@ -23,6 +24,9 @@ _MAX_VALUE = 1e30
 _MAX_ITEMS_SAMPLED = 32
 """About how many items of one argument are sampled. The other items are assumed to be similar."""
 _MAX_DEPTH = 4
+
+to_json = json.JSONEncoder(separators=(",", ":")).encode
+"""Returns features in the form in which they are stored."""
 
 
 def extract(arguments: Mapping[str, Any]) -> Features:
@@ -88,7 +92,7 @@ def _shape(value: Any) -> tuple[int, ...] | None:
 
 def _measure(value: Any) -> tuple[str, float] | None:
     """Return the kind of size and the size of a file, text, image or array, as in `("pixels", 4096)`."""
-    if isinstance(value, os.PathLike) or (isinstance(value, str) and _is_upload(value)):
+    if isinstance(value, os.PathLike) or (isinstance(value, str) and uploads.is_upload(value)):
         try:
             return "bytes", os.stat(value).st_size
         except (OSError, ValueError):
@@ -100,23 +104,6 @@ def _measure(value: Any) -> tuple[str, float] | None:
         return "pixels", value.width * value.height
     shape = _shape(value)
     return None if shape is None else ("size", math.prod(shape))
-
-
-def _is_upload(text: str) -> bool:
-    """Return whether the text is a path inside Gradio's upload folder.
-
-    Only those files have their size read. Any other path may have been typed by a visitor, who must not be
-    able to probe the server's disk.
-    """
-    folder = _upload_prefixes(os.environ.get("GRADIO_TEMP_DIR"))
-    return text.startswith(folder) and os.path.normpath(text) == text
-
-
-@functools.cache
-def _upload_prefixes(configured: str | None) -> tuple[str, ...]:
-    """Return the path of Gradio's upload folder, both before and after resolving symlinks."""
-    folder = configured or os.path.join(tempfile.gettempdir(), "gradio")
-    return tuple(os.path.join(resolve(folder), "") for resolve in (os.path.abspath, os.path.realpath))
 
 
 def _nested_size(value: Any, max_items: int, depth: int) -> float:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import logging
 import time
 from collections import OrderedDict
@@ -21,7 +20,7 @@ from ..core.records import CallRecord
 from ..history import Store, StoredCall
 from ..history.recovery import retry_if_replaced
 from . import bounds
-from .features import Features
+from .features import Features, to_json
 from .model import Model
 
 WINDOW = 600
@@ -36,7 +35,6 @@ _PAUSE_FACTOR = 20
 """The pause after fitting is this many times as long as the fitting took, to limit its CPU use."""
 
 log = logging.getLogger("gpu_dash")
-_to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Forecast(NamedTuple):
@@ -83,7 +81,7 @@ class Learner:
         return int(_BACKOFF_FACTOR ** min(_MAX_BACKOFF_STEPS, max(self._overruns, self._stored_overruns)))
 
     def forecast(self, features: Features, time_limit_s: float | None) -> Forecast:
-        model, stored = self.model, _to_json(features)
+        model, stored = self.model, to_json(features)
         if model is None or (predicted_s := model.predict_s(features)) is None:
             return Forecast(stored)
         return Forecast(

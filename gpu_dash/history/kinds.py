@@ -1,4 +1,4 @@
-"""Sorts calls into kinds: calls of one kind have the same function, outcome, source, error type and place.
+"""Sorts calls into kinds, which have the same function, outcome, source, error type, place and cause.
 
 The table `kinds` gives each kind a small number, which is stored in `calls.kind`. The indexes of `calls`
 begin with that number. Every filter of the dashboard is a set of kinds, so a rare one is found at once.
@@ -26,14 +26,18 @@ class Kind(NamedTuple):
     error_type: str
     place: str
     source: str
+    cause: str = ""
 
     def group_key(self) -> str:
         """Return the key of the failure group: a short hash of every field but the source."""
-        return hashlib.sha256(json.dumps(self[:4]).encode()).hexdigest()[:12]
+        fields = (*self[:4], self.cause) if self.cause else self[:4]  # Stored keys have no cause.
+        return hashlib.sha256(json.dumps(fields).encode()).hexdigest()[:12]
 
 
 def kind_of(call: StoredCall) -> Kind:
-    return Kind(call.function, call.outcome, call.error_type or "", error_place(call), call.source)
+    return Kind(
+        call.function, call.outcome, call.error_type or "", error_place(call), call.source, call.cause or ""
+    )
 
 
 def error_place(call: StoredCall) -> str:

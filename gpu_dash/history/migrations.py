@@ -170,6 +170,28 @@ MIGRATIONS = [
         "index the numbers in the error messages",
         ["CREATE TABLE message_numbers (digits TEXT, at REAL, PRIMARY KEY (digits, at)) WITHOUT ROWID"],
     ),
+    Migration(
+        2,
+        "record the cause of a known error, and the quota that a refused visitor had left",
+        [
+            "ALTER TABLE calls ADD COLUMN cause TEXT",
+            "ALTER TABLE calls ADD COLUMN quota_left_s REAL",
+            "ALTER TABLE kinds ADD COLUMN cause TEXT NOT NULL DEFAULT ''",
+        ],
+    ),
+    Migration(
+        2,
+        "keep the profiles of calls",
+        [
+            """CREATE TABLE profiles (
+                id TEXT PRIMARY KEY, function TEXT NOT NULL, outcome TEXT NOT NULL, started_at REAL NOT NULL,
+                run_s REAL, bytes INTEGER NOT NULL, archived INTEGER NOT NULL, output TEXT, profile BLOB
+            )""",
+            "CREATE INDEX profiles_by_function ON profiles (function, started_at)",
+            "CREATE INDEX profiles_to_archive ON profiles (started_at) WHERE NOT archived",
+            "CREATE TABLE profile_files (name TEXT PRIMARY KEY) WITHOUT ROWID",
+        ],
+    ),
 ]
 
 FORMAT = MIGRATIONS[-1].format

@@ -11,12 +11,21 @@ from ..core import environment
 
 def store_and_archive(settings: Settings, emulated: bool) -> tuple[Path, Path | None]:
     """Return the local store's file, and the archive's folder if there is one."""
+    if (scratch := environment.replay_folder()) is not None:
+        return Path(scratch, "history.sqlite3"), None
     if emulated:
         return (
             settings.home / "history-emulated.sqlite3",
             settings.archive_dir and settings.archive_dir / "emulated",
         )
     return settings.home / "history.sqlite3", settings.archive_dir
+
+
+def inputs_folders(settings: Settings, emulated: bool) -> list[Path]:
+    """Return the folders with the arguments of failed calls: the local one, and then any in the archive."""
+    store, archive = store_and_archive(settings, emulated)
+    local = store.parent / ("inputs-emulated" if emulated else "inputs")
+    return [local] if archive is None else [local, archive / "inputs"]
 
 
 def outlasts_restarts(folder: Path) -> bool:

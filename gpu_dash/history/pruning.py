@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 
+from .details import table as profiles
 from .rollups import NARROWEST_KEPT_S
 from .rows import SLOT_RETENTION_S
 from .store import Store
@@ -23,6 +24,7 @@ def prune(store: Store, before: float, max_bytes: float, now: float) -> None:
     while _delete_oldest_calls(store, before, _CALLS_PER_DELETE):
         pass
     _delete_old_slots(store, before, now)
+    profiles.prune(store, max_bytes)
     if store.size_bytes() > max_bytes:
         max_bytes += _room_for_upgrade(store, max_bytes)
     while store.size_bytes() > max_bytes:
@@ -43,6 +45,7 @@ def allow_restoring(store: Store, since: float) -> None:
             store.rollups.recount_until(pruned_until)
             connection.execute("UPDATE horizon SET at = ?", (max(0, since),))
             connection.execute("DELETE FROM segments")
+            connection.execute("DELETE FROM profile_files")
 
 
 def _delete_oldest_calls(store: Store, before: float, limit: int) -> bool:
@@ -52,6 +55,7 @@ def _delete_oldest_calls(store: Store, before: float, limit: int) -> bool:
     if until is not None:
         with store.transaction() as connection:
             connection.execute("DELETE FROM calls WHERE started_at <= ?", (until,))
+            connection.execute("DELETE FROM profiles WHERE started_at <= ?", (until,))
             connection.execute("UPDATE horizon SET at = max(at, ?)", (until,))
     return until is not None
 

@@ -19,6 +19,8 @@ from ..core import clock, environment
 from ..core.records import CallDetails, CallRecord
 from . import paths, pruning
 from .archive.sync import Archiver
+from .details import input_files
+from .details.recorder import DetailRecorder
 from .messages import Messages
 from .recovery import LocalStore, retry_if_replaced
 from .refusals import RefusalMerger
@@ -73,6 +75,8 @@ class History:
         path, folder = paths.store_and_archive(settings, environment.is_emulated())
         self.local = LocalStore(path)
         self.archiver = None if folder is None else Archiver(folder, settings, self.local, self._unstored)
+        inputs_folder = paths.inputs_folders(settings, environment.is_emulated())[0]
+        self.details = DetailRecorder(inputs_folder, settings.store_error_text)
         self.messages = Messages()
         self.refusals = RefusalMerger(self.add)
         """Add `queue_full` records here, so that a flood of them is merged."""
@@ -239,6 +243,9 @@ class History:
                 has_failed = self.local.on_disk and self.local.problem is not None
                 if not has_failed or self._write_up_to(_TRIAL_WRITE_CALLS, samples):
                     self._write_up_to(_BUFFER_SIZE, samples)
+                if self.details.has_unwritten and not (self.local.on_disk and self.local.problem):
+                    self._attempt(self.details.write)
+                self.details.write_inputs(self._settings._max_history_bytes())
             finally:
                 self.writing_since = None
 
@@ -271,10 +278,12 @@ class History:
             disk = shutil.disk_usage(self._settings.home)
             self.disk_mb = disk.used / 2**20, (disk.used + disk.free) / 2**20
         max_bytes = self._settings._max_history_bytes()
-        if not self.local.on_disk:
-            max_bytes = min(max_bytes, _MAX_BYTES_IN_MEMORY)
         retention_s = self._settings._retention_s()
         now = self.local.trusted_now(retention_s)
+        with contextlib.suppress(OSError):
+            max_bytes -= input_files.prune(self.details.inputs_folder, now - retention_s, max_bytes)
+        if not self.local.on_disk:
+            max_bytes = min(max_bytes, _MAX_BYTES_IN_MEMORY)
         pruning.prune(store, now - retention_s, max_bytes, now)
 
     def _attempt(self, action: Callable[[Store], None]) -> bool:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ..errors import GPUDashError
 from . import pruning
 from .archive.folder import Archive
+from .details.archive import ProfileArchive
 from .store import Store
 
 
@@ -47,6 +48,8 @@ def take(path: Path, folder: Path | None) -> Iterator[Snapshot]:
                 archive = Archive(folder)
                 try:
                     for _ in archive.restore(store, since=0, may_move=False):
+                        pass
+                    for _ in ProfileArchive(folder).restore(store):
                         pass
                 except OSError as error:
                     problems.append(f"The archive in {folder} cannot be read: {error.strerror}.")

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from . import call_table
 from .database import Database
+from .details import table as profiles
 from .kinds import kind_of, number_kinds
 from .rollup_tables import RollupTables
 from .rows import SLOT_RETENTION_S, Batch, MemoryPeak, StoredCall
@@ -186,8 +187,13 @@ class Store(Database):
                 while any(batch := self.unarchived(_ROWS_PER_MOVE)):
                     target.add(batch, is_new=False)
                     self.mark_archived(batch)
+                profiles.mark_all_unarchived(self)
+                while rows := profiles.unarchived(self, _ROWS_PER_MOVE):
+                    profiles.add(target, rows)
+                    profiles.mark_archived(self, rows)
             except sqlite3.Error:
                 self.mark_all_unarchived()
+                profiles.mark_all_unarchived(self)
                 raise
             self.close()
 

@@ -1,4 +1,4 @@
-"""Groups failed calls by function, outcome, error type and line of code."""
+"""Groups failed calls by function, outcome, error type, line of code and known cause."""
 
 from __future__ import annotations
 
@@ -27,12 +27,14 @@ _FIRST_AND_LAST = """(
 
 class FailureGroup(NamedTuple):
     key: str
-    """A short hash of the next four fields. It is the same in every process and store."""
+    """A short hash of the next five fields. It is the same in every process and store."""
     function: str
     outcome: str
     error_type: str
     place: str
     """The innermost line of the app's own code, such as "/app/app.py:41 in generate", or ""."""
+    cause: str
+    """The slug of a known error, or ""."""
     calls: int
     first_at: float
     """When the group's oldest stored call started, which may be before the selection."""
@@ -83,7 +85,7 @@ def failure_groups(
         if last_id is not None and (key not in lasts or float(last_at) > lasts[key][0]):
             lasts[key] = float(last_at), last_id, kinds[number]
     groups = [
-        FailureGroup(key, *kind[:4], sum(trends[key]), firsts[key], last_at, last_id, trends[key])
+        FailureGroup(key, *kind[:4], kind.cause, sum(trends[key]), firsts[key], last_at, last_id, trends[key])
         for key, (last_at, last_id, kind) in lasts.items()
     ]
     recent_since = time.time() - RECENT_S

@@ -19,6 +19,7 @@ from ..core.call_state import CallSpec, Status, Tuning
 from ..core.context import GPUContext
 from ..core.failures import Failure
 from ..devices import block_owners, cuda, retained_memory
+from ..profiling import Profiler, vram
 from . import descendants, torch_state, watchdog
 from .helper_threads import HelperThreads
 from .interrupt import Interrupt, Interrupter
@@ -60,6 +61,8 @@ class Guard:
         self.helpers = HelperThreads(self.interrupter)
         self.value: Any = None
         self._subprocesses = Subprocesses()
+        self._profiler = Profiler(status, self.interrupter.running_frames)
+        self._on_gpu: vram.Watched | None = None
         self._error: BaseException | None = None
         self._spec = spec
         self._status = status
@@ -90,7 +93,12 @@ class Guard:
         finally:
             self.end()
 
+    def follow(self, suspendable: object) -> None:
+        """Tell the profiler of the function's generator or coroutine, which leaves the stack as it pauses."""
+        self._profiler.follow(suspendable)
+
     def _stream(self, items: Generator[Any, None, Any]) -> Iterator[Any]:
+        self.follow(items)
         try:
             while not self._status.stopping:
                 item = self.interrupter.run(next, items)
@@ -106,7 +114,8 @@ class Guard:
         """Start the limits. For a `with` block, `block` is the frame that it runs in."""
         self._grace_s = CLOSE_GRACE_S if streams else 0.0
         spec = self._spec
-        torch_state.set_tensor_cores((spec.tuning or _DEFAULT_TUNING).tensor_cores)
+        tuning = spec.tuning or _DEFAULT_TUNING
+        torch_state.set_tensor_cores(tuning.tensor_cores)
         try:
             self._memory = self._limit_memory(block)
         except Exception:
@@ -117,6 +126,9 @@ class Guard:
         self._deadline = now + spec.time_limit
         watchdog.watch(self._check_time)
         watchdog.meters.watch(self._check_memory)
+        if tuning.profile:
+            self.context._change_phase = self._profiler.change_phase
+            self._profiler.begin(self._on_gpu, block)
 
     def record_error(self, error: BaseException) -> None:
         """Record an exception that the function raised as the call's failure, unless the call is stopping."""
@@ -124,6 +136,7 @@ class Guard:
             # The helper thread failed first, and that ended the function's stream early.
             error = self.helpers.error
         failure = None if isinstance(error, Interrupt) or self._status.stopping else self._failure_for(error)
+        failure = failure and self._profiler.with_memory_cause(failure)
         with self._failure_lock:
             if failure is None or self._status.stopping:
                 failure = None
@@ -152,6 +165,7 @@ class Guard:
             watchdog.unwatch(self._check_time)
             status.ended_at = now
             self._lift_memory_limit()
+            self._profiler.end()
             # Wait for any interrupt in progress. Its watchdog may hold a reference to a `Popen`, and the
             # subprocess would be kept as if the app still used it.
             with self._interrupt_lock:
@@ -193,6 +207,7 @@ class Guard:
             return RamLimit(spec, self._status, self._isolated)
         self.interrupter.call, tag = block_owners.tagged_call()
         tags = (tag,) if block is None else (tag, block_owners.tag_of_block(block))
+        self._on_gpu = vram.Watched(index, tags, spec.memory_mb)
         return VramLimit(spec, self._status, index, tags, self._isolated, self._working_threads)
 
     def _working_threads(self) -> list[Interrupter]:
@@ -214,6 +229,7 @@ class Guard:
             failure = self._blame_memory_limit(failure, None, keeps_error=True) or failure
         else:
             return
+        failure = self._profiler.with_memory_cause(failure)
         with self._failure_lock:
             if not self._status.stopping:
                 self._status.fail(failure, now)
@@ -252,10 +268,12 @@ class Guard:
             if (memory := self._memory) is None:
                 return math.inf
             memory.sample()
+            if self._on_gpu is not None:  # Before `must_stop`, which makes the call free its memory.
+                self._profiler.on_memory_reading(memory.is_over())
             must_stop = not self._status.stopping and memory.must_stop(now)
             can_wait_s = memory.can_wait_s(now)
         if must_stop:
-            self._stop(memory.exceeded(), now)
+            self._stop(self._profiler.with_memory_cause(memory.exceeded()), now)
         return can_wait_s
 
     def _stop(self, failure: Failure, now: float) -> None:

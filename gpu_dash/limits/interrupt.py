@@ -18,9 +18,9 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from ..core import clock, failures
+from ..core import clock, failures, thread_stacks
 from ..devices.block_owners import call
-from . import safe_points, thread_stacks
+from . import safe_points
 from .line_hooks import LineHook
 
 RESEND_S = 0.25
@@ -106,6 +106,11 @@ class Interrupter:
     def frames(self) -> list[FrameType]:
         """Return the thread's current stack inside the call, outermost frame first."""
         return self._frames_from(thread_stacks.innermost_frames().get(self.thread_id))[::-1]
+
+    def running_frames(self) -> list[FrameType]:
+        """Return `frames`, or nothing while the thread is not running the user's code."""
+        frames = self.frames() if self.armed else []
+        return frames if self.armed else []
 
     def cpu_s(self) -> float | None:
         """Return the CPU time that the thread has used, or `None` if the system does not report it."""

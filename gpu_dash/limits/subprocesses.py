@@ -17,8 +17,9 @@ from typing import Any
 import psutil
 
 from ..compat import subprocess_internals
+from ..core import thread_stacks
 from ..devices import child_ram
-from . import descendants, thread_stacks
+from . import descendants
 from .interrupt import Interrupter
 
 _WAITS_FOR_A_PID = {"system", "waitpid", "wait4"}

@@ -15,7 +15,7 @@ from collections.abc import Generator
 from types import FrameType
 from typing import Any
 
-from ..core import clock, failures
+from ..core import clock, failures, thread_stacks
 from ..core.call import CallResult
 from ..core.call_state import CallSpec
 from ..core.context import CURRENT
@@ -83,6 +83,7 @@ class _AwaitedCall:
             guard.begin(function.streams)
             if not job.call.has_result:
                 running = interrupter.running = function.bind(job.args, job.kwargs, guard.context)()
+                guard.follow(running)
                 if function.streams:
                     await self._stream(running, guard, interrupter)
                 else:
@@ -158,13 +159,7 @@ class _TaskInterrupter(Interrupter):
         return super().cpu_s() if self.armed else 0.0
 
     def frames(self) -> list[FrameType]:
-        if self.armed:
-            return super().frames()
-        frames, link = [], self.running
-        while (frame := getattr(link, "cr_frame", None) or getattr(link, "ag_frame", None)) is not None:
-            frames.append(frame)
-            link = getattr(link, "cr_await", None) or getattr(link, "ag_await", None)
-        return frames
+        return super().frames() if self.armed else thread_stacks.suspended_frames(self.running)
 
     @types.coroutine
     def await_armed(self, steps: Any) -> Generator[Any, Any, Any]:

@@ -39,7 +39,7 @@ log = logging.getLogger("gpu_dash")
 
 
 class _WorkerDied(Exception):
-    """The worker died. The argument says how."""
+    """The worker died. The argument is its exit code."""
 
 
 class _Raised(Exception):
@@ -82,10 +82,10 @@ class ProcessRunner:
                 worker.kill_and_wait()
                 return
             except (EOFError, OSError):
-                how = worker.kill_and_wait()
+                exit_code = worker.kill_and_wait()
                 if warm and call.status.started_at is None and not (call.has_result or call.status.stopping):
                     continue  # The worker died while idle, before the function began. Try another worker.
-                raise _WorkerDied(how) from None
+                raise _WorkerDied(exit_code) from None
             except BaseException as error:
                 try:
                     if isinstance(error, KeyboardInterrupt):
@@ -184,5 +184,5 @@ def _explain(call: Call, error: Exception, report: Failure | None) -> CallResult
         object.__setattr__(function_error, "__cause__", WorkerTraceback(f"\n{report.traceback}"))
         return CallResult(report, error=function_error)
     if isinstance(error, _WorkerDied):
-        return CallResult(failures.worker_died(call.spec.name, str(error)))
+        return CallResult(failures.worker_ended(call.spec.name, error.args[0]))
     return CallResult.from_error(error)

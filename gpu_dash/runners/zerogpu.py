@@ -259,15 +259,9 @@ def _explain(call: Call, asked_at: float, error: Exception, report: Failure | No
     if failure.outcome == "cancelled":
         return CallResult(failures.cancelled(name, "the visitor left ZeroGPU's queue"))
     if failure.outcome == "worker_died":
-        granted_at = max(asked_at, (call.granted_at or 0) - overrun.GRANT_LAG_S)
-        if call.requested_s is not None and clock.now() - granted_at >= call.requested_s:
-            why = f"{name} outlasted its {call.requested_s} s reservation. {call.spec.duration_advice}"
-            failure = failure._replace(
-                outcome="reservation_exceeded", message=why, traceback=overrun.last_stack(call.id)
-            )
-        else:
-            why = f"The worker of {name} died. It crashed, or was killed for the RAM that it used."
-            failure = failure._replace(message=why)
+        failure = _explain_death(call, asked_at, failure)
+    elif failure.outcome == "quota_exceeded":
+        call.details.quota_left_s = spaces_errors.quota_left_s(failure.message)
     elif failure.outcome == "platform_error":
         why = f"ZeroGPU failed before {name} began: {failure.message}"
         if spaces_errors.is_from_worker(error):  # Only the error's class reaches this process.
@@ -279,3 +273,21 @@ def _explain(call: Call, asked_at: float, error: Exception, report: Failure | No
         why = f'The app\'s weights did not fit on the GPU, so {name} did not begin. Try size="xlarge".'
         failure = failure._replace(message=why)
     return CallResult(failure, error=error)
+
+
+def _explain_death(call: Call, asked_at: float, aborted: Failure) -> Failure:
+    """Return why a worker died. The client says "GPU task aborted", whatever the reason."""
+    name, exit_code = call.spec.name, spaces_requests.exit_code(call.status.pid)
+    ended = None if exit_code is None else failures.worker_ended(name, exit_code)
+    granted_at = max(asked_at, (call.granted_at or 0) - overrun.GRANT_LAG_S)
+    is_overdue = call.requested_s is not None and clock.now() - granted_at >= call.requested_s
+    if is_overdue and (ended is None or ended.cause not in ("segfault", "aborted")):
+        why = f"{name} outlasted its {call.requested_s} s reservation. {call.spec.duration_advice}"
+        return aborted._replace(
+            outcome="reservation_exceeded", message=why, traceback=overrun.last_stack(call.id)
+        )
+    if ended is None:
+        return aborted._replace(
+            message=f"The worker of {name} died. It crashed, or was killed for the RAM that it used."
+        )
+    return aborted._replace(message=ended.message, cause=ended.cause)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Callable
 
@@ -16,7 +17,9 @@ from ..core.call import Call, CallResult
 from ..core.call_state import CallSpec, ReservationPlan, Status
 from ..core.context import GPUContext, enclosing_context
 from ..core.signature import Args, Kwargs, UserFunction
+from ..durations import features
 from ..errors import SettingsError
+from ..history.details import input_files
 from ..limits import torch_state, watchdog
 from ..runners import fallback
 from ..runners.base import Job, Refused, Runner
@@ -28,6 +31,8 @@ from .engine import Engine
 from .lifecycle import Attempt, Lifecycle
 from .queue_watch import Handler
 from .reservations import Reservations
+
+log = logging.getLogger("gpu_dash")
 
 
 class DecoratedFunction:
@@ -166,6 +171,7 @@ class DecoratedFunction:
             if self._check is not None:
                 self._check.bind(args, kwargs, None)()
         except Exception as error:
+            self._note_inputs(call, args, kwargs)
             lifecycle.end(CallResult.from_error(error, "rejected"))
             return
         event = gradio_queue.current_event()
@@ -179,6 +185,7 @@ class DecoratedFunction:
             if event is not None:
                 self._engine.on_serving(queue_size)
             duration_s = self._reservations.choose(call, args, kwargs, queue_size)
+            self._note_inputs(call, args, kwargs)
             first, on_cpu = self._attempts(Job(call, args, kwargs, duration_s, lifecycle.on_work_ended))
         except Refused as refusal:
             lifecycle.end(CallResult(refusal.failure))
@@ -186,6 +193,20 @@ class DecoratedFunction:
             lifecycle.end(CallResult.from_error(error))
         else:
             lifecycle.begin(first, on_cpu)
+
+    def _note_inputs(self, call: Call, args: Args, kwargs: Kwargs) -> None:
+        """Note as much about the arguments as the setting `store_inputs` asks for. This never raises."""
+        settings = self._engine.settings
+        if settings.store_inputs == "none" or settings.disable:
+            return
+        try:
+            if call.details.figures is None:  # `duration="auto"` may have set them.
+                named = self.function.arguments_with_defaults(args, kwargs)
+                call.details.figures = features.to_json(features.extract(named)) if named else "{}"
+            if settings.store_inputs == "failed":
+                call.inputs = input_files.copy_arguments(self.function, args, kwargs)
+        except Exception:
+            log.debug("The arguments of a call could not be noted.", exc_info=True)
 
     def _attempts(self, job: Job) -> tuple[Attempt, Attempt | None]:
         """Prepare the function's own work, and the work of its CPU `fallback` if it has one."""

@@ -22,7 +22,7 @@ from ..devices.base import Reading
 from ..durations.learner import Learner, LearnerRegistry
 from ..errors import SettingsError
 from ..history import History, Sample
-from ..insights import advice, health
+from ..insights import advice, cures, health, known_errors
 from ..insights.ended_calls import EndedCalls
 from ..limits import container_ram
 from ..scheduling.dispatcher import Dispatcher
@@ -59,6 +59,7 @@ class Engine:
         self._announce_once = threading.Lock()
         self.learning = LearnerRegistry()
         self.ended_calls = EndedCalls()
+        self._cure_log = cures.CureLog()
         self.history = History(
             self.settings, _weakly(self.samples), self.learning.catch_up, _weakly(self._count_refusal)
         )
@@ -158,7 +159,7 @@ class Engine:
 
     def start(self) -> None:
         """Start the background threads, unless they have been started."""
-        if self.history.start() and self.settings.webhook_url is not None:
+        if self.history.start() and self.settings.webhook_url is not None and not environment.replay_folder():
             from ..insights import webhook
 
             webhook.start(self.settings.webhook_url, _weakly(self.verdict))
@@ -208,12 +209,24 @@ class Engine:
         self.ended_calls.add(record, details, spec is None or spec.in_verdict)
 
     def _record(self, call: Call, failure: Failure | None) -> None:
+        if failure is not None:
+            failure = failure._replace(cause=known_errors.cause_of(failure))
         record = recording.make_record(call, failure)
         details = recording.make_details(call, record, failure)
+        profile, output = call.status.profile(), call.status.output()
+        if (
+            profile is not None or output is not None
+        ):  # First, so that whoever finds the call finds these too.
+            self.history.details.add(record, profile, output)
+        if call.inputs is not None:
+            self.history.details.add_inputs(record, call.inputs)
+            call.inputs = None
         self.history.add(record, details)
         self.ended_calls.add(record, details, call.spec.in_verdict)
-        if details.figures is not None:  # The call had `duration="auto"`.
+        if details.duration_kind == "auto":
             self.learning.learner_for(record.function, details.setup or "").note(record, details.predicted_s)
+        if record.cause is not None:
+            self._cure_log.add(record)
 
     def calls(self) -> list[Call]:
         return [] if self._dispatcher is None else self._dispatcher.calls()

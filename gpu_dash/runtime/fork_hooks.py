@@ -10,11 +10,12 @@ from __future__ import annotations
 import functools
 import os
 
-from ..compat import threading_internals
+from ..compat import output_streams, threading_internals
 from ..core import call_ids, visitors
 from ..devices import block_owners, cuda, host, ram_meter, retained_memory
 from ..history import fork_lock
 from ..limits import container_ram, line_hooks, watchdog
+from ..profiling import sampler, vram
 from ..runners import thread_pool
 from ..runners.workers import after_fork, child, file_descriptors, fork, shared_status
 from . import shutdown
@@ -28,6 +29,7 @@ _IN_CHILD = (
     threading_internals.reset_after_fork,
     line_hooks.reset_after_fork,
     watchdog.reset_after_fork,
+    sampler.reset_after_fork,
     thread_pool.reset_after_fork,
     # Measurements of the parent's memory.
     host.reset_after_fork,
@@ -38,6 +40,8 @@ _IN_CHILD = (
     container_ram.reset_after_fork,
     # The parent's calls, sockets and history.
     call_ids.restart,
+    output_streams.reset_after_fork,
+    vram.reset_after_fork,
     visitors.reset_after_fork,
     fork.reset_after_fork,
     file_descriptors.reset_after_fork,

@@ -43,6 +43,10 @@ class FunctionRegistry:
     def functions(self) -> list[RegisteredFunction]:
         return [function for reference in self._all.valuerefs() if (function := reference()) is not None]
 
+    def function_named(self, name: str) -> RegisteredFunction | None:
+        reference = self._by_name.get(name)
+        return None if reference is None else reference()
+
     def plans(self) -> dict[str, ReservationPlan | None]:
         """Return each function's `ReservationPlan` (what it requests from ZeroGPU), by function name.
 

@@ -49,8 +49,12 @@ def include(engine: Engine, keeps_history: bool) -> None:
         _install_sigterm_handler(_on_sigterm)
 
 
+def engines() -> list[Engine]:
+    return list(_engines)
+
+
 def _cancel_calls() -> list[Call]:
-    calls = [call for engine in list(_engines) for call in engine.calls()]
+    calls = [call for engine in engines() for call in engine.calls()]
     for call in calls:
         call.cancel("the program is exiting")
     return calls
@@ -70,20 +74,20 @@ def _stop_calls() -> None:
 @atexit.register
 def _on_exit() -> None:
     _stop_calls()
-    for engine in list(_engines):
+    for engine in engines():
         engine.history.close(_SAVE_WAIT_S)
 
 
 def _on_sigterm(is_fatal: bool) -> None:
     if is_fatal:
         _stop_calls()
-    for engine in list(_engines):
+    for engine in engines():
         engine.history.save()
 
 
 def reset_engines_after_fork() -> None:
     """Reset every engine in a forked child, which has no threads and must not touch the parent's database."""
-    for engine in list(_engines):
+    for engine in engines():
         _inherited_histories.append(engine.history)
         engine.reset()
 

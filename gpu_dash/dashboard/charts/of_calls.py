@@ -37,12 +37,14 @@ def predictions(view: View) -> Chart:
     if cut := [_prediction(view, call) for call in calls if call.outcome in CUT_SHORT]:
         style = {"colour": formatting.colour("error"), "symbol": "triangle-up"}
         series.append({"name": "cut short: at least", "points": cut} | style)
-    return {"series": series, "unit": "actual seconds", "xUnit": "predicted seconds"}
+    return {"series": series, "unit": "actual seconds", "xUnit": "predicted seconds", "hasDiagonal": True}
 
 
 def _prediction(view: View, call: StoredCall) -> Chart:
     point = {"x": float(f"{call.predicted_s or 0:.4g}"), "y": float(f"{call.work_s:.4g}")}
-    return point | _about(view, call, f"took {seconds(call.work_s)}, predicted {seconds(call.predicted_s)}")
+    return point | about_call(
+        view, call, f"took {seconds(call.work_s)}, predicted {seconds(call.predicted_s)}"
+    )
 
 
 def timeline(view: View) -> Chart:
@@ -61,7 +63,7 @@ def timeline(view: View) -> Chart:
             ):
                 if until - since >= _SHORTEST_PHASE_S:
                     phases[phase].append(_line(since, until, band + offset))
-            about = _about(view, call, f"{formatting.outcome(call.outcome)}, ran {seconds(call.run_s)}")
+            about = about_call(view, call, f"{formatting.outcome(call.outcome)}, ran {seconds(call.run_s)}")
             runs[call.outcome].append(_line(run_at, ended_at(call), band + offset) | about)
     series = [{"name": k, "colour": PHASE_COLOURS[k], "width": 2, "points": v} for k, v in phases.items()]
     series += [
@@ -84,7 +86,7 @@ def _line(since: float, until: float, y: float) -> Chart:
     return {"x": round(since, 3), "xEnd": round(until, 3), "y": round(y, 2)}
 
 
-def _about(view: View, call: StoredCall, text: str) -> Chart:
+def about_call(view: View, call: StoredCall, text: str) -> Chart:
     link = {"link": view.query.link_to_call(call.id)} if view.is_maintainer else {}
     return {"title": call.function, "text": text} | link
 

@@ -1,4 +1,4 @@
-"""The view of one call: its phases on a time line, its limits, and why it failed."""
+"""The view of one call: its phases on a time line, its limits, why it failed, and its detail."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ...history import StoredCall
 from ...insights.failure_groups import group_key
+from ..charts import of_profiles
 from ..formatting import PHASE_COLOURS
 from ..rendering import render
 from ..view import View
@@ -27,7 +28,16 @@ def draw(view: View) -> str:
         is_running = engine is not None and any(call.id.startswith(wanted) for call in engine.calls())
         return render("pages/no_call.html", view=view, calls=calls, is_running=is_running)
     (call,) = calls
-    return render("pages/call.html", view=view, call=call, phases=_phases(call), group=group_key(call))
+    return render(
+        "pages/call.html",
+        view=view,
+        call=call,
+        found=view.source.explain(view.store, call),
+        phases=_phases(call),
+        group=group_key(call),
+        charts=of_profiles,
+        is_emulated=view.source.is_emulated,
+    )
 
 
 def _phases(call: StoredCall) -> list[Phase]:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import re
-
+from ...core import call_ids
 from ...core.records import SOURCES
 from ...history import StoredCall, search
 from ...history.kinds import kind_of
@@ -11,10 +10,6 @@ from ..rendering import Unavailable, render
 from ..view import View
 
 PAGE_SIZE = 25
-_ID = re.compile(
-    r"\(?(?:call\s+)?([0-9a-f]{6,16})\)?\.?|.*\(call ([0-9a-f]{8})\).*", re.IGNORECASE | re.DOTALL
-)
-"""Matches an id or its first digits, also with the words that a toast has around it."""
 
 
 def draw(view: View) -> str:
@@ -29,7 +24,7 @@ def _place_of(call: StoredCall) -> str:
 
 def calls_with_id(view: View, text: str) -> list[StoredCall]:
     """Return the calls whose id begins with `text`, from all of history, whatever is selected."""
-    start = text if (found := _ID.fullmatch(text)) is None else (found[1] or found[2]).lower()
+    start = call_ids.id_in(text) or text
     calls = search.calls_with_id(view.store, start, PAGE_SIZE)
     calls = calls or [call for call in _unstored(view) if call.id.startswith(start)]
     return list(map(view.source.messages().restore, calls))
@@ -38,7 +33,7 @@ def calls_with_id(view: View, text: str) -> list[StoredCall]:
 def _find(view: View) -> tuple[list[StoredCall], str | None, bool]:
     """Return one page of calls, the cursor of the next page, and whether the calls were found by their id."""
     query = view.query
-    if query.search and _ID.fullmatch(query.search) and (calls := calls_with_id(view, query.search)):
+    if query.search and call_ids.id_in(query.search) and (calls := calls_with_id(view, query.search)):
         return calls, None, True
     try:
         calls, after = search.find_calls(view.store, view.call_filter, query.sort, query.after, PAGE_SIZE)

@@ -12,6 +12,7 @@ from ...core.failures import subtype_of
 from ...core.records import CAUSED_BY_VISITOR
 from ...history import StoredCall
 from ...insights import visitors
+from ...insights.explain.inputs import SharedInputs
 from ...insights.failure_groups import FailureGroup, failure_groups
 from ..charts import over_time
 from ..rendering import render
@@ -35,7 +36,12 @@ class Row(NamedTuple):
 
 def draw(view: View) -> str:
     return render(
-        "pages/failures.html", view=view, charts=over_time, failure_rows=rows, count_callers=_callers
+        "pages/failures.html",
+        view=view,
+        charts=over_time,
+        failure_rows=rows,
+        count_callers=_callers,
+        shared_inputs=SharedInputs,
     )
 
 
@@ -94,7 +100,7 @@ def _without_details(groups: list[FailureGroup]) -> list[FailureGroup]:
     for group in groups:
         key, group = (
             (group.function, group.outcome),
-            group._replace(key="", error_type="", place="", last_id=""),
+            group._replace(key="", error_type="", place="", cause="", last_id=""),
         )
         if (other := merged.get(key)) is not None:
             group = group._replace(

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ...core.call_state import CallSpec, ReservationPlan
 from ...core.records import SOURCES
 from ...durations.bounds import MIN_CALLS
+from ...history import StoredCall, search
+from ...insights.explain.call import GPU_CAVEAT
+from ...insights.explain.functions import MIN_COMPARED_CALLS, FunctionProfile, function_profile
 from ...insights.summaries import Totals
-from ..charts import of_calls, over_time
+from ..charts import of_calls, of_profiles, over_time
 from ..rendering import render
 from ..view import View
 
 _MAX_FUNCTIONS = 50
 _CALLS_SEARCHED = 20
+_PLOTTED_CALLS = 150
 
 
 class Limits(NamedTuple):
@@ -44,7 +51,38 @@ def draw(view: View) -> str:
             name: own for name, own in sorted(view.source.learners().items()) if wanted in (None, name)
         },
         min_calls=MIN_CALLS,
+        function_to_explain=_function_to_explain,
+        merged_profile=_merged_profile,
+        latest_calls=_latest_calls,
+        input_charts=of_profiles,
+        GPU_CAVEAT=GPU_CAVEAT,
+        MIN_COMPARED_CALLS=MIN_COMPARED_CALLS,
     )
+
+
+def _function_to_explain(view: View) -> str | None:
+    """Return the chosen function, or else the one whose calls ran the longest in all."""
+    if view.query.function is not None:
+        return view.query.function
+    with contextlib.suppress(Exception):  # The panels above say why there are no totals.
+        totals = view.summary.by_function
+        return max(totals, key=lambda name: totals[name].sums["run_s"], default=None)
+    return None
+
+
+# These two return a function that reads on first use, so that an error in it replaces only one panel.
+
+
+def _merged_profile(view: View, name: str) -> Callable[[], FunctionProfile | None]:
+    return functools.cache(lambda: function_profile(view.store, view.selection._replace(function=name)))
+
+
+def _latest_calls(view: View, name: str) -> Callable[[], list[StoredCall]]:
+    def read() -> list[StoredCall]:
+        selected = search.CallFilter(view.selection._replace(function=name))
+        return search.find_calls(view.store, selected, limit=_PLOTTED_CALLS).calls
+
+    return functools.cache(read)
 
 
 def _listed(view: View) -> tuple[dict[str, Totals | None], int]:

@@ -10,7 +10,7 @@ import { showTimes } from "./times.js";
 const POLL_MS = 1000;
 const STALE_MS = 5000;
 const HOLD_MS = 3000;
-const STYLES = ["base", "controls", "tables", "panels", "charts"];
+const STYLES = ["base", "controls", "tables", "panels", "charts", "profiles"];
 const ZONE = Intl.DateTimeFormat().resolvedOptions().timeZone;
 
 export class Dashboard {

@@ -27,6 +27,7 @@ from typing import Any, NamedTuple
 
 from ..migrations import FORMAT
 from ..rows import CALL_DEFAULTS, CALL_TYPES, SLOT_RETENTION_S, Batch, MemoryPeak, StoredCall
+from . import files
 
 _NAME = re.compile(r"(\d{1,11})-[0-9a-f]{16}\.v(\d{1,6})\.jsonl\.gz")
 _MAX_BYTES = 2**28
@@ -132,18 +133,7 @@ def _highest_peaks(peaks: dict[str, MemoryPeak]) -> set[str]:
 
 def _write_lines(folder: Path, until: int, format_number: int, lines: Iterable[str]) -> Path:
     path = folder / f"{until}-{os.urandom(8).hex()}.v{format_number}.jsonl.gz"
-    data = gzip.compress("".join(f"{line}\n" for line in lines).encode(), compresslevel=6)
-    try:
-        with path.open("xb") as file:
-            file.write(data)
-            file.flush()
-            # Some mounts have no fsync. There, a failed upload shows when the file is closed.
-            with contextlib.suppress(OSError):
-                os.fsync(file.fileno())
-    except OSError:
-        with contextlib.suppress(OSError):
-            path.unlink()
-        raise
+    files.write_new(path, gzip.compress("".join(f"{line}\n" for line in lines).encode(), compresslevel=6))
     return path
 
 

@@ -13,8 +13,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from ...config.settings import Settings
-from ...core import clock
+from ...core import clock, environment
 from .. import paths, pruning
+from ..details import input_files, table
+from ..details.archive import ProfileArchive
 from ..recovery import LocalStore, retry_if_replaced
 from ..rows import Batch, StoredCall
 from . import segments
@@ -51,6 +53,8 @@ class Archiver:
         self.has_read_all = False
         """Whether a restore has run to its end, so that the store has the archive's older calls."""
         self._archive = Archive(folder)
+        self._profiles = ProfileArchive(folder)
+        self._local_inputs, self._inputs = paths.inputs_folders(settings, environment.is_emulated())
         self._settings = settings
         self._local = local
         self._unstored = unstored
@@ -120,6 +124,8 @@ class Archiver:
                 segments.write(self.folder, Batch(unsent))
             self._unstored_ids_sent = {call.id for call in unstored}
             self._archive.send(self._local.store())
+            self._profiles.send(self._local.store())
+            input_files.copy_new(self._local_inputs, self._inputs, self._settings._max_history_bytes())
             self.synced_at = began
 
     def _check_clock(self) -> None:
@@ -145,13 +151,26 @@ class Archiver:
         for left in self._with_pauses(self._archive.restore(store, since)):
             self.left_to_restore = left
         self.has_read_all = self.has_read_all or not self._closing.is_set()
+        for _ in self._with_pauses(self._profiles.restore(store)):
+            pass
 
     def _prune_and_merge(self) -> None:
         settings, now = self._settings, self._trusted_now()
-        before = now - settings._retention_s()
-        steps = self._archive.prune_and_merge(self._local.store(), before, settings._max_history_bytes(), now)
-        for _ in self._with_pauses(steps):
+        store, before, max_bytes = (
+            self._local.store(),
+            now - settings._retention_s(),
+            settings._max_history_bytes(),
+        )
+        detail_bytes = input_files.prune(self._inputs, before, max_bytes)
+        detail_bytes += min(self._profiles.size_bytes(), int(table.SHARE_OF_CAP * max_bytes))
+        for _ in self._with_pauses(
+            self._archive.prune_and_merge(store, before, max_bytes - detail_bytes, now)
+        ):
             pass
+        # A store in memory has a lower cap, so it may lack profiles that the archive should keep.
+        if self._local.on_disk and not self._closing.is_set():
+            with self._send_lock:
+                self._profiles.rewrite_if_due(store, before, max_bytes)
 
     def _with_pauses(self, steps: Iterable[T]) -> Iterable[T]:
         """Yield each step, then pause for the CPU time that it took, and send new rows if they are due."""

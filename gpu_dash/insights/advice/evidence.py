@@ -13,10 +13,13 @@ from ...core.records import PRIORITIES
 from ...durations.bounds import MIN_CALLS
 from ...durations.learner import WINDOW
 from ...history import Store, StoredCall
+from ...history.details import table
 from ...history.rows import DAY_S, held_s
+from ..explain.functions import Calls, profiled_calls
 from .items import Change
 
 _RECENT_CALLS = 100
+_PROFILED_CALLS = 30
 _RAN_OUT = f"SELECT 1 FROM slots WHERE width = {DAY_S} AND function = :function AND outcome = 'out_of_memory'"
 
 
@@ -54,6 +57,8 @@ class Usage(NamedTuple):
     """
     ceiling: tuple[str, float] | None
     """The name and the value of the setting that limits the function's `memory_mb`."""
+    profiled: Calls
+    """The latest of `runs` that succeeded and have a profile."""
 
     @property
     def has_enough_runs(self) -> bool:
@@ -116,14 +121,18 @@ def gather(store: Store, name: str, declared: Declared | None, settings: Setting
         priority, limits = last.priority, (last.time_limit_s, last.memory_limit_mb)
     setup = plan.setup
     ceiling = next((settings._memory_ceiling(known) for known in PRIORITIES if known == priority), None)
+    runs, since = store.latest_runs(name, setup, WINDOW), table.recent_since(store)
+    # Older calls keep a profile only if they were slow, and would not show what is typical.
+    succeeded = [call.id for call in runs if call.outcome == "ok" and call.started_at >= since]
     return Usage(
         name,
-        store.latest_runs(name, setup, WINDOW),
+        runs,
         [call for call in recent if call.setup in (setup, None) and _has_same_time_limit(call, limits[0])],
         plan,
         *limits,
         not store.rollups.is_complete() or bool(store.query(_RAN_OUT, function=name)),
         None if ceiling is None else (f"{priority}_memory_mb", ceiling),
+        Calls(profiled_calls(table.by_id(store, succeeded[:_PROFILED_CALLS]))),
     )
 
 

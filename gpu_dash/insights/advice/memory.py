@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from ...core.failures import subtype_of
 from ...devices.cuda import ALLOWANCE_MB
 from ...durations.bounds import MIN_CALLS
+from ...profiling.vram import LEAK_CALLS
 from .evidence import Usage
 from .items import Advice
 
@@ -120,9 +121,21 @@ def _leak(usage: Usage) -> Advice | None:
         usage.name,
         "Memory stays after each call",
         f"Each of its last {len(kept):,} warm calls left {each_mb:,.1f} MB behind on average, "
-        f"{sum(kept):,.0f} MB in all. Look for a list, dict or cache outside the function that it adds to.",
+        f"{sum(kept):,.0f} MB in all. {_where_it_leaks(usage)}",
         "@torch.inference_mode()",
         f"Left alone, it takes another 1 GB every {max(1, 1024 / each_mb):,.0f} calls until its process "
         "ends. If autograd's graph is what leaks, this line fixes it. A cache needs a size limit.",
         paste_in="the line below the decorator",
     )
+
+
+def _where_it_leaks(usage: Usage) -> str:
+    """Name the line that allocated the most of what earlier calls have left on the GPU, if one is known."""
+    readings = (profile.vram.holders for profile in usage.profiled.profiles if profile.vram is not None)
+    leaks = next(
+        filter(None, ([h for h in each if h.earlier_calls >= LEAK_CALLS] for each in readings)), None
+    )
+    if leaks is None:
+        return "Look for a list, dict or cache outside the function that it adds to."
+    frame, _, left_mb, calls = max(leaks, key=lambda holder: holder.earlier_mb)
+    return f"{frame.place} allocated {left_mb:,.0f} MB that {calls:,} calls have left: {frame.source}"

@@ -13,7 +13,7 @@ from ...durations.bounds import MIN_CALLS
 from ...history import History, Store
 from ...history.recovery import retry_if_replaced
 from ...history.rows import DAY_S
-from . import evidence, memory, reservations, waste
+from . import evidence, memory, profiles, reservations, waste
 from .evidence import App
 from .items import Advice, Report
 
@@ -25,6 +25,9 @@ KINDS = (
     "duration",
     "size",
     "memory_mb",
+    "loading",
+    "writing",
+    "freeing",
     "check",
     "cold_starts",
     "history",
@@ -48,7 +51,7 @@ def report(store: Store, app: App) -> Report:
     for name, declared in list(functions.items())[:_MAX_FUNCTIONS]:
         if (usage := evidence.gather(store, name, declared, app.settings)) is None:
             continue
-        own = list(reservations.advise(usage))
+        own = [*reservations.advise(usage), *profiles.advise(usage)]
         if usage.has_enough_runs:
             own += [*memory.advise(usage), *waste.advise(usage)]
         else:

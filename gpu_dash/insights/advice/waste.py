@@ -10,11 +10,10 @@ from collections.abc import Iterator
 from ...history import StoredCall
 from ...history.kinds import error_place
 from ...history.rows import held_s
+from ..cures import INPUT_ERRORS
 from .evidence import Usage, changes
 from .items import Advice
 
-_INPUT_ERRORS = ("Error", "ValueError", "TypeError", "AssertionError", "ValidationError", "mark_failed")
-"""The error types that suggest bad input. `Error` is `gr.Error`."""
 _EARLY_SHARE = 0.1
 """An error counts as an input check if it is raised within this fraction of the median run time.
 
@@ -40,7 +39,10 @@ def _late_checks(usage: Usage) -> Advice | None:
     errors = [
         call
         for call in latest
-        if call.outcome == "error" and call.error_type in _INPUT_ERRORS and (call.run_s or 0) < early_s
+        if call.outcome == "error"
+        and call.error_type in INPUT_ERRORS
+        and not call.cause
+        and (call.run_s or 0) < early_s
     ]
     last_at = {call.error_type: call.started_at for call in errors[::-1]}
     errors = [call for call in errors if last_at[call.error_type] > checked_at.get(call.error_type, 0)]

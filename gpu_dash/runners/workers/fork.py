@@ -81,14 +81,11 @@ class Fork:
                 if not signalling.has_exited(self.pid):
                     signalling.signal_process(self.pid, signal.SIGKILL)
 
-    def kill_and_wait(self) -> str:
-        """Kill the worker and wait for it. Return how it ended, in words for an error message."""
+    def kill_and_wait(self) -> int:
+        """Kill the worker and wait for it. Return its exit code, which is negative for a signal."""
         self.kill()
         self._reaper.join()
-        code = self._status or 0
-        if code >= 0:
-            return f"exited with status {code}"
-        return f"was ended by signal {-code} ({signal.strsignal(-code)})"
+        return self._status or 0
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):

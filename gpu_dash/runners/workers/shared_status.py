@@ -6,6 +6,7 @@ still has the last values after a worker is killed.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import mmap
@@ -15,12 +16,18 @@ from typing import Any
 
 from ...core.call_state import Status
 from ...core.failures import Failure
+from ...core.profile import Profile, SharedProfile
+from . import shared_bytes
 
 SLOTS = 1024
-_SLOT_BYTES = 64 * 1024
 _FIELDS = [name for name in Status.__annotations__ if not name.startswith("_")]
+_FIELDS += ["profile_version", "output_version"]
 _UNSET = struct.pack("d", math.nan) * len(_FIELDS)
 _CELL_BYTES = len(_UNSET)
+_FAILURE = slice(_CELL_BYTES, 2**16)
+_OUTPUT = slice(2**16, 2**17)
+_PROFILE = slice(2**17, 2**17 + 2**18)
+_SLOT_BYTES = _PROFILE.stop
 _LENGTH = struct.Struct("I")
 _MAX_TRACEBACK = 6000
 """The most characters of a traceback that are kept.
@@ -30,32 +37,59 @@ With this limit and the limits on messages, a failure fits its slot even at six 
 
 
 class SharedStatus(Status):
-    """A `Status` that is stored in one slot of the table: its numbers first, then its failure as JSON."""
+    """A `Status` that is stored in one slot of the table: its numbers, failure, output and profile."""
+
+    profile_version: float | None
+    output_version: float | None
 
     def __init__(self, slot: int, memory: memoryview) -> None:
         self.slot = slot
         self.cells: Any = memory[:_CELL_BYTES].cast("d")
-        self._report: memoryview | None = memory[_CELL_BYTES:]
+        self._memory: memoryview | None = memory
 
     def fail(self, failure: Failure, now: float) -> None:
-        if self._report is not None:
+        if (memory := self._memory) is not None:
+            report = memory[_FAILURE]
             frames = failure.traceback and failure.traceback[-_MAX_TRACEBACK:]
             data = json.dumps(failure._replace(traceback=frames), ensure_ascii=False).encode(errors="replace")
-            self._report[_LENGTH.size : _LENGTH.size + len(data)] = data
-            _LENGTH.pack_into(self._report, 0, len(data))
+            report[_LENGTH.size : _LENGTH.size + len(data)] = data
+            _LENGTH.pack_into(report, 0, len(data))
         super().fail(failure, now)
 
     def failure(self) -> Failure | None:
-        report = self._report
-        if self._failure is None and report is not None and self.failed_at is not None:
+        memory = self._memory
+        if self._failure is None and memory is not None and self.failed_at is not None:
+            report = memory[_FAILURE]
             (length,) = _LENGTH.unpack_from(report)
             self._failure = Failure(*json.loads(bytes(report[_LENGTH.size : _LENGTH.size + length])))
         return self._failure
 
+    def profile(self) -> SharedProfile | None:
+        return self._read(_PROFILE, self.profile_version) or self._profile
+
+    def share_profile(self, profile: Profile) -> None:
+        self.profile_version = self._write(_PROFILE, self.profile_version, profile.to_json())
+
+    def output(self) -> str | None:
+        data = self._read(_OUTPUT, self.output_version)
+        return self._output if data is None else data.decode()
+
+    def share_output(self, text: str) -> None:
+        self.output_version = self._write(_OUTPUT, self.output_version, text.encode(errors="replace"))
+
+    def _read(self, part: slice, version: float | None) -> bytes | None:
+        memory = self._memory
+        return None if memory is None or version is None else shared_bytes.read(memory[part], int(version))
+
+    def _write(self, part: slice, version: float | None, data: bytes) -> float | None:
+        """Replace the value in a part of the slot, if it fits. Return the version that the part now has."""
+        memory, new_version = self._memory, int(version or 0) + 1
+        return new_version if memory and shared_bytes.write(memory[part], new_version, data) else version
+
     def detach(self) -> None:
-        """Switch to a private copy of the status, so that the slot can go to another call."""
+        """Switch to a private copy of the numbers and the failure, so that the slot can be reused."""
         self.failure()
-        self.cells, self._report = self.cells.tolist(), None
+        self.cells, self._memory = self.cells.tolist(), None
 
 
 def _cell(index: int) -> property:
@@ -77,7 +111,8 @@ for _index, _name in enumerate(_FIELDS):
 
 class StatusTable:
     def __init__(self) -> None:
-        self._memory = memoryview(mmap.mmap(-1, SLOTS * _SLOT_BYTES))
+        self._map = mmap.mmap(-1, SLOTS * _SLOT_BYTES)
+        self._memory = memoryview(self._map)
         self._free = deque(range(SLOTS))
 
     def take(self) -> SharedStatus | None:
@@ -92,7 +127,16 @@ class StatusTable:
         return SharedStatus(slot, self._memory[slot * _SLOT_BYTES : (slot + 1) * _SLOT_BYTES])
 
     def give_back(self, status: SharedStatus) -> None:
+        has_detail = status.profile_version is not None or status.output_version is not None
+        if has_detail:
+            status._profile, status._output = status.profile(), status.output()
         status.detach()
+        if has_detail:
+            # Free those pages, or in time every slot would hold some. Only Linux can do this.
+            with contextlib.suppress(AttributeError, OSError):
+                self._map.madvise(
+                    mmap.MADV_REMOVE, status.slot * _SLOT_BYTES + _OUTPUT.start, _SLOT_BYTES - _OUTPUT.start
+                )
         # Reuse this slot last, so that a late write to it does not reach another call.
         self._free.append(status.slot)
 

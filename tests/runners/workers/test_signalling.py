@@ -101,7 +101,7 @@ def test_what_a_worker_leaves_running_is_killed_before_it_is_reaped(misdirected,
     worker.send(b"exit")
     eventually(lambda: not alive(child))
 
-    assert worker.kill_and_wait() == "exited with status 3" and misdirected == []
+    assert worker.kill_and_wait() == 3 and misdirected == []
 
 
 def test_a_worker_that_the_app_has_reaped_is_not_signalled(misdirected):

@@ -5,7 +5,7 @@ def test_stacks_can_be_read_while_finalizers_let_their_threads_return_and_end():
     python(
         """
         import gc, threading, time
-        from gpu_dash.limits import thread_stacks
+        from gpu_dash.core import thread_stacks
 
         class Garbage:
             def __init__(self):

@@ -1,0 +1,148 @@
+"""The process of a replay: it imports the app without serving it, and makes the stored call."""
+
+from __future__ import annotations
+
+import asyncio
+import collections
+import importlib.util
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ...compat import gradio_server
+from ...core import environment
+from ...core.signature import Args, Kwargs
+from ...decorator import make_wrapper
+from ...errors import GPUDashError
+from ...history.details import arguments
+from ...history.details.input_files import InputFile
+from ...insights.explain.call import explain
+from ...runtime import shutdown
+from ...runtime.decorated_function import DecoratedFunction
+from ...runtime.engine import Engine
+from .. import common, show
+
+_FILLED_IN_BY_GRADIO = ("Request", "OAuthToken", "OAuthProfile", "Progress")
+_CANNOT_REPLAY = 2
+
+
+def replay(stored: InputFile, app_file: Path) -> int:
+    """Make the call, and print its explanation. Return 0 if it succeeds this time, and 1 if it fails."""
+    app = _import_until_launch(app_file)
+    with stored.reading():
+        name = str(stored.listing["function"])
+    engine, decorated = _find_function(name, app_file)
+    function = make_wrapper(decorated)
+    args, kwargs = _rebuild_arguments(stored, function, app)
+    earlier = {record.id for record in engine.history.recent(sys.maxsize)}
+    try:
+        _run_to_end(function, args, kwargs)
+    except Exception:
+        if engine.settings.disable:
+            raise
+    if not (ids := [record.id for record in engine.history.recent(sys.maxsize) if record.id not in earlier]):
+        common.say("The call succeeded. It has no record, as the setting disable is on.")
+        return 0
+    store = engine.history.store()
+    call = engine.history.messages.restore(store.calls_by_id(ids[:1])[0])
+    common.print_text(f"\n{show.as_text(explain(store, call, ()))}")
+    return int(call.outcome != "ok")
+
+
+def _import_until_launch(path: Path) -> ModuleType:
+    sys.argv = [str(path)]
+    sys.path.insert(0, str(path.parent))
+    sys.modules["__main__"].__file__ = str(path)  # gpu_dash.toml is looked for beside the main script.
+    if (spec := importlib.util.spec_from_file_location(path.stem, path)) is None or spec.loader is None:
+        raise GPUDashError(f"{path} is not a Python file.")
+    app = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
+    try:
+        with gradio_server.stopping_at_launch():
+            spec.loader.exec_module(app)
+    except (Exception, SystemExit) as error:
+        traceback.print_exc()
+        raise GPUDashError(f"{path} could not be imported: {type(error).__name__}.") from None
+    return app
+
+
+def _find_function(name: str, app_file: Path) -> tuple[Engine, DecoratedFunction]:
+    engines = [engine for engine in shutdown.engines() if isinstance(engine, Engine)]
+    for engine in engines:
+        if isinstance(found := engine.registry.function_named(name), DecoratedFunction):
+            return engine, found
+    names = ", ".join(sorted(name for engine in engines for name in engine.registry.specs)) or "none"
+    raise GPUDashError(
+        f"Importing {app_file} leaves no decorated function named {name}. It has: {names}. A function that "
+        "is decorated only while the app runs cannot be replayed. --app chooses another file."
+    )
+
+
+def _rebuild_arguments(
+    stored: InputFile, function: Callable[..., Any], app: ModuleType
+) -> tuple[Args, Kwargs]:
+    parameters, args, kwargs = inspect.signature(function).parameters, [], {}
+    folder = Path(os.environ[environment.REPLAY_VARIABLE], "files")
+    with stored.reading():
+        for each in stored.listing["arguments"]:
+            name, is_whole = each["name"], isinstance(each["value"], dict) and "items" not in each["value"]
+            default = parameters[name].default if is_whole and name in parameters else inspect.Parameter.empty
+            value = arguments.decode(each["value"], stored.attachment, folder, _StandIn(app, name, default))
+            if each["is_keyword"]:
+                kwargs[name] = value
+            else:
+                args.append(value)
+    return tuple(args), kwargs
+
+
+class _StandIn:
+    """Chooses what to pass for a value of one argument that was not kept."""
+
+    def __init__(self, app: ModuleType, name: str, default: object) -> None:
+        self._app, self._name, self._default = app, name, default
+
+    def __call__(self, form: dict[str, Any]) -> Any:
+        if form["is"] == "object" and form["type"] not in _FILLED_IN_BY_GRADIO:
+            # A method's `self`, or a model, is most likely the app's only object of its class.
+            values = [
+                getattr(v, "__self__", v) if inspect.ismethod(v) else v for v in vars(self._app).values()
+            ]
+            found = {id(value): value for value in values if type(value).__qualname__ == form["type"]}
+            if len(found) == 1:
+                common.say(f"{self._name}: the app's own {form['type']} is used.")
+                return found.popitem()[1]
+        elif form["is"] in ("object", "secret"):
+            has_default = self._default is not inspect.Parameter.empty
+            if form.get("type") != "Progress":
+                used = "Its default" if has_default else "None"
+                common.say(f"{self._name} is {arguments.describe(form)}. {used} is used.")
+            return self._default if has_default else None
+        raise GPUDashError(
+            f"The call cannot be replayed, because {self._name} is {arguments.describe(form)}."
+        )
+
+
+def _run_to_end(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> None:
+    async def drain(items: Any) -> None:
+        async for _ in items:
+            pass
+
+    result = function(*args, **kwargs)
+    if inspect.isgeneratorfunction(function):
+        collections.deque(result, maxlen=0)
+    elif inspect.iscoroutinefunction(function):
+        asyncio.run(result)
+    elif inspect.isasyncgenfunction(function):
+        asyncio.run(drain(result))
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(replay(InputFile(Path(sys.argv[1])), Path(sys.argv[2])))
+    except GPUDashError as refusal:
+        common.say(str(refusal))
+        sys.exit(_CANNOT_REPLAY)

@@ -1,0 +1,273 @@
+"""Defines `Profiler`, which builds one call's profile where the function runs.
+
+Nothing here may fail a call. After a fault, the call goes on without its profiler.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import ParamSpec, TypeVar
+
+from ..compat import output_streams, threading_internals
+from ..core import clock, failures
+from ..core.call_state import Status
+from ..core.failures import Failure
+from ..core.profile import Frame, Profile, Stack, Vram
+from . import sampler, threads, timeline, vram
+from .output import Output
+from .stacks import Site, StackTable
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_FIRST_SAMPLE_S = 0.002
+"""A call gets no sample before this. One sample of so short a call would cost more than it tells."""
+_SHARE_EVERY_S = 0.2
+_SHARE_PAUSE_FACTOR = 300
+"""A worker waits this many times as long as it took to share its profile, before it shares it again."""
+_MAX_PHASE_NAME = 60
+
+log = logging.getLogger("gpu_dash")
+
+
+def _never_raises(method: Callable[P, T]) -> Callable[P, T | None]:
+    @functools.wraps(method)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> T | None:
+        try:
+            return method(*args, **kwargs)
+        except Exception as error:
+            vars(args[0])["_is_over"] = True
+            if type(error) not in _logged_errors:
+                _logged_errors.add(type(error))
+                log.warning("A call goes on without its profile, as profiling failed.", exc_info=True)
+            return None
+
+    return guarded
+
+
+_logged_errors: set[type] = set()
+
+
+class Profiler:
+    """Samples one call, times its phases and keeps its output. The call's status carries the results."""
+
+    # Most calls that end before their first sample never set these, and so do not pay for them.
+    writes = 0
+    _is_over = False
+    _profile: Profile | None = None
+    _vram: vram.VramProfiler | None = None
+    _last_stacks: tuple[tuple[int, float], ...] = ()
+    """Each stack of the latest sample, and its share of the time since the sample before."""
+    _shared_at = -math.inf
+    _sharing_s = 0.0
+    _shared_line: Frame | None = None
+
+    def __init__(self, status: Status, running_frames: Callable[[], list[FrameType]]) -> None:
+        self.threads = threads.CallThreads(running_frames)
+        self._status = status
+        self._open_phases: dict[str, tuple[int, float]] = {}
+        """For each of the app's phases: how many blocks are in it, and until when it has been counted."""
+        self._lock = threading.RLock()
+
+    @_never_raises
+    def begin(self, on_gpu: vram.Watched | None, block: FrameType | None) -> None:
+        """Start profiling, on the call's own thread. `block` is the frame of a `with` block."""
+        self.threads.suspendable = block
+        self._outer = output_streams.listener.get()
+        output_streams.listener.set(self)
+        output_streams.listen()
+        threading_internals.add_start_hook(_follow_new_thread)
+        if on_gpu is not None:
+            self._vram = vram.VramProfiler(on_gpu, self._age_s, self._line_of_helpers)
+        sampler.add(self._tick)
+
+    @_never_raises
+    def end(self) -> None:
+        """Complete the profile and share it. The status must have the call's last memory reading."""
+        sampler.remove(self._tick)
+        if output_streams.listener.get() is self:
+            output_streams.listener.set(self._outer)
+        try:
+            if self._vram is not None:
+                self._set_vram(self._vram.end(self._status.kept_mb))
+            with self._lock:
+                if self._profile is not None and not self._is_over:
+                    self._count_time(self._profile, self._age_s())
+                    self._status.share_profile(self._profile)
+                self._is_over = True
+        finally:
+            # A thread that outlives the call keeps this object, which must not keep the call's memory.
+            self.threads, self._vram = _NO_THREADS, None
+
+    def follow(self, suspendable: object) -> None:
+        if self.threads is not _NO_THREADS:
+            self.threads.suspendable = suspendable
+
+    # Time
+
+    def _tick(self) -> float:
+        self._sample()
+        return self._age_s()
+
+    @_never_raises
+    def _sample(self) -> None:
+        if self._is_over or clock.now() - (self._status.started_at or 0) < _FIRST_SAMPLE_S:
+            return
+        stacks, age_s, profile = self.threads.working_stacks(), self._age_s(), self._started_profile()
+        found = [*map(self._table.find, stacks)]
+        lines = [line for _, line in found]
+        with self._lock:
+            if self._is_over:
+                return
+            profile.last_line = lines[0] if lines else profile.last_line
+            if found and not self._status.stopping:
+                profile.samples += 1
+                # Threads on the same line divide the time, so that no line gets more than the call took.
+                self._last_stacks = tuple((index, 1 / lines.count(line)) for index, line in found)
+            self._count_time(profile, age_s)
+            waited_s = time.monotonic() - self._shared_at
+            if waited_s >= _SHARE_PAUSE_FACTOR * self._sharing_s and (
+                waited_s >= _SHARE_EVERY_S or profile.last_line != self._shared_line or profile.samples < 8
+            ):
+                self._share(profile)
+
+    def _age_s(self) -> float:
+        """Return how long the call has run. The count stops when the call fails or is cancelled."""
+        status = self._status
+        ended_at = status.failed_at or status.cancelled_at or status.ended_at or clock.now()
+        return max(0.0, ended_at - (status.started_at or ended_at))
+
+    def _count_time(self, profile: Profile, age_s: float) -> None:
+        """Give the time since the last count to the latest sample's stacks, and to the open phases."""
+        if self._last_stacks and (seconds := age_s - profile.sampled_s) > 0:
+            phases = set()
+            for index, share in self._last_stacks:
+                frames, phase, earlier_s = profile.stacks[index]
+                profile.stacks[index] = Stack(frames, phase, round(earlier_s + share * seconds, 5))
+                phases.add(phase)
+            for name in filter(None, phases):
+                timeline.add_phase_time(profile, name, profile.sampled_s, age_s, is_sampled=True)
+            profile.sampled_s = age_s
+        for name in self._open_phases:
+            self._count_phase(profile, name, age_s, 0)
+        if (used_mb := self._status.used_mb) is not None:
+            self._curve.add(age_s, used_mb, self._status.peak_mb or 0)
+
+    def _started_profile(self) -> Profile:
+        with self._lock:
+            if self._profile is None:
+                profile = Profile()
+                self._table, self._curve = StackTable(profile), timeline.MemoryCurve(profile)
+                self._profile = profile
+            return self._profile
+
+    def _share(self, profile: Profile) -> None:
+        """Pass the profile to the caller's side, which then has it even if this worker is killed."""
+        began_s = time.thread_time()
+        self._status.share_profile(profile)
+        self._sharing_s = time.thread_time() - began_s
+        self._shared_at, self._shared_line = time.monotonic(), profile.last_line
+
+    def _line_of_helpers(self) -> Frame | None:
+        """Return the line that answers for a helper thread which runs none of the app's own code."""
+        origin = next(iter(self.threads.helpers.copy().values()), None)
+        return None if origin is None else StackTable(Profile()).find(origin)[1]
+
+    # The app's own phases
+
+    @_never_raises
+    def change_phase(self, name: str, change: int) -> None:
+        """Enter a phase, if `change` is 1, or leave it, if it is -1."""
+        with self._lock:
+            if not self._is_over:
+                name = failures.clip(name, _MAX_PHASE_NAME)
+                self._count_phase(self._started_profile(), name, self._age_s(), change)
+
+    def _count_phase(self, profile: Profile, name: str, age_s: float, change: int) -> None:
+        blocks, counted_s = self._open_phases.get(name, (0, age_s))
+        timeline.add_phase_time(profile, name, counted_s, max(counted_s, age_s), is_sampled=False)
+        if blocks + change > 0:
+            self._open_phases[name] = blocks + change, max(counted_s, age_s)
+        else:
+            self._open_phases.pop(name, None)
+
+    # Memory
+
+    @_never_raises
+    def on_memory_reading(self, is_over_limit: bool) -> None:
+        if (on_gpu := self._vram) is not None and not self._is_over and not self._status.stopping:
+            self._set_vram(on_gpu.on_reading(self._status.used_mb or 0, is_over_limit))
+
+    def with_memory_cause(self, failure: Failure) -> Failure:
+        """Return the failure with its cause if the call ran out of VRAM, and note what holds the memory."""
+        if self._vram is None or failure.outcome not in ("memory_limit", "out_of_memory"):
+            return failure
+        return failure._replace(cause=self._explain_memory(self._vram, failure))
+
+    @_never_raises
+    def _explain_memory(self, on_gpu: vram.VramProfiler, failure: Failure) -> str | None:
+        if failure.subtype == "container" or self._status.stopping:
+            return None
+        found, cause = on_gpu.at_failure(
+            is_own_limit=(failure.outcome, failure.subtype) == ("memory_limit", None)
+        )
+        self._set_vram(found)
+        return cause
+
+    def _set_vram(self, found: Vram | None) -> None:
+        if found is not None:
+            with self._lock:
+                profile = self._started_profile()
+                if profile.vram is None or not profile.vram.is_at_failure:
+                    profile.vram = found
+                    self._share(profile)
+
+    # Output
+
+    @_never_raises
+    def on_output(self, text: str) -> None:
+        if self._is_over:
+            return
+        self.writes += 1
+        output = vars(self).get("_output") or vars(self).setdefault("_output", Output())
+        with output.lock:
+            self._status.share_output(output.add(text))
+
+
+_NO_THREADS = threads.CallThreads(list)
+
+
+def _follow_new_thread(thread: threading.Thread) -> None:
+    """Make a thread that a call starts count toward the call, for as long as the call runs."""
+    profiler = output_streams.listener.get()
+    if (
+        not isinstance(profiler, Profiler)
+        or profiler._is_over
+        or threading_internals.is_gpu_dash_thread(thread)
+    ):
+        return
+    with contextlib.suppress(Exception):
+        # A `multiprocessing` pool's threads only wait for its processes, in ways that a stack does not show.
+        if not str(getattr(threading_internals.target_of(thread), "__module__", "")).startswith(
+            "multiprocessing"
+        ):
+            origin = threads.without_library_calls(profiler.threads.current_stack())
+            threading_internals.wrap_run(thread, functools.partial(_run_helper, profiler, origin))
+
+
+def _run_helper(profiler: Profiler, origin: tuple[Site, ...], run: Callable[[], None]) -> None:
+    helpers, thread_id = profiler.threads.helpers, threading.get_ident()
+    helpers[thread_id] = origin
+    output_streams.listener.set(profiler)
+    vram.current.set(profiler._vram)
+    try:
+        run()
+    finally:
+        del helpers[thread_id]
