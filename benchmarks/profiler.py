@@ -25,7 +25,7 @@ from .speed import say
 from .stress import scratch_manager
 
 _CALL_S = 2.0
-_ROUNDS = 7
+_ROUNDS = 5
 _ACCURACY_CALLS = 10
 
 
@@ -46,8 +46,22 @@ def generating(seconds: float) -> Callable[[], object]:
     return lambda: generate(max(50, tokens))
 
 
+def looping(seconds: float) -> Callable[[], object]:
+    """Return a function that keeps changing lines of the app's own, which makes the sampler work hardest."""
+    torch.set_num_threads(1)
+    x = torch.rand(256, 256)
+
+    def loop(steps: int) -> None:
+        for _ in range(steps):
+            y = x @ x
+            y = y.sin().exp()
+
+    steps = round(500 * seconds / cpu_s(lambda: loop(500)))
+    return lambda: loop(steps)
+
+
 def with_sampler_cpu(work: Callable[[], object]) -> Callable[[], float]:
-    """Return a function that does the work, and returns the share of a core that the sampler used meanwhile."""
+    """Return a function that does the work, and returns the share of a core that the sampler used."""
 
     def run() -> float:
         (thread,) = (each for each in threading.enumerate() if each.name == sampler.THREAD_NAME)
@@ -75,8 +89,10 @@ def cpu_s(work: Callable[[], object]) -> float:
     return time.thread_time() - began
 
 
-def cost(manager: GPUResourceManager, seconds: float) -> None:
-    work = generating(seconds)
+def cost(
+    manager: GPUResourceManager, workload: Callable[[float], Callable[[], object]], seconds: float
+) -> None:
+    work = workload(seconds)
 
     def under_pyinstrument() -> None:
         with pyinstrument.Profiler():
@@ -96,7 +112,7 @@ def cost(manager: GPUResourceManager, seconds: float) -> None:
     for name, shares in ours.items():
         share = statistics.median(shares)
         say(
-            f"Cost in a {seconds:g} s call, {name}: {share:.2%} (worst {max(shares):.2%}), "
+            f"Cost, {workload.__name__} for {seconds:g} s, {name}: {share:.2%} (worst {max(shares):.2%}), "
             f"{share / other:.3f} x pyinstrument's {other:.0%}"
         )
 
@@ -129,5 +145,5 @@ def accuracy(manager: GPUResourceManager) -> None:
 if __name__ == "__main__":
     with scratch_manager() as shared:
         accuracy(shared)
-        for call_s in (_CALL_S, 10):
-            cost(shared, call_s)
+        for workload, call_s in ((generating, _CALL_S), (generating, 10), (looping, _CALL_S), (looping, 10)):
+            cost(shared, workload, call_s)

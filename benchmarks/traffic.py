@@ -5,9 +5,12 @@ from __future__ import annotations
 import hashlib
 import math
 import random
+import zlib
 from collections.abc import Iterator
 
+from gpu_dash.core.profile import Frame, Phase, Profile, Stack
 from gpu_dash.history import Sample, Store, StoredCall
+from gpu_dash.history.details import table
 from gpu_dash.history.rows import DAY_S, Batch, peaks_from
 
 _FUNCTIONS = {"generate": (6, 0.35, 3000), "chat": (3, 0.8, 900), "upscale": (11, 0.3, 5200)}
@@ -81,7 +84,7 @@ def call(call_id: str, at: float, chance: random.Random, error_text: bool = Fals
     run_s = 60.0 if outcome == "time_limit" else min(59, chance.lognormvariate(math.log(median_s), spread))
     wait_s, startup_s = chance.expovariate(2), chance.uniform(1.5, 3) * cold
     is_queued = chance.random() < 0.3 - 0.2 * math.cos(at * math.tau / DAY_S)
-    return made._replace(
+    made = made._replace(
         device="cuda:0" if ran else None,
         size="large",
         queue_s=chance.expovariate(1 / 6) if is_queued else chance.uniform(0.002, 0.05),
@@ -99,6 +102,30 @@ def call(call_id: str, at: float, chance: random.Random, error_text: bool = Fals
         duration_kind="fixed",
         duration_scale=1.5,
     )
+    # The arguments are made to explain the time and the memory.
+    steps, width = round(28 * run_s / median_s), 64 * round((made.peak_memory_mb or usual_mb) / usual_mb * 16)
+    return made._replace(figures=f'{{"len(prompt)":{int(at) % 300},"steps":{steps},"width":{width}}}')
+
+
+def profile(made: StoredCall) -> Profile:
+    """Return a profile about as large as a real model's, with 60 stacks."""
+    run_s = made.run_s or 0
+    lines = [Frame("/app/app.py", 44, made.function, "result = model(**inputs)")]
+    lines.append(Frame("/app/app.py", 58, made.function, "result.save(path)"))
+    layers = [Frame(f"models.layers.kind_{n}", 0, f"Layer{n}.forward") for n in range(60)]
+    stacks = [Stack((0, 2, 3 + n % 2, 5 + n % 7, 3 + n), "denoising", run_s * 0.8 / 59) for n in range(59)]
+    return Profile(
+        lines + layers,
+        [*stacks, Stack((1,), "writing images", run_s * 0.2)],
+        samples=round(20 * run_s) + 1,
+        sampled_s=run_s,
+        last_line=lines[1],
+        phases={
+            "denoising": Phase(0.8 * run_s, [(0, 0.8 * run_s)], True),
+            "writing images": Phase(0.2 * run_s, [(0.8 * run_s, run_s)], True),
+        },
+        curve=[(run_s * n / 40, (made.peak_memory_mb or 0) * (0.6 + n / 100)) for n in range(41)],
+    )
 
 
 def _traceback(function: str, outcome: str, chance: random.Random) -> str | None:
@@ -112,10 +139,18 @@ def _traceback(function: str, outcome: str, chance: random.Random) -> str | None
 def fill(
     store: Store, count: int, since: float, until: float, seed: int = 0, error_text: bool = False
 ) -> None:
-    """Add calls, a reading of each device every ten minutes, and a restart every nine days."""
+    """Add calls, the latest ones' profiles, device readings every ten minutes, and a restart every 9 days."""
     made, chance = calls(count, since, until, seed, error_text), random.Random(seed)
     while batch := [call for _, call in zip(range(5000), made, strict=False)]:
         store.add(Batch(batch))
+    rows = [
+        table.Row(
+            c.id, c.function, c.outcome, c.started_at, c.run_s, None, zlib.compress(profile(c).to_json())
+        )
+        for c in store.latest_handled_calls(table.LATEST_CALLS)
+        if c.run_s
+    ]
+    table.add(store, rows)
     samples = [
         Sample(at, device, usual_mb * chance.uniform(0.9, 1.1), 0)
         for at in range(int(since), int(until), 600)

@@ -46,7 +46,9 @@ def test_a_worker_killed_inside_a_long_message_hangs_no_caller_and_holds_no_gpu(
         def die_once_sending(size):
             def kill():
                 import sys
-                while not any(f.f_code.co_name == "_send" for f in sys._current_frames().values()):
+                def sends_the_result(frame):  # The client sends a short header first.
+                    return frame.f_code.co_name == "_send" and frame.f_locals.get("remaining", 0) >= size
+                while not any(map(sends_the_result, sys._current_frames().values())):
                     time.sleep(0.0005)
                 os.kill(os.getpid(), signal.SIGKILL)
             threading.Thread(target=kill).start()

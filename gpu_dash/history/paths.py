@@ -8,6 +8,8 @@ from pathlib import Path
 from ..config.settings import Settings
 from ..core import environment
 
+INPUTS = "inputs"
+
 
 def store_and_archive(settings: Settings, emulated: bool) -> tuple[Path, Path | None]:
     """Return the local store's file, and the archive's folder if there is one."""
@@ -24,8 +26,11 @@ def store_and_archive(settings: Settings, emulated: bool) -> tuple[Path, Path | 
 def inputs_folders(settings: Settings, emulated: bool) -> list[Path]:
     """Return the folders with the arguments of failed calls: the local one, and then any in the archive."""
     store, archive = store_and_archive(settings, emulated)
-    local = store.parent / ("inputs-emulated" if emulated else "inputs")
-    return [local] if archive is None else [local, archive / "inputs"]
+    return [inputs_beside(store), *([] if archive is None else [archive / INPUTS])]
+
+
+def inputs_beside(store: Path) -> Path:
+    return store.with_name(store.stem.replace("history", INPUTS))
 
 
 def outlasts_restarts(folder: Path) -> bool:

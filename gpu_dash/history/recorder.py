@@ -75,8 +75,7 @@ class History:
         path, folder = paths.store_and_archive(settings, environment.is_emulated())
         self.local = LocalStore(path)
         self.archiver = None if folder is None else Archiver(folder, settings, self.local, self._unstored)
-        inputs_folder = paths.inputs_folders(settings, environment.is_emulated())[0]
-        self.details = DetailRecorder(inputs_folder, settings.store_error_text)
+        self.details = DetailRecorder(paths.inputs_beside(path), settings.store_error_text)
         self.messages = Messages()
         self.refusals = RefusalMerger(self.add)
         """Add `queue_full` records here, so that a flood of them is merged."""

@@ -110,7 +110,11 @@ class Interrupter:
     def running_frames(self) -> list[FrameType]:
         """Return `frames`, or nothing while the thread is not running the user's code."""
         frames = self.frames() if self.armed else []
-        return frames if self.armed else []
+        try:
+            return frames if self.armed else []
+        finally:
+            # On the call's own thread, the list has this frame. That cycle would keep the call's memory.
+            del frames
 
     def cpu_s(self) -> float | None:
         """Return the CPU time that the thread has used, or `None` if the system does not report it."""

@@ -29,7 +29,10 @@ T = TypeVar("T")
 
 _FIRST_SAMPLE_S = 0.002
 """A call gets no sample before this. One sample of so short a call would cost more than it tells."""
-_SHARE_EVERY_S = 0.2
+_SETTLED_S = 0.06
+"""A call that stays on one line for this long is not just meeting the sampler there by chance."""
+_ENOUGH_SAMPLES = 200
+_SHARE_EVERY_S = 0.15
 _SHARE_PAUSE_FACTOR = 300
 """A worker waits this many times as long as it took to share its profile, before it shares it again."""
 _MAX_PHASE_NAME = 60
@@ -65,6 +68,9 @@ class Profiler:
     _vram: vram.VramProfiler | None = None
     _last_stacks: tuple[tuple[int, float], ...] = ()
     """Each stack of the latest sample, and its share of the time since the sample before."""
+    _place: object = None
+    """The lines and phases of the latest sample, which the call has been in since `_moved_s`."""
+    _moved_s = 0.0
     _shared_at = -math.inf
     _sharing_s = 0.0
     _shared_line: Frame | None = None
@@ -86,12 +92,12 @@ class Profiler:
         threading_internals.add_start_hook(_follow_new_thread)
         if on_gpu is not None:
             self._vram = vram.VramProfiler(on_gpu, self._age_s, self._line_of_helpers)
-        sampler.add(self._tick)
+        sampler.add(self._sample)
 
     @_never_raises
     def end(self) -> None:
         """Complete the profile and share it. The status must have the call's last memory reading."""
-        sampler.remove(self._tick)
+        sampler.remove(self._sample)
         if output_streams.listener.get() is self:
             output_streams.listener.set(self._outer)
         try:
@@ -112,31 +118,38 @@ class Profiler:
 
     # Time
 
-    def _tick(self) -> float:
-        self._sample()
-        return self._age_s()
-
     @_never_raises
-    def _sample(self) -> None:
+    def _sample(self, pause_s: float) -> sampler.Sampled | None:
         if self._is_over or clock.now() - (self._status.started_at or 0) < _FIRST_SAMPLE_S:
-            return
+            return None
         stacks, age_s, profile = self.threads.working_stacks(), self._age_s(), self._started_profile()
         found = [*map(self._table.find, stacks)]
         lines = [line for _, line in found]
+        place = lines, [profile.stacks[index].phase for index, _ in found]
         with self._lock:
             if self._is_over:
-                return
+                return None
             profile.last_line = lines[0] if lines else profile.last_line
             if found and not self._status.stopping:
+                if place != self._place:
+                    # It moved at some time in the pause. Any time beyond the pause was spent waiting for the
+                    # GIL, which the new line held.
+                    self._count_stacks(profile, min(age_s, profile.sampled_s + pause_s / 2))
+                    self._place, self._moved_s = place, age_s
                 profile.samples += 1
                 # Threads on the same line divide the time, so that no line gets more than the call took.
                 self._last_stacks = tuple((index, 1 / lines.count(line)) for index, line in found)
             self._count_time(profile, age_s)
             waited_s = time.monotonic() - self._shared_at
             if waited_s >= _SHARE_PAUSE_FACTOR * self._sharing_s and (
-                waited_s >= _SHARE_EVERY_S or profile.last_line != self._shared_line or profile.samples < 8
+                waited_s >= _SHARE_EVERY_S or profile.last_line != self._shared_line
             ):
                 self._share(profile)
+        # A sample costs the call a little time. One line for long, or a long call, needs fewer of them.
+        wanted_s = max(
+            sampler.SHORTEST_PAUSE_S, (age_s - self._moved_s - _SETTLED_S) / 2, age_s / _ENOUGH_SAMPLES
+        )
+        return sampler.Sampled(min(sampler.LONGEST_PAUSE_S, wanted_s), len(found))
 
     def _age_s(self) -> float:
         """Return how long the call has run. The count stops when the call fails or is cancelled."""
@@ -145,20 +158,23 @@ class Profiler:
         return max(0.0, ended_at - (status.started_at or ended_at))
 
     def _count_time(self, profile: Profile, age_s: float) -> None:
-        """Give the time since the last count to the latest sample's stacks, and to the open phases."""
-        if self._last_stacks and (seconds := age_s - profile.sampled_s) > 0:
+        self._count_stacks(profile, age_s)
+        for name in self._open_phases:
+            self._count_phase(profile, name, age_s, 0)
+        if (used_mb := self._status.used_mb) is not None:
+            self._curve.add(age_s, used_mb, self._status.peak_mb or 0)
+
+    def _count_stacks(self, profile: Profile, until_s: float) -> None:
+        """Give the time that no stack has had yet to the stacks of the latest sample, and to their phases."""
+        if self._last_stacks and (seconds := until_s - profile.sampled_s) > 0:
             phases = set()
             for index, share in self._last_stacks:
                 frames, phase, earlier_s = profile.stacks[index]
                 profile.stacks[index] = Stack(frames, phase, round(earlier_s + share * seconds, 5))
                 phases.add(phase)
             for name in filter(None, phases):
-                timeline.add_phase_time(profile, name, profile.sampled_s, age_s, is_sampled=True)
-            profile.sampled_s = age_s
-        for name in self._open_phases:
-            self._count_phase(profile, name, age_s, 0)
-        if (used_mb := self._status.used_mb) is not None:
-            self._curve.add(age_s, used_mb, self._status.peak_mb or 0)
+                timeline.add_phase_time(profile, name, profile.sampled_s, until_s, is_sampled=True)
+            profile.sampled_s = until_s
 
     def _started_profile(self) -> Profile:
         with self._lock:

@@ -6,21 +6,29 @@ import random
 import threading
 import time
 from collections.abc import Callable
+from typing import NamedTuple
+
+from . import switch_interval
 
 THREAD_NAME = "gpu-dash-sampler"
 
-_CPU_SHARE = 0.007
-"""The pause between samples is chosen so that the thread uses this share of a core, waking up included."""
-_PAUSE_S = 0.005, 0.02
-"""The bounds of that pause. The longer one still gives a 2 s call a hundred samples."""
-_ENOUGH_SAMPLES = 200
-_LONG_CALL_PAUSE_S = 0.05
-"""A call that has had `_ENOUGH_SAMPLES` is sampled less and less often, down to this pause."""
+SHORTEST_PAUSE_S = 0.01
+LONGEST_PAUSE_S = 0.065
+"""A change of line is placed within half a pause. So a line's two ends cost a 2 s call under 4 points."""
+_LATE_S = 0.001
+"""A sample that is this late has probably waited for the GIL."""
 _IDLE_TICKS = 50
 """How many ticks with no call pass before the thread sleeps. Waking it takes as long as a short call."""
 
-Sample = Callable[[], float]
-"""A function that samples one call, and returns how long the call has run. It never raises."""
+
+class Sampled(NamedTuple):
+    pause_s: float
+    """How long the call's next sample can wait."""
+    working_threads: int
+
+
+Sample = Callable[[float], Sampled | None]
+"""A function that samples one call. It is given the pause that has just ended, and never raises."""
 
 
 class _Sampler:
@@ -32,24 +40,25 @@ class _Sampler:
     def run(self) -> None:
         # A varying pause cannot keep in step with a loop of the app's, which would hide some of its lines.
         vary = random.Random().uniform
-        (shortest_s, longest_s), idle_ticks = _PAUSE_S, 0
-        pause_s, tick_cpu_s, cpu_s = shortest_s, 0.0, time.thread_time()
+        wanted_s, idle_ticks = SHORTEST_PAUSE_S, 0
         while True:
-            time.sleep(pause_s * vary(0.75, 1.25))
-            ages_s = [sample() for sample in self.calls.copy()]
-            earlier_cpu_s, cpu_s = cpu_s, time.thread_time()
-            tick_cpu_s += (cpu_s - earlier_cpu_s - tick_cpu_s) / 4
-            pause_s = max(
-                min(longest_s, max(shortest_s, tick_cpu_s / _CPU_SHARE)),
-                min(_LONG_CALL_PAUSE_S, min(ages_s, default=0) / _ENOUGH_SAMPLES),
-            )
-            idle_ticks = 0 if ages_s else idle_ticks + 1
+            pause_s = wanted_s + vary(-0.5, 0.5) * SHORTEST_PAUSE_S
+            due_at = time.monotonic() + pause_s
+            time.sleep(pause_s)
+            is_late = time.monotonic() > due_at + _LATE_S
+            calls = [sampled for sample in self.calls.copy() if (sampled := sample(pause_s))]
+            wanted_s = min((call.pause_s for call in calls), default=SHORTEST_PAUSE_S)
+            if sum(call.working_threads for call in calls) != 1:
+                switch_interval.restore()
+            elif is_late:
+                switch_interval.shorten()
+            idle_ticks = 0 if self.calls else idle_ticks + 1
             if idle_ticks >= _IDLE_TICKS:
                 self.awake.clear()
                 if not self.calls:
                     self.awake.wait()
                 self.awake.set()
-                pause_s, idle_ticks = shortest_s, 0
+                idle_ticks = 0
 
 
 _sampler = _Sampler()
@@ -71,8 +80,10 @@ def add(sample: Sample) -> None:
 
 def remove(sample: Sample) -> None:
     _sampler.calls.discard(sample)
+    switch_interval.restore()
 
 
 def reset_after_fork() -> None:
     global _sampler
     _sampler = _Sampler()
+    switch_interval.restore()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import linecache
 import re
 from collections.abc import Iterable
@@ -22,6 +23,8 @@ _WAITS = {
     ("concurrent.futures.thread", "_worker"),
     ("selectors", "select"),
 }
+
+_RESUME = dis.opmap.get("RESUME")
 
 _MAX_KNOWN_FUNCTIONS = 20_000
 _MAX_APP_FRAMES = 12
@@ -55,13 +58,15 @@ def _clip(text: str) -> str:
 class Function:
     """What the sampler needs to know about one function, worked out once."""
 
-    __slots__ = ("code", "is_app", "is_shown", "is_waiting", "module", "name", "tag")
+    __slots__ = ("code", "entry", "is_app", "is_shown", "is_waiting", "module", "name", "tag")
 
     def __init__(self, frame: FrameType) -> None:
         self.code = code = frame.f_code
         self.name: str = getattr(code, "co_qualname", code.co_name)
         self.module = module = str(frame.f_globals.get("__name__") or code.co_filename)
         self.is_app = is_app_file(code.co_filename)
+        self.entry = code.co_code[::2].find(_RESUME) * 2 if self.is_app and _RESUME else -1
+        """The offset of the instruction that enters the function."""
         self.is_waiting = (module, code.co_name) in _WAITS
         self.tag = None if self.is_app else phase_rules.tag_of_function(module, code.co_name, frame.f_globals)
         is_plumbing = module in _PLUMBING_MODULES or _PLUMBING_NAMES.search(code.co_name)
@@ -83,7 +88,9 @@ def sites_of(frames: Iterable[FrameType]) -> tuple[Site, ...]:
     for frame in frames:
         function = _functions.get(id(frame.f_code)) or _learn(frame)
         if function.is_app:
-            sites.append((function, frame.f_lineno or frame.f_code.co_firstlineno))
+            # A thread often gives up the GIL as it enters a function. The time was then its caller's.
+            if frame.f_lasti > function.entry or not sites:
+                sites.append((function, frame.f_lineno or frame.f_code.co_firstlineno))
         elif function.is_shown or function.tag:
             sites.append((function, 0))
     return tuple(sites)

@@ -51,7 +51,8 @@ def test_another_word_is_refused_with_the_right_one():
 
 
 @pytest.mark.everywhere
-def test_only_numbers_are_stored_and_only_for_functions_with_an_auto_duration(manager):
+def test_only_numbers_are_stored_and_with_store_inputs_none_only_for_an_auto_duration(manager):
+    manager.update_settings(store_inputs="none")
     auto(manager)("a secret")
     assert json.loads(last(manager).figures) == {"len(prompt)": 8, "milliseconds": 5}
     assert "secret" not in repr(last(manager))

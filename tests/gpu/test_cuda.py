@@ -202,3 +202,18 @@ def test_a_command_is_run_on_one_card_that_torch_can_use():
         assert torch.cuda.device_count() == one.item() == 1
     """
     python(source, runner)
+
+
+def test_torchs_own_errors_about_devices_have_their_causes(torch):
+    on_gpu, on_cpu = torch.empty(1, 2, 2, 2, device="cuda"), torch.empty(1, 2, 2, 2)
+    convolution = torch.nn.Conv2d(2, 2, 1, bias=False).cuda()
+    mistakes = [
+        ("mixed_devices", lambda: on_gpu + on_cpu),
+        ("mixed_devices", lambda: convolution(on_cpu)),
+        ("mixed_devices", lambda: torch.randn(2, device="cuda", generator=torch.Generator())),
+        ("cuda_tensor_to_numpy", on_gpu.numpy),
+    ]
+    for _, mistake in mistakes:
+        with pytest.raises((RuntimeError, TypeError)):
+            zerogpu_decorator(mistake)()
+    assert [record.cause for record in get_gpu_manager().recent_calls()][::-1] == [slug for slug, _ in mistakes]

@@ -176,7 +176,8 @@ def test_the_apps_own_cap_is_put_back(torch):
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
-def test_a_call_that_runs_alone_has_no_stack_recorded_and_no_snapshot_taken(torch, monkeypatch):
+def test_with_profile_off_a_call_that_runs_alone_has_no_stack_recorded_or_snapshot_taken(torch, monkeypatch):
+    get_gpu_manager().update_settings(profile=False)
     monkeypatch.delattr(torch.cuda, "memory_snapshot")
 
     @zerogpu_decorator(memory_mb=500)

@@ -57,7 +57,9 @@ def replay(stored: InputFile, app_file: Path) -> int:
 def _import_until_launch(path: Path) -> ModuleType:
     sys.argv = [str(path)]
     sys.path.insert(0, str(path.parent))
-    sys.modules["__main__"].__file__ = str(path)  # gpu_dash.toml is looked for beside the main script.
+    vars(sys.modules["__main__"])["__file__"] = str(
+        path
+    )  # gpu_dash.toml is looked for beside the main script.
     if (spec := importlib.util.spec_from_file_location(path.stem, path)) is None or spec.loader is None:
         raise GPUDashError(f"{path} is not a Python file.")
     app = sys.modules[path.stem] = importlib.util.module_from_spec(spec)

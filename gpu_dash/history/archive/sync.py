@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ...config.settings import Settings
-from ...core import clock, environment
+from ...core import clock
 from .. import paths, pruning
 from ..details import input_files, table
 from ..details.archive import ProfileArchive
@@ -54,7 +54,7 @@ class Archiver:
         """Whether a restore has run to its end, so that the store has the archive's older calls."""
         self._archive = Archive(folder)
         self._profiles = ProfileArchive(folder)
-        self._local_inputs, self._inputs = paths.inputs_folders(settings, environment.is_emulated())
+        self._local_inputs, self._inputs = paths.inputs_beside(local.path), folder / paths.INPUTS
         self._settings = settings
         self._local = local
         self._unstored = unstored

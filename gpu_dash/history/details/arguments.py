@@ -65,7 +65,7 @@ class Encoder:
             return {"is": "lost", "why": f"it could not be copied ({type(error).__name__})"}
 
     def _encode_named(self, name: object, value: object, depth: int) -> Any:
-        if value and isinstance(value, str | bytes | dict | list | tuple) and _SECRET_NAME.search(str(name)):
+        if isinstance(value, str | bytes | dict | list | tuple) and value and _SECRET_NAME.search(str(name)):
             return {"is": "secret"}
         return self._encode(value, depth)
 

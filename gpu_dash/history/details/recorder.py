@@ -66,8 +66,14 @@ class DetailRecorder:
     def write(self, database: Database) -> None:
         """Store the waiting profiles. If that raises, they keep waiting."""
         finished = [self._unwritten.popleft() for _ in range(len(self._unwritten))]
+        rows = []
+        for each in finished:
+            try:
+                rows.append(_row(*each))
+            except Exception:  # It must not hold up the others.
+                log.debug("A call's profile could not be serialized.", exc_info=True)
         try:
-            table.add(database, [_row(*each) for each in finished])
+            table.add(database, rows)
         except Exception:
             self._unwritten.extendleft(reversed(finished))
             raise

@@ -21,8 +21,8 @@ GPU_CAVEAT = (
     "CUDA kernels run in the background. Their time shows at the line that next waits for them, such as a "
     ".cpu() or an .item(), and not at the line that started them."
 )
-_SHORTEST_SAMPLED_S = 0.06
-_NOTABLE_GAP_S = 0.25
+_SHORTEST_SAMPLED_S = 0.08
+_NOTABLE_GAP_S = 0.3
 
 
 class Explanation(NamedTuple):
