@@ -7,10 +7,12 @@ function's own thread, so its cost is the extra CPU time of that thread.
 
 from __future__ import annotations
 
+import ctypes
 import statistics
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 
 import pyinstrument
 import torch
@@ -121,24 +123,35 @@ def alternate(step_s: float) -> float:
     """Compute in Python on one line and sleep on another, in turns. Return the first line's true share."""
     began, computed_s = time.perf_counter(), 0.0
     while (now := time.perf_counter()) < began + _CALL_S:
-        while time.perf_counter() < now + 0.6 * step_s: pass  # fmt: skip  # noqa: E701
+        while time.perf_counter() < now + 0.6 * step_s: pass  # The measured line.  # noqa: E701 # fmt: skip
         computed_s += time.perf_counter() - now
         time.sleep(0.4 * step_s)
     return computed_s / (time.perf_counter() - began)
 
 
+def keep_the_gil() -> float:
+    """Spend most of the time in C code that keeps the GIL, and then sleep. Return that line's true share."""
+    began = time.perf_counter()
+    ctypes.PyDLL(None).usleep(round(0.6e6 * _CALL_S))  # The measured line.
+    held_s = time.perf_counter() - began
+    time.sleep(0.4 * _CALL_S)
+    return held_s / (time.perf_counter() - began)
+
+
 def accuracy(manager: GPUResourceManager) -> None:
-    function = zerogpu_decorator(alternate, manager=manager)
-    for step_s in (2, 0.2, 0.05, 0.02, 0.004):
-        errors = []
+    cases = {f"Two lines in turns of {ms} ms": partial(alternate, ms / 1000) for ms in (2000, 200, 20, 4)}
+    for name, work in (cases | {"A line that keeps the GIL": keep_the_gil}).items():
+        function, errors = zerogpu_decorator(work, manager=manager), []
         for _ in range(_ACCURACY_CALLS):
-            truth, record = function(step_s), manager.recent_calls(1)[0]
+            truth, record = function(), manager.recent_calls(1)[0]
             profile = table.by_id(manager._engine.history.store(), [record.id])[0].read_profile()
-            seen_s = sum(line.seconds for line in time_by_line([profile]) if "pass" in line.frame.source)
+            seen_s = sum(
+                line.seconds for line in time_by_line([profile]) if "The measured line" in line.frame.source
+            )
             errors.append(100 * (seen_s / record.run_s - truth))
         say(
-            f"Two lines in turns of {1000 * step_s:g} ms: {statistics.median(map(abs, errors)):.1f} points off, "
-            f"worst {max(map(abs, errors)):.1f}, mean {statistics.fmean(errors):+.1f}; {profile.samples} samples"
+            f"{name}: {statistics.median(map(abs, errors)):.1f} points off, "
+            f"worst {max(map(abs, errors)):.1f}; {profile.samples} samples"
         )
 
 

@@ -10,7 +10,7 @@ import random
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from gpu_dash import GPUResourceManager, TimeLimitExceeded, zerogpu_decorator
 from gpu_dash.core import environment
@@ -19,6 +19,7 @@ from . import quota, workloads
 from .stress import scratch_manager, spin_for, wait_until
 
 _LIMIT_S = 0.1
+_ITEMS = 2000
 
 
 def nothing() -> None:
@@ -106,7 +107,46 @@ def emulated(manager: GPUResourceManager) -> None:
     took = microseconds(sides, calls=50, rounds=41)
     ratio = took["ours"] / took["bare"]
     say(f"Warm call, emulator: {ratio:.2f} x spaces.GPU ({took['ours']:.0f} against {took['bare']:.0f} µs)")
+    streaming(manager)
+    cold_starts(manager)
     workers("emulator", manager)
+
+
+def streaming(manager: GPUResourceManager) -> None:
+    """Time the items between a stream's first and last, so that its start and end do not count."""
+    import spaces
+
+    def words() -> Iterator[str]:
+        for number in range(_ITEMS):
+            yield f"word {number}"
+
+    sides = {
+        "bare": spaces.GPU(words, duration=40),
+        "ours": zerogpu_decorator(words, duration=40, manager=manager),
+    }
+    times: dict[str, list[float]] = {name: [] for name in sides}
+    for _ in range(21):
+        for name, stream in sides.items():
+            arrived = [time.perf_counter() for _ in stream()]
+            times[name].append((arrived[-1] - arrived[0]) / (_ITEMS - 1) * 1e6)
+    bare, ours = (statistics.median(each[1:]) for each in times.values())
+    say(f"One streamed item, emulator: {ours / bare:.2f} x spaces.GPU ({ours:.0f} against {bare:.0f} µs)")
+
+
+def cold_starts(manager: GPUResourceManager) -> None:
+    """Time the first call of a new function, which has to fork a worker."""
+    import spaces
+
+    decorators = {"bare": spaces.GPU(duration=40), "ours": zerogpu_decorator(duration=40, manager=manager)}
+    times: dict[str, list[float]] = {name: [] for name in decorators}
+    for _ in range(16):
+        for name, decorate in decorators.items():
+            function = decorate(lambda: None)
+            began = time.perf_counter()
+            function()
+            times[name].append(1000 * (time.perf_counter() - began))
+    bare, ours = (statistics.median(each[1:]) for each in times.values())
+    say(f"Added to a cold start, emulator: {ours - bare:.0f} ms ({ours:.0f} against {bare:.0f} ms)")
 
 
 def workers(runner: str, manager: GPUResourceManager) -> None:

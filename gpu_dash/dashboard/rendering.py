@@ -64,7 +64,6 @@ _environment.filters |= formatting.FILTERS | {
     "as_json": functools.partial(json.dumps, ensure_ascii=False),
     "figure": inputs.number,
     "held_s": held_s,
-    "label": lines.label_of,
     "whole_wait_s": whole_wait_s,
     "runs": items.runs,
 }

@@ -17,6 +17,7 @@ from collections.abc import Callable
 from ..config.settings import Settings
 from ..core import clock, environment
 from ..core.records import CallDetails, CallRecord
+from ..profiling import sampler
 from . import paths, pruning
 from .archive.sync import Archiver
 from .details import input_files
@@ -167,6 +168,7 @@ class History:
     def _run(self) -> None:
         sample_at = prune_at = -math.inf
         while True:
+            sampler.catch_up()
             now = clock.now()
             samples: list[Sample] | None = []
             if now >= sample_at:

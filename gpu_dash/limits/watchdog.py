@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 
 from ..core import clock
+from ..profiling import sampler
 
 TICK_S = 0.01
 SLOW_TICK_S = 0.05
@@ -59,6 +60,7 @@ class _Watchdog:
             idle_ticks = 0
             time.sleep(TICK_S)
             while idle_ticks < _IDLE_TICKS:
+                sampler.catch_up()
                 checks = self.checks.copy()
                 idle_ticks = 0 if checks else idle_ticks + 1
                 sleep_s = min(SLOW_TICK_S, min(map(_run, checks), default=0))
@@ -73,6 +75,7 @@ class _Watchdog:
         """
         self.awake.clear()
         was_woken = not self.checks.copy() <= known or clock.wait(self.awake, seconds)
+        sampler.catch_up()
         self.awake.set()
         return was_woken
 

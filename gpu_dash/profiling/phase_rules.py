@@ -66,12 +66,12 @@ def tag_of_function(module: str, name: str, module_globals: Mapping[str, object]
     return tag
 
 
-def phase_of(tags: Collection[str], running_source: str) -> str | None:
-    """Return the phase of a stack with these tags. `running_source` is its innermost line, if the app's."""
+def phase_of(tags: Collection[str], source: str) -> str | None:
+    """Return the phase of a stack with these tags. `source` is the app's innermost line in it."""
     if (phase := next((phase for phase in _PHASES if phase in tags), None)) is not None:
         return phase
     if _IN_PIPELINE in tags:  # A compiled denoiser has none of diffusers' own frames.
         return "denoising" if _IN_MODULE in tags else None
     if _MOVING in tags and _IN_MODULE not in tags:
         return LOADING
-    return next((phase for phase, call in _C_CALLS if call in running_source), None)
+    return next((phase for phase, call in _C_CALLS if call in source), None)

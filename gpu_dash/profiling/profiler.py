@@ -11,11 +11,11 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import ParamSpec, TypeVar
 
-from ..compat import output_streams, threading_internals
+from ..compat import gc_internals, output_streams, threading_internals
 from ..core import clock, failures
 from ..core.call_state import Status
 from ..core.failures import Failure
@@ -68,6 +68,7 @@ class Profiler:
     _vram: vram.VramProfiler | None = None
     _last_stacks: tuple[tuple[int, float], ...] = ()
     """Each stack of the latest sample, and its share of the time since the sample before."""
+    _noted_stacks: Sequence[tuple[Site, ...]] = ()
     _place: object = None
     """The lines and phases of the latest sample, which the call has been in since `_moved_s`."""
     _moved_s = 0.0
@@ -89,28 +90,36 @@ class Profiler:
         self._outer = output_streams.listener.get()
         output_streams.listener.set(self)
         output_streams.listen()
-        threading_internals.add_start_hook(_follow_new_thread)
+        _install_hooks()
         if on_gpu is not None:
             self._vram = vram.VramProfiler(on_gpu, self._age_s, self._line_of_helpers)
-        sampler.add(self._sample)
+        sampler.add(self)
 
     @_never_raises
     def end(self) -> None:
         """Complete the profile and share it. The status must have the call's last memory reading."""
-        sampler.remove(self._sample)
+        sampler.remove(self)
         if output_streams.listener.get() is self:
             output_streams.listener.set(self._outer)
         try:
             if self._vram is not None:
                 self._set_vram(self._vram.end(self._status.kept_mb))
             with self._lock:
-                if self._profile is not None and not self._is_over:
-                    self._count_time(self._profile, self._age_s())
-                    self._status.share_profile(self._profile)
+                if (self._profile is not None or self._noted_stacks) and not self._is_over:
+                    self._complete(self._started_profile())
                 self._is_over = True
         finally:
             # A thread that outlives the call keeps this object, which must not keep the call's memory.
             self.threads, self._vram = _NO_THREADS, None
+
+    def _complete(self, profile: Profile) -> None:
+        age_s = self._age_s()
+        self._add_sample(
+            profile, [*map(self._table.find, self._noted_stacks)], age_s, sampler.SHORTEST_PAUSE_S, True
+        )
+        # More time than a pause since the last sample was spent somewhere that no sample saw.
+        self._count_stacks(profile, min(age_s, profile.sampled_s + 2 * sampler.LONGEST_PAUSE_S))
+        self._status.share_profile(profile)
 
     def follow(self, suspendable: object) -> None:
         if self.threads is not _NO_THREADS:
@@ -119,37 +128,57 @@ class Profiler:
     # Time
 
     @_never_raises
-    def _sample(self, pause_s: float) -> sampler.Sampled | None:
+    def note_stacks(self) -> None:
+        if not self._status.stopping:
+            self._noted_stacks = self.threads.working_stacks()
+
+    @_never_raises
+    def sample(self, pause_s: float) -> sampler.Sampled | None:
         if self._is_over or clock.now() - (self._status.started_at or 0) < _FIRST_SAMPLE_S:
             return None
-        stacks, age_s, profile = self.threads.working_stacks(), self._age_s(), self._started_profile()
+        noted, self._noted_stacks = self._noted_stacks, ()
+        stacks, age_s, profile = (
+            noted or self.threads.working_stacks(),
+            self._age_s(),
+            self._started_profile(),
+        )
         found = [*map(self._table.find, stacks)]
-        lines = [line for _, line in found]
-        place = lines, [profile.stacks[index].phase for index, _ in found]
         with self._lock:
             if self._is_over:
                 return None
-            profile.last_line = lines[0] if lines else profile.last_line
-            if found and not self._status.stopping:
-                if place != self._place:
-                    # It moved at some time in the pause. Any time beyond the pause was spent waiting for the
-                    # GIL, which the new line held.
-                    self._count_stacks(profile, min(age_s, profile.sampled_s + pause_s / 2))
-                    self._place, self._moved_s = place, age_s
-                profile.samples += 1
-                # Threads on the same line divide the time, so that no line gets more than the call took.
-                self._last_stacks = tuple((index, 1 / lines.count(line)) for index, line in found)
-            self._count_time(profile, age_s)
+            self._add_sample(profile, found, age_s, pause_s, bool(noted))
             waited_s = time.monotonic() - self._shared_at
             if waited_s >= _SHARE_PAUSE_FACTOR * self._sharing_s and (
                 waited_s >= _SHARE_EVERY_S or profile.last_line != self._shared_line
             ):
                 self._share(profile)
         # A sample costs the call a little time. One line for long, or a long call, needs fewer of them.
-        wanted_s = max(
-            sampler.SHORTEST_PAUSE_S, (age_s - self._moved_s - _SETTLED_S) / 2, age_s / _ENOUGH_SAMPLES
+        wanted_s = max((age_s - self._moved_s - _SETTLED_S) / 2, age_s / _ENOUGH_SAMPLES)
+        return sampler.Sampled(
+            min(sampler.LONGEST_PAUSE_S, max(sampler.SHORTEST_PAUSE_S, wanted_s)), len(found)
         )
-        return sampler.Sampled(min(sampler.LONGEST_PAUSE_S, wanted_s), len(found))
+
+    def _add_sample(
+        self,
+        profile: Profile,
+        found: list[tuple[int, Frame | None]],
+        age_s: float,
+        pause_s: float,
+        is_noted: bool,
+    ) -> None:
+        lines = [line for _, line in found]
+        profile.last_line = lines[0] if lines else profile.last_line
+        if found and (is_noted or not self._status.stopping):
+            if (place := (lines, [profile.stacks[index].phase for index, _ in found])) != self._place:
+                # It moved at some time in the pause. Any time beyond the pause was spent waiting for the GIL,
+                # which the new line held.
+                self._count_stacks(profile, min(age_s, profile.sampled_s + pause_s / 2))
+                self._place, self._moved_s = place, age_s
+            profile.samples += 1
+            # Threads on the same line divide the time, so that no line gets more than the call took.
+            self._last_stacks = tuple((index, 1 / lines.count(line)) for index, line in found)
+            self._count_stacks(profile, age_s)
+        self._count_phases_and_memory(profile, age_s)
 
     def _age_s(self) -> float:
         """Return how long the call has run. The count stops when the call fails or is cancelled."""
@@ -157,8 +186,7 @@ class Profiler:
         ended_at = status.failed_at or status.cancelled_at or status.ended_at or clock.now()
         return max(0.0, ended_at - (status.started_at or ended_at))
 
-    def _count_time(self, profile: Profile, age_s: float) -> None:
-        self._count_stacks(profile, age_s)
+    def _count_phases_and_memory(self, profile: Profile, age_s: float) -> None:
         for name in self._open_phases:
             self._count_phase(profile, name, age_s, 0)
         if (used_mb := self._status.used_mb) is not None:
@@ -258,6 +286,12 @@ class Profiler:
 
 
 _NO_THREADS = threads.CallThreads(list)
+
+
+@functools.cache
+def _install_hooks() -> None:
+    threading_internals.add_start_hook(_follow_new_thread)
+    gc_internals.after_collect(sampler.catch_up)
 
 
 def _follow_new_thread(thread: threading.Thread) -> None:

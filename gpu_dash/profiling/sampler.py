@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import random
 import threading
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from . import switch_interval
 
@@ -17,6 +17,7 @@ LONGEST_PAUSE_S = 0.065
 """A change of line is placed within half a pause. So a line's two ends cost a 2 s call under 4 points."""
 _LATE_S = 0.001
 """A sample that is this late has probably waited for the GIL."""
+_STALLED_S = 0.008
 _IDLE_TICKS = 50
 """How many ticks with no call pass before the thread sleeps. Waking it takes as long as a short call."""
 
@@ -27,13 +28,21 @@ class Sampled(NamedTuple):
     working_threads: int
 
 
-Sample = Callable[[float], Sampled | None]
-"""A function that samples one call. It is given the pause that has just ended, and never raises."""
+class RunningCall(Protocol):
+    """What the sampler needs of a call. Neither method raises."""
+
+    def sample(self, pause_s: float) -> Sampled | None:
+        """Take a sample. `pause_s` is the pause that has just ended."""
+
+    def note_stacks(self) -> None:
+        """Read the call's stacks now, for the next sample to use."""
 
 
 class _Sampler:
     def __init__(self) -> None:
-        self.calls: set[Sample] = set()
+        self.calls: set[RunningCall] = set()
+        self.stalled_at = math.inf
+        """From this time on, the next sample is so late that some thread must be keeping the GIL."""
         self.awake = threading.Event()
         self.unstarted = threading.Lock()
 
@@ -42,11 +51,14 @@ class _Sampler:
         vary = random.Random().uniform
         wanted_s, idle_ticks = SHORTEST_PAUSE_S, 0
         while True:
+            catch_up()  # The call may have kept the GIL ever since it woke this thread.
             pause_s = wanted_s + vary(-0.5, 0.5) * SHORTEST_PAUSE_S
             due_at = time.monotonic() + pause_s
+            self.stalled_at = due_at + _STALLED_S
             time.sleep(pause_s)
+            self.stalled_at = math.inf
             is_late = time.monotonic() > due_at + _LATE_S
-            calls = [sampled for sample in self.calls.copy() if (sampled := sample(pause_s))]
+            calls = [sampled for call in self.calls.copy() if (sampled := call.sample(pause_s))]
             wanted_s = min((call.pause_s for call in calls), default=SHORTEST_PAUSE_S)
             if sum(call.working_threads for call in calls) != 1:
                 switch_interval.restore()
@@ -64,11 +76,12 @@ class _Sampler:
 _sampler = _Sampler()
 
 
-def add(sample: Sample) -> None:
-    """Call `sample` at every tick, until `remove`. It may run once more after that."""
+def add(call: RunningCall) -> None:
+    """Sample a call at every tick, until `remove`. It may be sampled once more after that."""
     sampler = _sampler
-    sampler.calls.add(sample)
+    sampler.calls.add(call)
     if not sampler.awake.is_set():
+        sampler.stalled_at = time.monotonic() + _STALLED_S
         sampler.awake.set()
         if sampler.unstarted.acquire(blocking=False):
             try:
@@ -78,9 +91,22 @@ def add(sample: Sample) -> None:
                 sampler.unstarted.release()
 
 
-def remove(sample: Sample) -> None:
-    _sampler.calls.discard(sample)
+def remove(call: RunningCall) -> None:
+    _sampler.calls.discard(call)
     switch_interval.restore()
+
+
+def catch_up() -> None:
+    """Read the stacks in the sampler's place, if it is stalled. Each of our threads calls this as it wakes.
+
+    After a long step of C code, the GIL goes to just one of the threads that wait for it. By the sampler's
+    turn, the call may be on its next line, which would get all the time of that step.
+    """
+    sampler = _sampler
+    if time.monotonic() > sampler.stalled_at:
+        sampler.stalled_at = math.inf
+        for call in sampler.calls.copy():
+            call.note_stacks()
 
 
 def reset_after_fork() -> None:

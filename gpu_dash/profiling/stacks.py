@@ -129,7 +129,7 @@ class StackTable:
         lines, calls = _split_at_innermost_line([site for site in sites if site[0].is_shown])
         own_line = self._frame_of(lines[-1]) if lines else None
         tags = [function.tag for function, _ in sites if function.tag]
-        phase = phase_rules.phase_of(tags, own_line.source if own_line and not calls else "")
+        phase = phase_rules.phase_of(tags, own_line.source if own_line else "")
         fullness = max(len(self._profile.stacks) / _MAX_STACKS, self._frame_bytes / _MAX_FRAME_BYTES)
         key = (*lines, *calls[:_MAX_LIBRARY_FRAMES]), phase
         if key not in self._stack_numbers and fullness >= 1:

@@ -1,8 +1,8 @@
 """Shortens Python's thread switch interval while a sample would otherwise land on the wrong line.
 
 The sampler needs the GIL. A thread that runs Python code gives it up only after the switch interval, 5 ms by
-default, unless it first reaches a line that releases it, such as a sleep or a torch operation. That later line
-would get the time of the Python code before it.
+default, unless it first reaches a line that releases it, such as a sleep or a torch operation. That later
+line would get the time of the Python code before it.
 
 A short interval slows down threads that compete for the GIL, so it is used only while one thread is at work.
 """

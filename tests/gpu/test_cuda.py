@@ -216,4 +216,6 @@ def test_torchs_own_errors_about_devices_have_their_causes(torch):
     for _, mistake in mistakes:
         with pytest.raises((RuntimeError, TypeError)):
             zerogpu_decorator(mistake)()
-    assert [record.cause for record in get_gpu_manager().recent_calls()][::-1] == [slug for slug, _ in mistakes]
+    assert [record.cause for record in get_gpu_manager().recent_calls()][::-1] == [
+        slug for slug, _ in mistakes
+    ]

@@ -74,7 +74,7 @@ class Explanation(NamedTuple):
         run_s, samples = self.call.run_s or 0, self.profile.samples
         notes = [f"From {samples:,} sample{'s' * (samples != 1)} of the stack."]
         if (gap_s := run_s - self.profile.sampled_s) > _NOTABLE_GAP_S + run_s / 50:
-            notes.append(f"The last {gap_s:,.1f} s have none: the worker hung in C code, or was killed.")
+            notes.append(f"The last {gap_s:,.1f} s have none: C code kept Python's lock, or the worker died.")
         if sum(line.seconds for line in self.lines) > 1.05 * run_s:
             notes.append("Several threads worked at once, so the lines add up to more than the run.")
         return notes + ([GPU_CAVEAT] if self.call.device not in (None, "cpu") else [])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -55,21 +56,20 @@ def time_by_line(profiles: Sequence[Profile], phase: str | None = None) -> list[
 def _main_call(calls: dict[Frame, float], line_s: float) -> str | None:
     """Name the slowest of a line's library calls, unless the line spent its time elsewhere, as in C code."""
     slowest = max(calls, key=calls.__getitem__, default=None)
-    return None if slowest is None or calls[slowest] < line_s / 5 else label_of(slowest)
-
-
-def label_of(frame: Frame) -> str:
-    """Return a short name, such as "app.py:41" or "PIL: Image.save"."""
-    return frame.place if frame.line else f"{frame.file.partition('.')[0]}: {frame.name}"
+    if slowest is None or sum(calls.values()) < line_s / 2:
+        return None
+    return f"{slowest.file.partition('.')[0]}: {slowest.name}"
 
 
 def time_by_phase(profiles: Sequence[Profile]) -> dict[str, float]:
-    """Return the seconds of each phase, in the order in which the phases first began."""
+    """Return the seconds of each phase, in the order in which the phases usually begin."""
     totals: dict[str, float] = collections.defaultdict(float)
+    starts: dict[str, list[float]] = collections.defaultdict(list)
     for profile in profiles:
-        for name, phase in sorted(profile.phases.items(), key=lambda item: item[1].spans[:1]):
+        for name, phase in profile.phases.items():
             totals[name] += phase.seconds / len(profiles)
-    return dict(totals)
+            starts[name].append(phase.spans[0][0] if phase.spans else 0)
+    return {name: totals[name] for name in sorted(totals, key=lambda name: statistics.fmean(starts[name]))}
 
 
 def flame_graph(profiles: Sequence[Profile]) -> Flame:

@@ -19,7 +19,8 @@ APP = """
     class Painter:
         @zerogpu_decorator(name="paint")
         def paint(self, file, width, request: gr.Request, hf_token="default", progress=gr.Progress()):
-            print("painting", pathlib.Path(file).read_text(), request, hf_token, os.environ.get("SPACES_ZERO_GPU"))
+            text = pathlib.Path(file).read_text()
+            print("painting", text, request, hf_token, os.environ.get("SPACES_ZERO_GPU"))
             yield
             if width == 100:  # The fault.
                 raise ValueError("too narrow")
