@@ -91,6 +91,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.speed
 	$(EMULATED) -m benchmarks.speed
 	$(BIN)/python -m benchmarks.tokens
+	$(BIN)/python -m benchmarks.profiler
 	$(BIN)/python -m benchmarks.quota
 	$(BIN)/python -m benchmarks.dashboard
 	$(EMULATED) -m benchmarks.dashboard

@@ -100,6 +100,8 @@ def local(manager: GPUResourceManager) -> None:
 def emulated(manager: GPUResourceManager) -> None:
     import spaces
 
+    # This comes first. At each fork the client lists the machine's sockets, and warm calls leave thousands.
+    cold_starts(manager)
     sides = {
         "bare": spaces.GPU(nothing, duration=40),
         "ours": zerogpu_decorator(nothing, time_limit=30, memory_mb=512, manager=manager),
@@ -108,7 +110,6 @@ def emulated(manager: GPUResourceManager) -> None:
     ratio = took["ours"] / took["bare"]
     say(f"Warm call, emulator: {ratio:.2f} x spaces.GPU ({took['ours']:.0f} against {took['bare']:.0f} µs)")
     streaming(manager)
-    cold_starts(manager)
     workers("emulator", manager)
 
 
@@ -139,9 +140,10 @@ def cold_starts(manager: GPUResourceManager) -> None:
 
     decorators = {"bare": spaces.GPU(duration=40), "ours": zerogpu_decorator(duration=40, manager=manager)}
     times: dict[str, list[float]] = {name: [] for name in decorators}
-    for _ in range(16):
+    for _ in range(31):
         for name, decorate in decorators.items():
             function = decorate(lambda: None)
+            time.sleep(0.2)  # The last function's worker is being killed, which would slow this start.
             began = time.perf_counter()
             function()
             times[name].append(1000 * (time.perf_counter() - began))

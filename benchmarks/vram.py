@@ -74,6 +74,24 @@ def time_to_stop(manager: GPUResourceManager) -> None:
         )
 
 
+def recording_cost(manager: GPUResourceManager) -> None:
+    """What the profile's recording of stacks adds to one allocation, 40 frames deep, as in a model."""
+    like = torch.empty(1000, device="cuda")
+
+    def allocate(depth: int = 40) -> float:
+        if depth:
+            return allocate(depth - 1)
+        began = time.thread_time()
+        for _ in range(20_000):
+            torch.empty_like(like)
+        return (time.thread_time() - began) / 20_000 * 1e6
+
+    profiled = zerogpu_decorator(allocate, manager=manager)
+    pairs = [(profiled(), allocate()) for _ in range(15)]
+    ours, bare = (statistics.median(side) for side in zip(*pairs, strict=True))
+    print(f"One allocation in a profiled call: {ours - bare:.1f} µs more ({ours:.1f} against {bare:.1f} µs)")
+
+
 def cost(manager: GPUResourceManager, name: str, work: Callable[[], object]) -> None:
     """The time of one call, undecorated and decorated, taking turns."""
     plain = zerogpu_decorator(work, manager=manager)
@@ -123,6 +141,7 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     with scratch_manager(enable_gpu=True) as manager:
         time_to_stop(manager)
+        recording_cost(manager)
         if not no_kernels:
             costs(manager)
 

@@ -53,7 +53,7 @@ def cuda_placeholders() -> Any:
     A placeholder is the empty tensor that `spaces` returns for `.to("cuda")` outside a worker. The values
     become `None` at launch, when the client packs them to disk.
     """
-    if "torch" not in sys.modules:
+    if sys.modules.get("torch") is None:
         return {}
     placeholders = private_name(
         "spaces.zero.torch.patching", "cuda_aliases", "special handling of weights on cuda"
@@ -63,7 +63,7 @@ def cuda_placeholders() -> Any:
 
 def torch_modes() -> list[Any]:
     """Return the client's torch modes, in which `.to("cuda")` returns a placeholder tensor."""
-    if "torch" not in sys.modules:
+    if sys.modules.get("torch") is None:
         return []
     feature = "results that move to cuda as they are unpickled"
     modes = [

@@ -34,6 +34,9 @@ class UserFunction:
             self._signature = None
         parameters = [] if self._signature is None else list(self._signature.parameters.values())
         self._visible = [p for p in parameters if p.name != PARAMETER]
+        self._positional = [
+            p.name for p in self._visible if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+        ]
         self._defaults = {p.name: None if p.default is p.empty else p.default for p in self._visible}
         self._context = next((p for p in parameters if p.name == PARAMETER), None)
         self._position = parameters.index(self._context) if self._context else 0
@@ -58,8 +61,8 @@ class UserFunction:
 
     def name_arguments(self, args: Args, kwargs: Kwargs) -> Kwargs:
         """Return the arguments by parameter name. Extra positional arguments are named like "number 3"."""
-        names = [p.name for p in self._visible if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-        names += [f"number {position + 1}" for position in range(len(names), len(args))]
+        if len(args) > len(names := self._positional):
+            names = names + [f"number {position + 1}" for position in range(len(names), len(args))]
         return dict(zip(names, args, strict=False)) | kwargs
 
     def accepts_same_argument_count(self, other: UserFunction) -> bool:
@@ -82,6 +85,8 @@ class UserFunction:
         Undeclared keywords are grouped under "kwargs", because a visitor may have chosen their names, which
         must not become the names of stored features.
         """
+        if not kwargs:
+            return self._defaults | self.name_arguments(args, kwargs)
         known = {key: value for key, value in kwargs.items() if key in self._defaults}
         others = {key: kwargs[key] for key in sorted(kwargs) if key not in known and key != PARAMETER}
         return self._defaults | self.name_arguments(args, known) | ({"kwargs": others} if others else {})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import pickle
 import threading
 import time
 import weakref
@@ -204,6 +205,8 @@ def _wait_for_exit(workers: dict[float, psutil.Process | None]) -> None:
 
 def _unpack_in_modes(payload: Payload) -> Any:
     """Unpickle in the client's torch modes, where a compiled model can move its weights to cuda."""
+    if isinstance(payload, bytes) and pickle.STACK_GLOBAL not in payload:
+        return pickle.loads(payload)  # It names no class or function. Entering the modes would take longer.
     with contextlib.ExitStack() as modes:
         with optional("results that move to cuda as they are unpickled"):
             for mode in spaces_internals.torch_modes():

@@ -22,6 +22,7 @@ from . import shared_bytes
 SLOTS = 1024
 _FIELDS = [name for name in Status.__annotations__ if not name.startswith("_")]
 _FIELDS += ["profile_version", "output_version"]
+_CANCELLED_AT, _FAILED_AT = _FIELDS.index("cancelled_at"), _FIELDS.index("failed_at")
 _UNSET = struct.pack("d", math.nan) * len(_FIELDS)
 _CELL_BYTES = len(_UNSET)
 _FAILURE = slice(_CELL_BYTES, 2**16)
@@ -63,6 +64,12 @@ class SharedStatus(Status):
             (length,) = _LENGTH.unpack_from(report)
             self._failure = Failure(*json.loads(bytes(report[_LENGTH.size : _LENGTH.size + length])))
         return self._failure
+
+    @property
+    def stopping(self) -> bool:
+        # A stream asks this twice for each item, so it skips the fields' properties.
+        cells = self.cells
+        return not (math.isnan(cells[_CANCELLED_AT]) and math.isnan(cells[_FAILED_AT]))
 
     def profile(self) -> SharedProfile | None:
         return self._read(_PROFILE, self.profile_version) or self._profile

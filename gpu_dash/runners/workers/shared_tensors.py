@@ -135,7 +135,7 @@ def _open_argument_storage(path: str, inode: int, size: int) -> Any:
 
 def dumps_result(call_id: str, value: object) -> bytes:
     """In a worker, pickle a result and send the memory of its tensors to the web process."""
-    if not hasattr(sys.modules.get("torch"), "TypedStorage"):
+    if type(value) is str or not hasattr(sys.modules.get("torch"), "TypedStorage"):
         return serialization.dumps(value)
     result = _Result(f"{call_id}-{next(_serials)}")
     try:
