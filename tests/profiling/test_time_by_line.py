@@ -19,7 +19,7 @@ from support.waiting import eventually
 from gpu_dash import TimeLimitExceeded, zerogpu_decorator
 from gpu_dash.core.profile import Profile
 from gpu_dash.insights.explain.lines import flame_graph
-from gpu_dash.profiling import stacks, switch_interval, threads, timeline
+from gpu_dash.profiling import sampler, stacks, switch_interval, threads, timeline
 from gpu_dash.runners.workers import shared_status
 
 everywhere = pytest.mark.everywhere
@@ -341,3 +341,17 @@ def test_the_largest_profile_fits_in_a_workers_shared_memory():
     shared_status.own_table().give_back(status)
     assert Profile.from_json(status.profile()) == profile
     assert len(profile.phases) == timeline.MAX_PHASES and max(mb for _, mb in profile.curve) == 16_002
+
+
+def test_a_collection_at_the_end_of_a_call_gets_its_time_though_the_sampler_had_no_turn(manager, monkeypatch):
+    stalled = sampler._Sampler()  # Its thread never starts, as if the call kept the GIL from it.
+    stalled.awake.set()
+    monkeypatch.setattr(sampler, "_sampler", stalled)
+
+    @zerogpu_decorator
+    def work():
+        CLOCK.jump(2)
+        vars(stalled).update(stalled_at=0) or gc.collect(0)
+
+    work()
+    assert rounded_phases(explained(manager)) == {"freeing memory": 2}

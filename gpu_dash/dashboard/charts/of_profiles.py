@@ -16,12 +16,13 @@ from .of_calls import about_call
 
 _LANE_SHARE = 0.07
 """The height of a phase's lane beneath the curve, as a share of the curve's height."""
-_MAX_LANES = 6
+_PHASE_COLOURS = (*SERIES[1:], "#999933", "#aa4499", "#8c6d4f")
+_MAX_LANES = 8
 _SMALLEST_SPREAD_MB = 4
 
 
 def phase_colours(found: Explanation) -> dict[str, str]:
-    return dict(zip(found.phases, itertools.cycle(SERIES[1:])))
+    return dict(zip(found.phases, itertools.cycle(_PHASE_COLOURS)))
 
 
 def memory_curve(found: Explanation) -> Chart:
