@@ -16,12 +16,13 @@ from types import FrameType
 from typing import ParamSpec, TypeVar
 
 from ..compat import gc_internals, output_streams, threading_internals
-from ..core import clock, failures
+from ..core import clock
 from ..core.call_state import Status
 from ..core.failures import Failure
-from ..core.profile import Frame, Profile, Stack, Vram
+from ..core.profile import Frame, Profile, Vram
 from . import sampler, threads, timeline, vram
 from .output import Output
+from .stack_times import StackTimes
 from .stacks import Site, StackTable
 
 P = ParamSpec("P")
@@ -29,13 +30,9 @@ T = TypeVar("T")
 
 _FIRST_SAMPLE_S = 0.002
 """A call gets no sample before this. One sample of so short a call would cost more than it tells."""
-_SETTLED_S = 0.06
-"""A call that stays on one line for this long is not just meeting the sampler there by chance."""
-_ENOUGH_SAMPLES = 200
 _SHARE_EVERY_S = 0.15
 _SHARE_PAUSE_FACTOR = 300
 """A worker waits this many times as long as it took to share its profile, before it shares it again."""
-_MAX_PHASE_NAME = 60
 
 log = logging.getLogger("gpu_dash")
 
@@ -66,12 +63,7 @@ class Profiler:
     _is_over = False
     _profile: Profile | None = None
     _vram: vram.VramProfiler | None = None
-    _last_stacks: tuple[tuple[int, float], ...] = ()
-    """Each stack of the latest sample, and its share of the time since the sample before."""
     _noted_stacks: Sequence[tuple[Site, ...]] = ()
-    _place: object = None
-    """The lines and phases of the latest sample, which the call has been in since `_moved_s`."""
-    _moved_s = 0.0
     _shared_at = -math.inf
     _sharing_s = 0.0
     _shared_line: Frame | None = None
@@ -79,8 +71,6 @@ class Profiler:
     def __init__(self, status: Status, running_frames: Callable[[], list[FrameType]]) -> None:
         self.threads = threads.CallThreads(running_frames)
         self._status = status
-        self._open_phases: dict[str, tuple[int, float]] = {}
-        """For each of the app's phases: how many blocks are in it, and until when it has been counted."""
         self._lock = threading.RLock()
 
     @_never_raises
@@ -114,11 +104,12 @@ class Profiler:
 
     def _complete(self, profile: Profile) -> None:
         age_s = self._age_s()
-        self._add_sample(
-            profile, [*map(self._table.find, self._noted_stacks)], age_s, sampler.SHORTEST_PAUSE_S, True
-        )
-        # More time than a pause since the last sample was spent somewhere that no sample saw.
-        self._count_stacks(profile, min(age_s, profile.sampled_s + 2 * sampler.LONGEST_PAUSE_S))
+        if self._noted_stacks:
+            self._times.add_sample(
+                [*map(self._table.find, self._noted_stacks)], age_s, sampler.SHORTEST_PAUSE_S
+            )
+        self._times.end(age_s)
+        self._count_phases_and_memory(age_s)
         self._status.share_profile(profile)
 
     def follow(self, suspendable: object) -> None:
@@ -137,48 +128,25 @@ class Profiler:
         if self._is_over or clock.now() - (self._status.started_at or 0) < _FIRST_SAMPLE_S:
             return None
         noted, self._noted_stacks = self._noted_stacks, ()
-        stacks, age_s, profile = (
-            noted or self.threads.working_stacks(),
-            self._age_s(),
-            self._started_profile(),
-        )
+        stacks = noted or self.threads.working_stacks()
+        age_s, is_stopping, profile = self._age_s(), self._status.stopping, self._started_profile()
         found = [*map(self._table.find, stacks)]
         with self._lock:
             if self._is_over:
                 return None
-            self._add_sample(profile, found, age_s, pause_s, bool(noted))
+            if found:
+                profile.last_line = found[0][1]
+                if noted or not is_stopping:
+                    self._times.add_sample(found, age_s, pause_s)
+            self._count_phases_and_memory(age_s)
             waited_s = time.monotonic() - self._shared_at
             if waited_s >= _SHARE_PAUSE_FACTOR * self._sharing_s and (
                 waited_s >= _SHARE_EVERY_S or profile.last_line != self._shared_line
             ):
                 self._share(profile)
-        # A sample costs the call a little time. One line for long, or a long call, needs fewer of them.
-        wanted_s = max((age_s - self._moved_s - _SETTLED_S) / 2, age_s / _ENOUGH_SAMPLES)
-        return sampler.Sampled(
-            min(sampler.LONGEST_PAUSE_S, max(sampler.SHORTEST_PAUSE_S, wanted_s)), len(found)
-        )
-
-    def _add_sample(
-        self,
-        profile: Profile,
-        found: list[tuple[int, Frame | None]],
-        age_s: float,
-        pause_s: float,
-        is_noted: bool,
-    ) -> None:
-        lines = [line for _, line in found]
-        profile.last_line = lines[0] if lines else profile.last_line
-        if found and (is_noted or not self._status.stopping):
-            if (place := (lines, [profile.stacks[index].phase for index, _ in found])) != self._place:
-                # It moved at some time in the pause. Any time beyond the pause was spent waiting for the GIL,
-                # which the new line held.
-                self._count_stacks(profile, min(age_s, profile.sampled_s + pause_s / 2))
-                self._place, self._moved_s = place, age_s
-            profile.samples += 1
-            # Threads on the same line divide the time, so that no line gets more than the call took.
-            self._last_stacks = tuple((index, 1 / lines.count(line)) for index, line in found)
-            self._count_stacks(profile, age_s)
-        self._count_phases_and_memory(profile, age_s)
+        if is_stopping:  # It is sampled only to show the line that it is stuck on.
+            return sampler.Sampled(sampler.LONGEST_PAUSE_S, 0)
+        return sampler.Sampled(self._times.next_pause_s(age_s), len(found))
 
     def _age_s(self) -> float:
         """Return how long the call has run. The count stops when the call fails or is cancelled."""
@@ -186,29 +154,17 @@ class Profiler:
         ended_at = status.failed_at or status.cancelled_at or status.ended_at or clock.now()
         return max(0.0, ended_at - (status.started_at or ended_at))
 
-    def _count_phases_and_memory(self, profile: Profile, age_s: float) -> None:
-        for name in self._open_phases:
-            self._count_phase(profile, name, age_s, 0)
+    def _count_phases_and_memory(self, age_s: float) -> None:
+        self._named_phases.count_until(age_s)
         if (used_mb := self._status.used_mb) is not None:
             self._curve.add(age_s, used_mb, self._status.peak_mb or 0)
-
-    def _count_stacks(self, profile: Profile, until_s: float) -> None:
-        """Give the time that no stack has had yet to the stacks of the latest sample, and to their phases."""
-        if self._last_stacks and (seconds := until_s - profile.sampled_s) > 0:
-            phases = set()
-            for index, share in self._last_stacks:
-                frames, phase, earlier_s = profile.stacks[index]
-                profile.stacks[index] = Stack(frames, phase, round(earlier_s + share * seconds, 5))
-                phases.add(phase)
-            for name in filter(None, phases):
-                timeline.add_phase_time(profile, name, profile.sampled_s, until_s, is_sampled=True)
-            profile.sampled_s = until_s
 
     def _started_profile(self) -> Profile:
         with self._lock:
             if self._profile is None:
                 profile = Profile()
-                self._table, self._curve = StackTable(profile), timeline.MemoryCurve(profile)
+                self._table, self._times = StackTable(profile), StackTimes(profile)
+                self._named_phases, self._curve = timeline.NamedPhases(profile), timeline.MemoryCurve(profile)
                 self._profile = profile
             return self._profile
 
@@ -231,16 +187,8 @@ class Profiler:
         """Enter a phase, if `change` is 1, or leave it, if it is -1."""
         with self._lock:
             if not self._is_over:
-                name = failures.clip(name, _MAX_PHASE_NAME)
-                self._count_phase(self._started_profile(), name, self._age_s(), change)
-
-    def _count_phase(self, profile: Profile, name: str, age_s: float, change: int) -> None:
-        blocks, counted_s = self._open_phases.get(name, (0, age_s))
-        timeline.add_phase_time(profile, name, counted_s, max(counted_s, age_s), is_sampled=False)
-        if blocks + change > 0:
-            self._open_phases[name] = blocks + change, max(counted_s, age_s)
-        else:
-            self._open_phases.pop(name, None)
+                self._started_profile()
+                self._named_phases.change(name, change, self._age_s())
 
     # Memory
 

@@ -18,6 +18,7 @@ LONGEST_PAUSE_S = 0.065
 _LATE_S = 0.001
 """A sample that is this late has probably waited for the GIL."""
 _STALLED_S = 0.008
+"""A sample that is this late has waited longer than a switch interval, so C code must be keeping the GIL."""
 _IDLE_TICKS = 50
 """How many ticks with no call pass before the thread sleeps. Waking it takes as long as a short call."""
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from ..core import failures
 from ..core.profile import Phase, Profile
 
 MAX_PHASES = 40
+_MAX_NAME = 60
 _MAX_SPANS = 20
 _MAX_POINTS = 160
 
@@ -27,6 +29,28 @@ def add_phase_time(profile: Profile, name: str, since_s: float, until_s: float, 
         closest = min(range(_MAX_SPANS), key=lambda index: spans[index + 1][0] - spans[index][1])
         spans[closest : closest + 2] = [(spans[closest][0], spans[closest + 1][1])]
     profile.phases[name] = Phase(phase.seconds + until_s - since_s, spans, is_sampled)
+
+
+class NamedPhases:
+    """Times the phases that the app names with `gpu_context.phase`. Blocks of one name count only once."""
+
+    def __init__(self, profile: Profile) -> None:
+        self._profile = profile
+        self._open: dict[str, tuple[int, float]] = {}
+        """For each phase: how many blocks are in it, and until when it has been counted."""
+
+    def change(self, name: str, change: int, at_s: float) -> None:
+        """Count a phase up to `at_s`, and then change the number of blocks that are in it."""
+        name = failures.clip(name[:_MAX_NAME])
+        blocks, counted_s = self._open.pop(name, (0, at_s))
+        add_phase_time(self._profile, name, counted_s, max(counted_s, at_s), is_sampled=False)
+        if blocks + change > 0:
+            self._open[name] = blocks + change, max(counted_s, at_s)
+
+    def count_until(self, at_s: float) -> None:
+        """Count the open phases so far, so that the profile has them if the worker is killed."""
+        for name in list(self._open):
+            self.change(name, 0, at_s)
 
 
 class MemoryCurve:

@@ -26,20 +26,6 @@ from gpu_dash.history.recovery import LocalStore
 from gpu_dash.history.rows import DAY_S, Batch, peaks_from
 
 
-@pytest.fixture
-def replica(bucket, tmp_path):
-    """Gives a store and its archiver, which syncs only when it is told to."""
-    opened = []
-
-    def replica(**settings):
-        opened.append(local := LocalStore(tmp_path / f"home{len(opened)}/history.sqlite3"))
-        return local.store(), Archiver(bucket, Settings(**settings), local, list)
-
-    yield replica
-    for local in opened:
-        local.close()
-
-
 def aged(path):
     os.utime(path, (0, 0))
     return path

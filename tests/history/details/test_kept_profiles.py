@@ -11,12 +11,9 @@ import pytest
 from support.history import call, ids
 from support.profiles import profile_row, profiled_ids
 
-from gpu_dash import Settings
 from gpu_dash.core.profile import Frame, Holder, Phase, Profile, Stack, Vram
 from gpu_dash.history import Store, pruning
-from gpu_dash.history.archive.sync import Archiver
 from gpu_dash.history.details import archive, table
-from gpu_dash.history.recovery import LocalStore
 from gpu_dash.history.rows import DAY_S, Batch
 
 LINE = Frame("/app/app.py", 3, "f", "é = model(x)")
@@ -35,19 +32,6 @@ PROFILE = Profile(
 def add(store, calls, output=None):
     store.add(Batch(calls))
     table.add(store, [profile_row(each, PROFILE, output and output()) for each in calls])
-
-
-@pytest.fixture
-def replica(bucket, tmp_path):
-    opened = []
-
-    def replica(**settings):
-        opened.append(local := LocalStore(tmp_path / f"home{len(opened)}/history.sqlite3"))
-        return local.store(), Archiver(bucket, Settings(**settings), local, list)
-
-    yield replica
-    for local in opened:
-        local.close()
 
 
 def test_the_latest_keep_their_profiles_and_older_ones_if_they_failed_or_were_the_slowest():
