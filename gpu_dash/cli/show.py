@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import shlex
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -39,8 +40,18 @@ def _show(arguments: argparse.Namespace) -> int:
     with common.open_history(arguments) as (settings, stored):
         call = find_call(stored.store, arguments)
         found = explain(stored.store, call, paths.inputs_folders(settings, arguments.emulated))
-    common.print_result(arguments, as_json(found), as_text(found))
+    common.print_result(arguments, as_json(found), as_text(found, _replay_command(call, arguments)))
     return 0
+
+
+def _replay_command(call: StoredCall, arguments: argparse.Namespace) -> str:
+    folders = [
+        word
+        for name in ("home", "archive")
+        if (path := getattr(arguments, name))
+        for word in (f"--{name}", path)
+    ]
+    return shlex.join(["gpu-dash", "replay", call.id, *folders, *["--emulated"] * arguments.emulated])
 
 
 def find_call(store: Store, arguments: argparse.Namespace) -> StoredCall:
@@ -93,14 +104,14 @@ def _plain(figure: float) -> float:
     return int(figure) if figure == int(figure) else figure
 
 
-def as_text(found: Explanation) -> str:
+def as_text(found: Explanation, replay_command: str = "") -> str:
     """Return the explanation for a terminal. Control characters in it are escaped."""
     sections = {
         "What went wrong": _failure(found),
         "Phases": (f"{seconds:8.2f} s  {name}" for name, seconds in found.phases.items()),
         "Time by line": _time_by_line(found),
         "Memory": _memory(found),
-        "Inputs": _inputs(found),
+        "Inputs": _inputs(found, replay_command),
         "Output": (found.output or "").splitlines(),
     }
     lines = list(_summary(found.call))
@@ -180,7 +191,7 @@ def _sparkline(curve: list[tuple[float, float]]) -> str:
     return "".join(_BARS[round(max(0, mb) / highest * (len(_BARS) - 1))] for mb in levels.values())
 
 
-def _inputs(found: Explanation) -> Iterator[str]:
+def _inputs(found: Explanation, replay_command: str) -> Iterator[str]:
     if found.arguments is None:
         yield from (f"{name} = {inputs.number(value)}" for name, value in found.figures.items())
         yield from filter(None, [found.arguments_problem])
@@ -188,4 +199,4 @@ def _inputs(found: Explanation) -> Iterator[str]:
         yield from (
             f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in found.arguments.items()
         )
-        yield f"To run it again: gpu-dash replay {found.call.id}"
+        yield f"To run it again: {replay_command}"

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import logging
 import sys
 from collections.abc import Callable
@@ -16,9 +17,6 @@ from typing import Any, Protocol
 
 
 class Listener(Protocol):
-    writes: int
-    """How many times `on_output` has been called."""
-
     def on_output(self, text: str) -> None:
         """Take a piece of output. This never raises."""
 
@@ -27,9 +25,9 @@ listener: ContextVar[Listener | None] = ContextVar("gpu_dash_output_listener", d
 """Gets what is written in the current `contextvars` context."""
 
 _is_writing: ContextVar[bool] = ContextVar("gpu_dash_is_writing", default=False)
+_last_record: ContextVar[tuple[int, float] | None] = ContextVar("gpu_dash_last_record", default=None)
 _stdout: object = None
 _stderr: object = None
-_formatter = logging.Formatter(logging.BASIC_FORMAT)
 
 
 def listen() -> None:
@@ -37,7 +35,7 @@ def listen() -> None:
     global _stdout, _stderr
     if sys.stdout is not _stdout or sys.stderr is not _stderr:
         _stdout, _stderr = sys.stdout, sys.stderr
-        for stream in (_stdout, _stderr):
+        for stream in (_stdout, _stderr, sys.__stdout__, sys.__stderr__):
             with contextlib.suppress(
                 AttributeError, TypeError
             ):  # There is no stream, or it cannot be changed.
@@ -51,9 +49,10 @@ def reset_after_fork() -> None:
 
 
 def _patch_write(stream: Any) -> None:
-    original: Callable[..., Any] = stream.write
-    if getattr(original, "__module__", None) == __name__:
+    # A proxy with no `write` of its own may change its target, and a patch would pin it to one.
+    if not hasattr(type(stream), "write") or isinstance(stream, io.StringIO) or _is_patched(stream):
         return
+    original: Callable[..., Any] = stream.write
 
     def write(text: Any, *args: Any, **kwargs: Any) -> Any:
         if (current := listener.get()) is None or not isinstance(text, str) or _is_writing.get():
@@ -68,17 +67,42 @@ def _patch_write(stream: Any) -> None:
     stream.write = write
 
 
+def _is_patched(stream: object) -> bool:
+    return getattr(getattr(stream, "write", None), "__module__", None) == __name__
+
+
 @functools.cache
 def _patch_logging() -> None:
-    original = logging.Logger.callHandlers
+    """Pass on the records that go only to a file or a queue.
+
+    A handler calls `format` only for a record that it emits. That call has returned by the time any handler
+    looks at the stack for the record's source.
+    """
+    original = logging.Handler.format
 
     @functools.wraps(original)
-    def call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
-        current = listener.get()
-        writes = current and current.writes
-        original(logger, record)
-        if current is not None and current.writes == writes:  # No handler wrote to stdout or stderr.
+    def format(handler: logging.Handler, record: logging.LogRecord) -> str:
+        text = original(handler, record)
+        if (current := listener.get()) is not None and (
+            hasattr(handler, "stream") or hasattr(handler, "queue")
+        ):
             with contextlib.suppress(Exception):
-                current.on_output(f"{_formatter.format(record)}\n")
+                if _last_record.get() != (key := (id(record), record.created)):
+                    _last_record.set(key)
+                    if not _reaches_console(handler, record):
+                        current.on_output(f"{text}\n")
+        return text
 
-    logging.Logger.callHandlers = call_handlers  # type: ignore[method-assign,assignment]
+    logging.Handler.format = format  # type: ignore[method-assign,assignment]
+
+
+def _reaches_console(handler: logging.Handler, record: logging.LogRecord) -> bool:
+    """Return whether this handler, or another, writes the record to a patched stream."""
+    handlers = [handler]
+    logger: object = logging.root.manager.loggerDict.get(record.name, logging.root)
+    while isinstance(logger, logging.Logger):
+        handlers += logger.handlers
+        logger = logger.parent if logger.propagate else None
+    return any(
+        record.levelno >= each.level and _is_patched(getattr(each, "stream", None)) for each in handlers
+    )

@@ -1,8 +1,8 @@
-"""The one patch of `threading.Thread.start`, through which gpu_dash learns of each new thread.
+"""The patches through which gpu_dash learns of each new thread, and of each task of a thread pool.
 
 Python does not tell a new thread which thread started it, and does not copy that thread's context variables.
-Without the patch, a thread could not be linked to its call. The patch is applied when the first hook is
-added, and never removed.
+Without the patches, a thread could not be linked to its call. Each is applied when its first hook is added,
+and never removed.
 """
 
 from __future__ import annotations
@@ -18,6 +18,8 @@ StartHook = Callable[[threading.Thread], Callable[[], None] | None]
 
 It may return another function, which undoes its work and is called if the thread fails to start.
 """
+
+_POOL_MODULES = ("concurrent.futures", "multiprocessing", "anyio")
 
 _hooks: list[StartHook] = []
 _adding = threading.Lock()
@@ -54,6 +56,29 @@ def target_of(thread: threading.Thread) -> Any:
 def is_gpu_dash_thread(thread: threading.Thread) -> bool:
     """Return whether this is one of gpu_dash's own background threads."""
     return thread.name.startswith("gpu-dash-")
+
+
+def serves_other_calls(thread: threading.Thread) -> bool:
+    """Return whether this is a pool's thread or one of ours. Those outlive the call that starts them."""
+    module = getattr(target_of(thread) or type(thread), "__module__", "")
+    return str(module).startswith(_POOL_MODULES) or is_gpu_dash_thread(thread)
+
+
+@functools.cache
+def wrap_pool_tasks(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """From now on, a `ThreadPoolExecutor` runs `wrap(function)` for each function that it is given."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    original: Callable[..., Any] = ThreadPoolExecutor.submit
+
+    @functools.wraps(original)
+    def submit(pool: ThreadPoolExecutor, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # A subclass may look at the function, or pickle it.
+        return original(
+            pool, wrap(function) if type(pool) is ThreadPoolExecutor else function, *args, **kwargs
+        )
+
+    ThreadPoolExecutor.submit = submit  # type: ignore[method-assign,assignment]
 
 
 def reset_after_fork() -> None:

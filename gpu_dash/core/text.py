@@ -1,4 +1,17 @@
-"""Makes text safe to print to a terminal or a log."""
+"""Makes text safe to print to a terminal or a log, or to store."""
+
+import re
+
+# No match may begin inside a word, or a long word would be scanned again from each of its letters.
+_TOKEN = re.compile(
+    r"(?<![\w-])(?:(?:hf_|sk-|gh[pousr]_|github_pat_)[\w-]{20,}"
+    r"|Bearer [\w.~+/=-]{16,}|eyJ[\w-]{8,}\.[\w-]+\.[\w-]+)"
+)
+
+
+def without_tokens(text: str) -> str:
+    """Remove what looks like a Hugging Face, OpenAI, GitHub, bearer or JSON web token."""
+    return _TOKEN.sub("[token removed]", text)
 
 
 def printable(text: str) -> str:

@@ -67,7 +67,8 @@ _TABLE = (
     ),
     KnownError(
         "mixed_dtypes",
-        r"(must|to) have the same dtype|expected scalar type \w+ but found"
+        r"(must|to) have the same dtype(?!.{0,40}([Ll]ong|[Ii]nt))"
+        r"|expected scalar type (Half|B?Float\d*|Double) but found (Half|B?Float|Double)"
         r"|Input type \(.{1,60}\) and (weight|bias) type \(.{1,60}\) should be the same",
         "One operation got tensors of two precisions, such as float32 inputs for half-precision weights.",
         "Convert the inputs with .to(model.dtype), and load every part of a pipeline with the same dtype.",
@@ -209,7 +210,8 @@ _TABLE = (
         "segfault",
         None,
         "Native code crashed the worker. It was not killed from outside.",
-        "Look at its last line, and check that the library there is built for this torch and CUDA.",
+        "Suspect the line that it was last seen on, and the few after it. Check that the library there is "
+        "built for this torch and CUDA.",
     ),
     KnownError(
         "aborted",
@@ -227,7 +229,7 @@ _TABLE = (
         "exited",
         None,
         "The app's code, or a library, ended the worker's process, as os._exit does.",
-        "Look at the line that it was last on, and raise an exception there instead.",
+        "Look at the line that it was last seen on, and the few after it. Raise an exception there instead.",
     ),
     # Why VRAM ran out, from the allocator's state. See profiling/vram.py.
     KnownError(

@@ -19,7 +19,7 @@ from ..core.call_state import CallSpec, Status, Tuning
 from ..core.context import GPUContext
 from ..core.failures import Failure
 from ..devices import block_owners, cuda, retained_memory
-from ..profiling import Profiler, vram
+from ..profiling import Profiler, follow, vram
 from . import descendants, torch_state, watchdog
 from .helper_threads import HelperThreads
 from .interrupt import Interrupt, Interrupter
@@ -61,7 +61,7 @@ class Guard:
         self.helpers = HelperThreads(self.interrupter)
         self.value: Any = None
         self._subprocesses = Subprocesses()
-        self._profiler = Profiler(status, self.interrupter.running_frames)
+        self._profiler = Profiler(status, self.interrupter.running_frames, self.interrupter.cpu_s)
         self._on_gpu: vram.Watched | None = None
         self._error: BaseException | None = None
         self._spec = spec
@@ -93,12 +93,8 @@ class Guard:
         finally:
             self.end()
 
-    def follow(self, suspendable: object) -> None:
-        """Tell the profiler of the function's generator or coroutine, which leaves the stack as it pauses."""
-        self._profiler.follow(suspendable)
-
     def _stream(self, items: Generator[Any, None, Any]) -> Iterator[Any]:
-        self.follow(items)
+        follow(items)
         try:
             while not self._status.stopping:
                 item = self.interrupter.run(next, items)

@@ -20,8 +20,6 @@ from ..compat import threading_internals
 from . import watchdog
 from .interrupt import Interrupt, Interrupter
 
-_POOL_MODULES = ("concurrent.futures", "multiprocessing", "anyio")
-
 log = logging.getLogger("gpu_dash")
 
 _CURRENT: ContextVar[HelperThreads | None] = ContextVar("gpu_dash_helper_threads", default=None)
@@ -154,13 +152,8 @@ def _with_items(values: Iterable[object]) -> Iterator[object]:
             yield from value
 
 
-def _serves_other_calls(thread: threading.Thread) -> bool:
-    module = getattr(threading_internals.target_of(thread) or type(thread), "__module__", "")
-    return str(module).startswith(_POOL_MODULES) or threading_internals.is_gpu_dash_thread(thread)
-
-
 def _adopt_into_current_call(thread: threading.Thread) -> Callable[[], None] | None:
     helpers = _CURRENT.get()
-    if helpers is None or helpers._call_has_ended or _serves_other_calls(thread):
+    if helpers is None or helpers._call_has_ended or threading_internals.serves_other_calls(thread):
         return None
     return helpers.adopt(thread)

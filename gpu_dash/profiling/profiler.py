@@ -59,17 +59,20 @@ class Profiler:
     """Samples one call, times its phases and keeps its output. The call's status carries the results."""
 
     # Most calls that end before their first sample never set these, and so do not pay for them.
-    writes = 0
     _is_over = False
     _profile: Profile | None = None
     _vram: vram.VramProfiler | None = None
     _noted_stacks: Sequence[tuple[Site, ...]] = ()
+    _used_cpu_s = math.inf
     _shared_at = -math.inf
     _sharing_s = 0.0
     _shared_line: Frame | None = None
 
-    def __init__(self, status: Status, running_frames: Callable[[], list[FrameType]]) -> None:
-        self.threads = threads.CallThreads(running_frames)
+    def __init__(
+        self, status: Status, running_frames: Callable[[], list[FrameType]], cpu_s: Callable[[], float | None]
+    ) -> None:
+        """`running_frames` and `cpu_s` give the stack and the CPU time of the call's own thread."""
+        self.threads = threads.CallThreads(running_frames, cpu_s)
         self._status = status
         self._lock = threading.RLock()
 
@@ -112,10 +115,6 @@ class Profiler:
         self._count_phases_and_memory(age_s)
         self._status.share_profile(profile)
 
-    def follow(self, suspendable: object) -> None:
-        if self.threads is not _NO_THREADS:
-            self.threads.suspendable = suspendable
-
     # Time
 
     @_never_raises
@@ -145,8 +144,11 @@ class Profiler:
             ):
                 self._share(profile)
         if is_stopping:  # It is sampled only to show the line that it is stuck on.
-            return sampler.Sampled(sampler.LONGEST_PAUSE_S, 0)
-        return sampler.Sampled(self._times.next_pause_s(age_s), len(found))
+            return sampler.Sampled(sampler.LONGEST_PAUSE_S, 0, False)
+        earlier_cpu_s, self._used_cpu_s = self._used_cpu_s, self.threads.own_cpu_s() or 0
+        return sampler.Sampled(
+            self._times.next_pause_s(age_s), len(found), self._used_cpu_s - earlier_cpu_s > sampler.LATE_S
+        )
 
     def _age_s(self) -> float:
         """Return how long the call has run. The count stops when the call fails or is cancelled."""
@@ -199,13 +201,13 @@ class Profiler:
 
     def with_memory_cause(self, failure: Failure) -> Failure:
         """Return the failure with its cause if the call ran out of VRAM, and note what holds the memory."""
-        if self._vram is None or failure.outcome not in ("memory_limit", "out_of_memory"):
+        if self._vram is None or not self._vram.is_to_blame(failure):
             return failure
         return failure._replace(cause=self._explain_memory(self._vram, failure))
 
     @_never_raises
     def _explain_memory(self, on_gpu: vram.VramProfiler, failure: Failure) -> str | None:
-        if failure.subtype == "container" or self._status.stopping:
+        if self._status.stopping:
             return None
         found, cause = on_gpu.at_failure(
             is_own_limit=(failure.outcome, failure.subtype) == ("memory_limit", None)
@@ -227,45 +229,61 @@ class Profiler:
     def on_output(self, text: str) -> None:
         if self._is_over:
             return
-        self.writes += 1
         output = vars(self).get("_output") or vars(self).setdefault("_output", Output())
         with output.lock:
             self._status.share_output(output.add(text))
 
 
-_NO_THREADS = threads.CallThreads(list)
+_NO_THREADS = threads.CallThreads(list, float)
 
 
 @functools.cache
 def _install_hooks() -> None:
     threading_internals.add_start_hook(_follow_new_thread)
+    threading_internals.wrap_pool_tasks(_as_helper)
     gc_internals.after_collect(sampler.catch_up)
 
 
-def _follow_new_thread(thread: threading.Thread) -> None:
-    """Make a thread that a call starts count toward the call, for as long as the call runs."""
+def follow(suspendable: object) -> None:
+    """Tell the current call's profiler of its generator or coroutine, which leaves the stack as it pauses."""
+    if (profiler := _current_profiler()) is not None:
+        profiler.threads.suspendable = suspendable
+
+
+def _current_profiler() -> Profiler | None:
     profiler = output_streams.listener.get()
-    if (
-        not isinstance(profiler, Profiler)
-        or profiler._is_over
-        or threading_internals.is_gpu_dash_thread(thread)
-    ):
-        return
-    with contextlib.suppress(Exception):
-        # A `multiprocessing` pool's threads only wait for its processes, in ways that a stack does not show.
-        if not str(getattr(threading_internals.target_of(thread), "__module__", "")).startswith(
-            "multiprocessing"
-        ):
+    return profiler if isinstance(profiler, Profiler) and not profiler._is_over else None
+
+
+def _follow_new_thread(thread: threading.Thread) -> None:
+    if _current_profiler() is not None and not threading_internals.serves_other_calls(thread):
+        threading_internals.wrap_run(thread, _as_helper(lambda run: run()))
+
+
+def _as_helper(function: Callable[..., T]) -> Callable[..., T]:
+    """Return a version of `function` that counts toward the current call, on whatever thread it runs."""
+    if (profiler := _current_profiler()) is not None:
+        with contextlib.suppress(Exception):
             origin = threads.without_library_calls(profiler.threads.current_stack())
-            threading_internals.wrap_run(thread, functools.partial(_run_helper, profiler, origin))
+            return functools.partial(_run_helper, profiler, origin, function)
+    return function
 
 
-def _run_helper(profiler: Profiler, origin: tuple[Site, ...], run: Callable[[], None]) -> None:
+def _run_helper(
+    profiler: Profiler,
+    origin: tuple[Site, ...],
+    function: Callable[..., T],
+    /,
+    *args: object,
+    **kwargs: object,
+) -> T:
     helpers, thread_id = profiler.threads.helpers, threading.get_ident()
     helpers[thread_id] = origin
     output_streams.listener.set(profiler)
     vram.current.set(profiler._vram)
     try:
-        run()
+        return function(*args, **kwargs)
     finally:
-        del helpers[thread_id]
+        helpers.pop(thread_id, None)
+        output_streams.listener.set(None)
+        vram.current.set(None)

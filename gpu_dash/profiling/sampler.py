@@ -15,7 +15,7 @@ THREAD_NAME = "gpu-dash-sampler"
 SHORTEST_PAUSE_S = 0.01
 LONGEST_PAUSE_S = 0.065
 """A change of line is placed within half a pause. So a line's two ends cost a 2 s call under 4 points."""
-_LATE_S = 0.001
+LATE_S = 0.001
 """A sample that is this late has probably waited for the GIL."""
 _STALLED_S = 0.008
 """A sample that is this late has waited longer than a switch interval, so C code must be keeping the GIL."""
@@ -27,6 +27,8 @@ class Sampled(NamedTuple):
     pause_s: float
     """How long the call's next sample can wait."""
     working_threads: int
+    has_computed: bool
+    """Whether the call's own thread has used the CPU since the last sample, and so may have had the GIL."""
 
 
 class RunningCall(Protocol):
@@ -58,12 +60,12 @@ class _Sampler:
             self.stalled_at = due_at + _STALLED_S
             time.sleep(pause_s)
             self.stalled_at = math.inf
-            is_late = time.monotonic() > due_at + _LATE_S
+            is_late = time.monotonic() > due_at + LATE_S
             calls = [sampled for call in self.calls.copy() if (sampled := call.sample(pause_s))]
             wanted_s = min((call.pause_s for call in calls), default=SHORTEST_PAUSE_S)
             if sum(call.working_threads for call in calls) != 1:
                 switch_interval.restore()
-            elif is_late:
+            elif is_late and any(call.has_computed for call in calls):
                 switch_interval.shorten()
             idle_ticks = 0 if self.calls else idle_ticks + 1
             if idle_ticks >= _IDLE_TICKS:

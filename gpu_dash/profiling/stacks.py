@@ -12,7 +12,9 @@ from ..core import failures
 from ..core.profile import Frame, Profile, Stack
 from . import phase_rules
 
-_GENERATED_FILE = re.compile(r"^<eval_with_key|torchinductor_|(transformers|diffusers)_modules[/\\]")
+_GENERATED_FILE = re.compile(
+    r"^<(eval_with_key|template)|torchinductor_|(transformers|diffusers)_modules[/\\]"
+)
 """Matches code that a library has compiled or downloaded, and keeps outside its own folder."""
 _PLUMBING_MODULES = {"threading", "concurrent.futures.thread", "contextlib", "asyncio.events", "runpy"}
 _PLUMBING_NAMES = re.compile(r"_call_impl|decorate_context|^(inner|wrapped|wrapper|wrapped_\w+|new_forward)$")

@@ -4,7 +4,7 @@ The sampler needs the GIL. A thread that runs Python code gives it up only after
 default, unless it first reaches a line that releases it, such as a sleep or a torch operation. That later
 line would get the time of the Python code before it.
 
-A short interval slows down threads that compete for the GIL, so it is used only while one thread is at work.
+A short interval slows down threads that compete for the GIL, so it is used only for a call that runs alone.
 """
 
 from __future__ import annotations

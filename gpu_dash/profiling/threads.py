@@ -11,12 +11,15 @@ from .stacks import Site, has_app_line, sites_of
 
 
 class CallThreads:
-    """The call's own thread, and the threads that it has started.
+    """The call's own thread, the threads that it has started, and the pool threads that run its tasks.
 
     `running_frames` returns the call's own frames, outermost first, or none while its code is not running.
     """
 
-    def __init__(self, running_frames: Callable[[], list[FrameType]]) -> None:
+    def __init__(
+        self, running_frames: Callable[[], list[FrameType]], own_cpu_s: Callable[[], float | None]
+    ) -> None:
+        self.own_cpu_s = own_cpu_s
         self.suspendable: object = None
         """The call's generator or coroutine, or the frame of its `with` block."""
         self.helpers: dict[int, tuple[Site, ...]] = {}

@@ -15,6 +15,7 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from ..compat import torch_internals
+from ..core.failures import Failure
 from ..core.profile import Frame, Vram
 from ..devices import allocator, block_owners, cuda
 from ..devices.base import MB
@@ -84,6 +85,14 @@ class VramProfiler:
             return None
         self._seen_mb = found.used_mb
         return found
+
+    def is_to_blame(self, failure: Failure) -> bool:
+        """Return whether a failure comes from a shortage of VRAM, even if the app raised another error."""
+        if failure.outcome == "out_of_memory":
+            return failure.error_type != "MemoryError" and "CPUAllocator" not in failure.message
+        if failure.outcome == "error" and self._shortage is not None:
+            return failure.error_type == "mark_failed" or "OutOfMemoryError" in (failure.chained_error or "")
+        return failure.outcome == "memory_limit"
 
     def at_failure(self, is_own_limit: bool) -> tuple[Vram | None, str | None]:
         """Return the holders when the call ran short of memory, and the slug of the cause, if it is known."""

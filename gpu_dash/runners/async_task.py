@@ -15,6 +15,7 @@ from collections.abc import Generator
 from types import FrameType
 from typing import Any
 
+from .. import profiling
 from ..core import clock, failures, thread_stacks
 from ..core.call import CallResult
 from ..core.call_state import CallSpec
@@ -83,7 +84,7 @@ class _AwaitedCall:
             guard.begin(function.streams)
             if not job.call.has_result:
                 running = interrupter.running = function.bind(job.args, job.kwargs, guard.context)()
-                guard.follow(running)
+                profiling.follow(running)
                 if function.streams:
                     await self._stream(running, guard, interrupter)
                 else:

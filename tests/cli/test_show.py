@@ -62,7 +62,7 @@ def test_the_text_cannot_control_the_terminal_and_comes_from_the_archive_alone(f
         "of 500 MB",
         "width = 100",
         "drawing a",
-        "gpu-dash replay",
+        f"gpu-dash replay {failed.id} --archive bucket",
     ):
         assert part in text
 

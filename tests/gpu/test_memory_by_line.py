@@ -275,3 +275,29 @@ def test_a_call_that_starts_cuda_itself_has_its_lines(isolate):
         assert found.call.cause == "oversized_input"
         """
     )
+
+
+@raises_cleanly
+@pytest.mark.parametrize(
+    ("then", "cause"),
+    [("raises", "oversized_input"), ("marks", "oversized_input"), ("runs out of RAM", None)],
+)
+def test_a_caught_shortage_explains_only_the_failure_that_it_led_to(torch, empty, small_gpu, then, cause):
+    @zerogpu_decorator
+    def work(gpu_context):
+        held = empty(900)
+        try:
+            empty(1900)
+        except torch.cuda.OutOfMemoryError as error:
+            if then == "raises":
+                raise ValueError("Try a smaller image.") from error
+        del held
+        if then != "marks":
+            raise MemoryError
+        gpu_context.mark_failed("too large")
+
+    with contextlib.suppress(ValueError, MemoryError):
+        work()
+    found = latest()
+    assert found.call.cause == cause
+    assert cause is None or mb_by_source(found) == {"held = empty(900)": 900}

@@ -54,6 +54,7 @@ def test_every_pattern_finds_its_own_text_and_every_error_has_its_own_words_and_
     assert len({(error.cause, error.cure) for error in KNOWN_ERRORS.values()}) == len(KNOWN_ERRORS)
     listed = (ROOT / "docs/failures.md").read_text().partition("## Known errors")[2].partition("\n## ")[0]
     assert set(KNOWN_ERRORS) <= set(re.findall(r"`(\w+)`", listed))
+    assert find_in("RuntimeError: expected scalar type Long but found Float") is None
     assert find_in("ValueError: The prompt is too long for this device.") is None
 
 

@@ -1,6 +1,7 @@
 """What a call prints or logs is kept with it, and still goes where it went."""
 
-import logging
+import io
+import logging.handlers
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,16 +13,22 @@ from support.profiles import explained
 from support.stats import draw
 
 from gpu_dash import GPUResourceManager, Settings, zerogpu_decorator
+from gpu_dash.history.snapshot import take
 from gpu_dash.profiling.output import Output
 
 
 @pytest.mark.everywhere
 def test_prints_and_logs_are_kept_once_and_in_order(decorate, manager):
+    log = logging.Logger("app")
+    log.addHandler(to_file := logging.handlers.RotatingFileHandler("app.log", maxBytes=9999, delay=True))
+    to_file.setLevel(logging.INFO)
+
     @decorate
     def work(name):
         print("hello", name)
-        print("\x1b[31mred\x1b[0m \ud800".encode(errors="replace").decode(), file=sys.stderr)
-        logging.getLogger("app").warning("to a handler that is %s", "elsewhere")
+        print("\x1b[31mred\x1b[0m", "hf_" + "a" * 30, file=sys.stderr)
+        log.warning("to a handler that is %s", "elsewhere")
+        log.debug("to no handler")
         (helper := threading.Thread(target=print, args=("from a helper",))).start()
         helper.join()
 
@@ -29,7 +36,7 @@ def test_prints_and_logs_are_kept_once_and_in_order(decorate, manager):
     print("between calls")
     work("<b>second")
 
-    expected = "hello <b>second\nred ?\nWARNING:app:to a handler that is elsewhere\nfrom a helper\n"
+    expected = "hello <b>second\nred [token removed]\nto a handler that is elsewhere\nfrom a helper\n"
     assert explained(manager).output == expected
     page = draw(manager, f"call={manager.recent_calls(1)[0].id}")["page"]
     assert "hello &lt;b&gt;second" in page
@@ -92,8 +99,6 @@ def test_a_progress_bar_takes_one_line():
 
 @pytest.mark.parametrize("stores", [False, True])
 def test_it_reaches_the_disk_only_with_store_error_text(tmp_path, stores):
-    from gpu_dash.history.snapshot import take
-
     manager = GPUResourceManager(
         False, settings=Settings(store_error_text=stores, archive_dir=tmp_path / "bucket")
     )
@@ -104,3 +109,50 @@ def test_it_reaches_the_disk_only_with_store_error_text(tmp_path, stores):
     for path, folder in ((tmp_path / "home/history.sqlite3", None), (Path("/nowhere"), tmp_path / "bucket")):
         with take(path, folder) as copy:
             assert copy.store.query("SELECT output FROM profiles") == [("a private prompt\n",)] * stores
+
+
+def test_a_shared_pool_works_for_whichever_call_gave_it_the_task(manager):
+    first_has_printed, second_has_ended = threading.Event(), threading.Event()
+
+    @zerogpu_decorator
+    def work(word):
+        pool.submit(print, word).result()
+        first_has_printed.set()
+        assert word == "second" or second_has_ended.wait(60)
+
+    with ThreadPoolExecutor(1) as pool, ThreadPoolExecutor(1) as caller:
+        first = caller.submit(work, "first")
+        assert first_has_printed.wait(60)
+        work("second")
+        second_has_ended.set()
+        first.result()
+    assert [explained(manager, record.id).output for record in manager.recent_calls()] == [
+        "first\n",
+        "second\n",
+    ]
+
+
+def test_a_proxy_for_stdout_and_a_handler_that_reads_the_stack_work_as_before(manager, monkeypatch):
+    targets, sources = [io.StringIO()], []
+
+    class Proxy:
+        def __getattr__(self, name):
+            return getattr(targets[-1], name)
+
+    class FindsItsCaller(logging.Handler):
+        def emit(self, record):
+            frame = sys._getframe(1)
+            while frame.f_code.co_filename == logging.__file__:
+                frame = frame.f_back
+            sources.append(frame.f_code.co_name)
+
+    @zerogpu_decorator
+    def work():
+        targets.append(io.StringIO())
+        print("mine")
+        log.warning("hello")
+
+    (log := logging.Logger("app")).addHandler(FindsItsCaller())
+    monkeypatch.setattr(sys, "stdout", Proxy())
+    work()
+    assert ([target.getvalue() for target in targets], sources) == (["", "mine\n"], ["work"])

@@ -9,6 +9,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import Context
 
 import pytest
 from support.clock import CLOCK
@@ -99,6 +100,18 @@ def test_a_paused_stream_is_on_the_line_of_its_yield(manager):
     for profiler in stream():
         spend(2, profiler)
     assert seconds_by_source(explained(manager)) == {"yield current_profiler()": 2}
+
+
+def test_an_async_fallback_is_on_the_line_of_its_await(manager):
+    async def on_the_cpu():
+        await asyncio.wrap_future(pool.submit(spend, 2, current_profiler()))
+
+    manager.update_settings(max_concurrent=1, max_waiting=0)
+    subclass = type("NotFollowed", (ThreadPoolExecutor,), {})
+    with subclass(1) as pool, manager.acquire_resources(memory_required=0):
+        Context().run(zerogpu_decorator(lambda: None, fallback=on_the_cpu))
+        found = explained(manager)
+    assert found.call.fallback_reason == "busy" and found.lines[0].frame.name.endswith("on_the_cpu")
 
 
 def test_a_with_block_is_sampled(manager):

@@ -108,16 +108,13 @@ class _StandIn:
         self._app, self._name, self._default = app, name, default
 
     def __call__(self, form: dict[str, Any]) -> Any:
-        if form["is"] == "object" and form["type"] not in _FILLED_IN_BY_GRADIO:
-            # A method's `self`, or a model, is most likely the app's only object of its class.
-            values = [
-                getattr(v, "__self__", v) if inspect.ismethod(v) else v for v in vars(self._app).values()
-            ]
-            found = {id(value): value for value in values if type(value).__qualname__ == form["type"]}
-            if len(found) == 1:
-                common.say(f"{self._name}: the app's own {form['type']} is used.")
-                return found.popitem()[1]
-        elif form["is"] in ("object", "secret"):
+        if form.get("global") and form["type"] not in _FILLED_IN_BY_GRADIO:  # Such as `self`, or a model.
+            module, name = form["global"]
+            namespace = vars(self._app if module == "__main__" else sys.modules.get(module, self._app))
+            if type(value := namespace.get(name)).__qualname__ == form["type"]:
+                common.say(f"{self._name}: the app's own {name} is used.")
+                return value
+        elif form["is"] == "secret" or form.get("type") in _FILLED_IN_BY_GRADIO:
             has_default = self._default is not inspect.Parameter.empty
             if form.get("type") != "Progress":
                 used = "Its default" if has_default else "None"

@@ -6,16 +6,18 @@ its kind. The bytes of a file, an array or an image are kept apart, as numbered 
 
 from __future__ import annotations
 
+import io
 import math
 import os
 import re
 import stat
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ...core import failures, uploads
+from ...core.text import without_tokens
 
 MAX_BYTES = 16 * 2**20
 """The most that one call's arguments may take."""
@@ -26,14 +28,12 @@ _MAX_SHOWN_CHARS = 2000
 _MAX_SHOWN_ITEMS = 50
 
 _SECRET_NAME = re.compile(
-    r"(^|[\W_])(token|api_?key|secret|passw(or)?d|authorization|credentials?|cookies?|headers?)$"
-    r"|(access|secret|private|api|openai|hf|auth)[\W_]?(key|token)",
+    r"(token|api[\W_]?key|(access|secret|private|openai)[\W_]?key|secret|passw(or)?d|authorization|credentials?"
+    r"|cookies?|headers)$",
     re.IGNORECASE,
 )
-_SECRET_TEXT = re.compile(
-    r"\b(hf_|sk-|ghp_)[\w-]{20,}|\bBearer [\w.~+/=-]{16,}|\beyJ[\w-]{8,}\.[\w-]+\.[\w-]+"
-)
-_REDACTED = "[token removed]"
+_MODEL_TOKEN_NAME = re.compile(r"(bos|eos|pad|sep|mask|unk|stop|start|end|trigger|placeholder|image)_token$")
+_MAX_NAME = 100
 
 Attachment = bytes | Path
 """Bytes, or the file that has them. A file is read later, so that no call waits for it."""
@@ -43,10 +43,18 @@ class _TooLarge(Exception):
     pass
 
 
-class Encoder:
-    """Copies arguments before their function can change them."""
+def _is_secret(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name[-_MAX_NAME:]) and not _MODEL_TOKEN_NAME.fullmatch(name))
 
-    def __init__(self) -> None:
+
+class Encoder:
+    """Copies arguments before their function can change them.
+
+    An object that cannot be copied is noted by its name, if it is a global of one of the app's `modules`.
+    """
+
+    def __init__(self, modules: Sequence[str] = ()) -> None:
+        self._modules = modules
         self.attachments: list[Attachment] = []
         self.size_bytes = 0
 
@@ -65,7 +73,7 @@ class Encoder:
             return {"is": "lost", "why": f"it could not be copied ({type(error).__name__})"}
 
     def _encode_named(self, name: object, value: object, depth: int) -> Any:
-        if isinstance(value, str | bytes | dict | list | tuple) and value and _SECRET_NAME.search(str(name)):
+        if isinstance(value, str | bytes | dict | list | tuple) and value and _is_secret(str(name)):
             return {"is": "secret"}
         return self._encode(value, depth)
 
@@ -78,7 +86,7 @@ class Encoder:
             return self._encode_path(value)
         if kind is str:
             self._count(len(value))
-            return _SECRET_TEXT.sub(_REDACTED, value)
+            return without_tokens(value)
         if kind in (list, tuple, set):
             items = [self._encode(item, depth + 1) for item in value]
             return items if kind is list else {"is": kind.__name__, "items": items}
@@ -90,7 +98,16 @@ class Encoder:
             return {"is": "dict", "items": pairs}
         if kind in (bytes, bytearray):
             return {"is": "bytes"} | self._attach(len(value), lambda: bytes(value))
-        return self._encode_library_value(value) or {"is": "object", "type": kind.__qualname__}
+        return self._encode_library_value(value) or self._encode_object(value)
+
+    def _encode_object(self, value: object) -> dict[str, Any]:
+        places = (
+            [module, name]
+            for module in self._modules
+            for name, each in list(getattr(sys.modules.get(module), "__dict__", {}).items())
+            if each is value
+        )
+        return {"is": "object", "type": type(value).__qualname__, "global": next(places, None)}
 
     def _encode_path(self, value: Any) -> dict[str, Any]:
         path, form = Path(os.fsdecode(value)), {"is_text": isinstance(value, str)}
@@ -111,6 +128,13 @@ class Encoder:
             form = {"is": "tensor", "dtype": str(value.dtype).removeprefix("torch."), "shape": [*value.shape]}
             return form | self._attach(value.numel() * value.element_size(), lambda: _bytes_of_tensor(value))
         if pillow and isinstance(value, pillow.Image):
+            if getattr(value, "tile", None):  # It has not been read yet. Reading it could change the call.
+                path = Path(value.filename)
+                return (
+                    {"is": "image_file"} | self._attach(path.stat().st_size, path.absolute)
+                    if path.is_file()
+                    else None
+                )
             form = {"is": "image", "mode": value.mode, "size": value.size}
             form |= self._attach(value.width * value.height * len(value.getbands()), value.tobytes)
             return form | {"palette": value.getpalette()}
@@ -191,12 +215,19 @@ def _image_from(form: Mapping[str, Any], data: bytes) -> Any:
     return image
 
 
+def _open_image(form: Mapping[str, Any], data: bytes) -> Any:
+    from PIL import Image
+
+    return Image.open(io.BytesIO(data))
+
+
 _COLLECTIONS: dict[str, Callable[[Any], Any]] = {"tuple": tuple, "set": set, "dict": dict}
 _FROM_BYTES: dict[str, Callable[[Mapping[str, Any], bytes], Any]] = {
     "bytes": lambda _, data: data,
     "array": _array_from,
     "tensor": _tensor_from,
     "image": _image_from,
+    "image_file": _open_image,
 }
 _DESCRIPTIONS = {
     "file": "<file {name}, {bytes:,} bytes>",
@@ -205,6 +236,7 @@ _DESCRIPTIONS = {
     "array": "<array of shape {shape}>",
     "tensor": "<{dtype} tensor of shape {shape}>",
     "image": "<{mode} image of {size[0]} by {size[1]} pixels>",
+    "image_file": "<image file, {bytes:,} bytes>",
     "object": "<{type}, not kept>",
     "secret": "<not kept, as it may be a secret>",
     "lost": "<not kept: {why}>",

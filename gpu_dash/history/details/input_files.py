@@ -39,18 +39,18 @@ class Inputs(NamedTuple):
 
 
 def copy_arguments(function: UserFunction, args: Args, kwargs: Kwargs) -> Inputs:
-    encoder = arguments.Encoder()
+    modules = ["__main__", str(getattr(function.target, "__module__", ""))]
+    encoder = arguments.Encoder(modules)
     named = [
         {"name": name, "is_keyword": name in kwargs, "value": encoder.encode_argument(name, value)}
         for name, value in function.name_arguments(args, kwargs).items()
     ]
-    scripts = [_file_of("__main__"), _file_of(getattr(function.target, "__module__", None))]
-    listing = {"format": 1, "scripts": [*filter(None, scripts)], "arguments": named}
+    listing = {"format": 1, "scripts": [*filter(None, map(_file_of, modules))], "arguments": named}
     return Inputs(listing, encoder.attachments, encoder.size_bytes)
 
 
-def _file_of(module: str | None) -> str | None:
-    file = getattr(sys.modules.get(module or ""), "__file__", None)
+def _file_of(module: str) -> str | None:
+    file = getattr(sys.modules.get(module), "__file__", None)
     return file and os.path.abspath(file)
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from ...core import failures
 from ...core.profile import Profile, SharedProfile
 from ...core.records import CAUSED_BY_VISITOR, TURNED_AWAY, CallRecord
+from ...core.text import without_tokens
 from ..database import Database
 from . import input_files, table
 from .input_files import Inputs
@@ -106,5 +107,5 @@ def _row(record: CallRecord, profile: SharedProfile | None, output: str | None) 
 
 
 def _plain(output: str | None) -> str | None:
-    """Return output without its colour and cursor codes, as text that can be stored."""
-    return output and failures.clip(_TERMINAL_CODE.sub("", output), len(output))
+    """Return output without tokens and terminal codes, as text that can be stored."""
+    return output and failures.clip(without_tokens(_TERMINAL_CODE.sub("", output)), len(output))

@@ -7,8 +7,9 @@ from collections.abc import Callable, Generator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from ... import profiling
+from ...core.context import GPUContext
 from ...core.signature import Args, Kwargs, UserFunction
-from ...limits.guard import Guard
 from ...limits.watchdog import TICK_S
 
 if TYPE_CHECKING:
@@ -19,21 +20,18 @@ _CANCEL_AGAIN_S = 0.15
 _kept_loops: list[asyncio.AbstractEventLoop] = []
 
 
-def bind(function: UserFunction, args: Args, kwargs: Kwargs, guard: Guard) -> Callable[[], Any]:
-    """In a worker, bind the arguments, and return a plain callable even if the function is async.
+def bind(
+    function: UserFunction, args: Args, kwargs: Kwargs, context: GPUContext, keep_loop: bool = False
+) -> Callable[[], Any]:
+    """Bind the arguments, and return a plain callable even if the function is async.
 
-    The worker reuses one event loop for all its calls, because an async HTTP client that the app creates at
-    module level works only on the first loop that uses it.
+    A worker passes `keep_loop`, to reuse one event loop for all its calls. An async HTTP client that the app
+    creates at module level works only on the first loop that uses it.
     """
-    bound = function.bind(args, kwargs, guard.context)
+    bound = function.bind(args, kwargs, context)
     if not function.is_async:
         return bound
-
-    def start() -> Any:
-        guard.follow(running := bound())
-        return running
-
-    return partial(stream if function.streams else run, start, keep_loop=True)
+    return partial(stream if function.streams else run, bound, keep_loop)
 
 
 def run(bound: Callable[[], Any], keep_loop: bool = False) -> Any:
@@ -58,6 +56,7 @@ def stream(bound: Callable[[], Any], keep_loop: bool = False) -> Generator[Any, 
 
     async def pump() -> None:
         async with contextlib.aclosing(bound()) as source:
+            profiling.follow(source)
             async for item in source:
                 items.append(item)
                 loop.stop()

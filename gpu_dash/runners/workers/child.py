@@ -88,7 +88,7 @@ def serve(
         guard = Guard(request.spec, status, isolated=isolated)
         set_worker_context(guard.context)
         threads = threading.enumerate()
-        bound = async_bridge.bind(function, args, kwargs, guard)
+        bound = async_bridge.bind(function, args, kwargs, guard.context, keep_loop=True)
         with overrun.saving_stack(request.call_id, status, guard.interrupter):
             for item in guard.run(bound, function.streams):
                 yield from _pickled(dumps, item, request, status)

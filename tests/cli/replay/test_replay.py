@@ -25,7 +25,7 @@ APP = """
             if width == 100:  # The fault.
                 raise ValueError("too narrow")
 
-    painter = Painter()
+    painter, another_lock = Painter(), __import__("threading").Lock()
 
     @zerogpu_decorator(name="embed")
     async def embed(text, lock):
@@ -82,7 +82,7 @@ def test_it_fails_again_with_the_same_input_and_leaves_the_history_alone(ids, tm
 
     assert status == 1, output
     assert "painting a cat None default None" in output and "ValueError: too narrow" in output
-    assert "the app's own Painter is used" in output and "hf_token is <not kept" in output
+    assert "the app's own painter is used" in output and "hf_token is <not kept" in output
     assert sorted(tmp_path.glob("bucket/**/*")) == before and not (tmp_path / "home").exists()
 
 

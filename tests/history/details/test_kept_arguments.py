@@ -17,6 +17,7 @@ from support.profiles import explained
 from support.stats import draw
 
 from gpu_dash import GPUDashError, GPUResourceManager, Settings, zerogpu_decorator
+from gpu_dash.core.text import without_tokens
 from gpu_dash.history import paths
 from gpu_dash.history.details import arguments, input_files
 
@@ -120,7 +121,8 @@ def test_no_token_header_or_pickle_is_stored(manager):
         np.array([object()]),
         hf_token="typed-secret",
         apiKey="key-secret",
-        eos_token=2,
+        githubToken="camel-secret",
+        trigger_token="<sks>",
     )
 
     with zipfile.ZipFile(file.path) as archive:
@@ -134,7 +136,8 @@ def test_no_token_header_or_pickle_is_stored(manager):
         "object",
         "secret",
         "secret",
-        2,
+        "secret",
+        "<sks>",
     ]
 
 
@@ -193,3 +196,18 @@ def test_a_folder_that_cannot_be_written_costs_only_the_arguments(manager, tmp_p
             zerogpu_decorator(int, manager=manager)("a prompt")
         assert explained(manager).arguments is None
     assert sum("arguments cannot be kept" in message for message in caplog.messages) == 1
+
+
+def test_an_image_that_has_not_been_read_is_left_unread(manager):
+    Image.new("RGB", (8, 8), "red").save("red.png")
+    with Image.open("red.png") as image:
+        (copy,) = decoded(stored(manager, image))
+        image.verify()  # This raises if the image has been read.
+    assert copy.getpixel((0, 0)) == (255, 0, 0)
+
+
+def test_tokens_are_removed_in_one_pass():
+    tokens = ["github_pat_" + "a" * 30, "gho_" + "a" * 30, "Bearer " + "a" * 20, "eyJ" + "a" * 9 + ".b.c"]
+    assert without_tokens(" ".join(tokens)) == " ".join(["[token removed]"] * 4)
+    # A pattern that starts again inside this word would run for hours.
+    assert without_tokens(long_word := "eyJ-" * 1_000_000) == long_word
