@@ -159,10 +159,7 @@ def apply_seeds() -> None:
     if "numpy" in _inherited_seeds:
         sys.modules["numpy.random"].seed(_inherited_seeds["numpy"])
     if "torch" in _inherited_seeds:
-        # `torch.manual_seed` also seeds other kinds of device, which adds milliseconds to a cold start.
-        torch = sys.modules["torch"]
-        torch.default_generator.manual_seed(_inherited_seeds["torch"])
-        torch.cuda.manual_seed_all(_inherited_seeds["torch"])
+        sys.modules["torch"].manual_seed(_inherited_seeds["torch"])
 
 
 def draw_seeds() -> None:

@@ -17,7 +17,10 @@ MARKUP = '<a href="http://127.0.0.1">steps</a>'
 def test_a_point_of_a_functions_chart_opens_a_call_with_its_lines_and_its_memory(page, visit, manager):
     store, now = manager._engine.history.store(), time.time()
     traffic.fill(store, 100, now - 3000, now)
-    store.query("UPDATE calls SET figures = replace(figures, '\"steps\"', :name)", name=json.dumps(MARKUP))
+    with store.transaction() as connection:
+        connection.execute(
+            "UPDATE calls SET figures = replace(figures, ?, ?)", ('"steps"', json.dumps(MARKUP))
+        )
     visit("page=functions&function=generate&outcome=ok")
 
     by_input = drawn_chart(page, "Run time by input")
