@@ -147,7 +147,7 @@ def test_threads_on_one_line_do_not_give_it_more_time_than_the_call_took(manager
         for helper in helpers:
             helper.start()
         eventually(lambda: len(profiler.threads.helpers) == 4)
-        spend(2)
+        spend(2, threads=5)
         gate.release()
 
     work()
@@ -315,7 +315,9 @@ def test_sampling_keeps_none_of_a_calls_memory_alive(manager):
         gc.enable()
 
 
-def test_the_switch_interval_is_short_only_while_python_code_keeps_the_sampler_waiting(manager):
+def test_the_switch_interval_is_short_only_while_python_code_keeps_the_sampler_waiting(manager, monkeypatch):
+    monkeypatch.setattr(sampler._sampler, "calls", set())  # An earlier test may have left a call running.
+
     @zerogpu_decorator
     def work(then):
         CLOCK.jump(1)

@@ -22,9 +22,12 @@ def _as_library(function):
 
 
 @_as_library
-def spend(seconds, profiler=None):
+def spend(seconds, profiler=None, threads=1):
     """Let this much time pass on the stopped clock, between two samples. A worker has then shared them."""
     profiler, give_up_at = profiler or current_profiler(), time.monotonic() + 30
+    while len(profiler.threads.working_stacks()) != threads:  # Any others must be waiting by now.
+        assert time.monotonic() < give_up_at, "another thread is still at work"
+        time.sleep(0.002)
     for jump_s in (0.004, seconds - 0.004):
         CLOCK.jump(jump_s)
         wanted = 2 + (profiler._profile.samples if profiler._profile else 0)

@@ -117,7 +117,9 @@ def test_the_archives_files_stay_few_and_lose_nothing_but_expired_calls(bucket, 
     assert profiled_ids(wiped) == {str(number) for number in range(12)}
 
 
-@pytest.mark.parametrize("content", [b"", b"half", gzip.compress(b"[1]\n"), gzip.compress(b'{"id": 5}\n')])
+@pytest.mark.parametrize(
+    "content", [b"", b"half", gzip.compress(b"[1]\n"), gzip.compress(b'{"id": 5}\n')], ids=range(4)
+)
 def test_a_damaged_file_is_skipped_and_left_where_it_is(bucket, replica, content):
     store, archiver = replica()
     add(store, [call("a", run_s=1)])
