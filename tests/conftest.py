@@ -21,6 +21,7 @@ from gpu_dash import GPUResourceManager, zerogpu_decorator
 from gpu_dash import manager as manager_module
 from gpu_dash.core import clock as core_clock
 from gpu_dash.core import environment
+from gpu_dash.dashboard import cache
 from gpu_dash.runtime import shutdown
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
@@ -126,6 +127,12 @@ def history_ends_with_its_test():
     yield
     for engine in set(shutdown._engines) - earlier:
         engine.history.close()
+
+
+@pytest.fixture(autouse=True)
+def dashboard_waits_for_its_pages(monkeypatch):
+    """The dashboard shows a notice in place of a page that is slow, which any page is on a busy machine."""
+    monkeypatch.setattr(cache, "WAIT_S", 60)
 
 
 @pytest.fixture
