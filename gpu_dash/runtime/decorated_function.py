@@ -171,7 +171,7 @@ class DecoratedFunction:
             if self._check is not None:
                 self._check.bind(args, kwargs, None)()
         except Exception as error:
-            self._note_inputs(call, args, kwargs)
+            self._note_inputs(call, args, kwargs, will_run=False)
             lifecycle.end(CallResult.from_error(error, "rejected"))
             return
         event = gradio_queue.current_event()
@@ -185,7 +185,7 @@ class DecoratedFunction:
             if event is not None:
                 self._engine.on_serving(queue_size)
             duration_s = self._reservations.choose(call, args, kwargs, queue_size)
-            self._note_inputs(call, args, kwargs)
+            self._note_inputs(call, args, kwargs, will_run=True)
             first, on_cpu = self._attempts(Job(call, args, kwargs, duration_s, lifecycle.on_work_ended))
         except Refused as refusal:
             lifecycle.end(CallResult(refusal.failure))
@@ -194,7 +194,7 @@ class DecoratedFunction:
         else:
             lifecycle.begin(first, on_cpu)
 
-    def _note_inputs(self, call: Call, args: Args, kwargs: Kwargs) -> None:
+    def _note_inputs(self, call: Call, args: Args, kwargs: Kwargs, will_run: bool) -> None:
         """Note as much about the arguments as the setting `store_inputs` asks for. This never raises."""
         settings = self._engine.settings
         if settings.store_inputs == "none" or settings.disable:
@@ -203,7 +203,7 @@ class DecoratedFunction:
             if call.details.figures is None:  # `duration="auto"` may have set them.
                 named = self.function.arguments_with_defaults(args, kwargs)
                 call.details.figures = features.to_json(features.extract(named)) if named else "{}"
-            if settings.store_inputs == "failed":
+            if settings.store_inputs == "failed" and will_run:
                 call.inputs = input_files.copy_arguments(self.function, args, kwargs)
         except Exception:
             log.debug("The arguments of a call could not be noted.", exc_info=True)

@@ -214,9 +214,8 @@ class Engine:
         record = recording.make_record(call, failure)
         details = recording.make_details(call, record, failure)
         profile, output = call.status.profile(), call.status.output()
-        if (
-            profile is not None or output is not None
-        ):  # First, so that whoever finds the call finds these too.
+        # The detail is added first, so that whoever finds the call finds its detail too.
+        if profile is not None or output is not None:
             self.history.details.add(record, profile, output)
         if call.inputs is not None:
             self.history.details.add_inputs(record, call.inputs)

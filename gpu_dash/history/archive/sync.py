@@ -156,16 +156,12 @@ class Archiver:
 
     def _prune_and_merge(self) -> None:
         settings, now = self._settings, self._trusted_now()
-        store, before, max_bytes = (
-            self._local.store(),
-            now - settings._retention_s(),
-            settings._max_history_bytes(),
-        )
+        before, max_bytes = now - settings._retention_s(), settings._max_history_bytes()
+        store = self._local.store()
         detail_bytes = input_files.prune(self._inputs, before, max_bytes)
         detail_bytes += min(self._profiles.size_bytes(), int(table.SHARE_OF_CAP * max_bytes))
-        for _ in self._with_pauses(
-            self._archive.prune_and_merge(store, before, max_bytes - detail_bytes, now)
-        ):
+        steps = self._archive.prune_and_merge(store, before, max_bytes - detail_bytes, now)
+        for _ in self._with_pauses(steps):
             pass
         # A store in memory has a lower cap, so it may lack profiles that the archive should keep.
         if self._local.on_disk and not self._closing.is_set():
