@@ -90,10 +90,11 @@ class Profile:
         try:
             found = json.loads(data)
             frames = [*map(_frame, found["frames"])]
+            checked_index = [*range(len(frames))].__getitem__
             return cls(
                 frames,
                 [
-                    Stack(tuple(range(len(frames))[i] for i in indexes), phase and str(phase), float(seconds))
+                    Stack(tuple(map(checked_index, indexes)), phase and str(phase), float(seconds))
                     for indexes, phase, seconds, *_ in found["stacks"]
                 ],
                 int(found["samples"]),

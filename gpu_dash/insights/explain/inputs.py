@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import functools
 import json
 import math
 import statistics
@@ -18,14 +19,16 @@ _MIN_CORRELATION = 0.3
 _MIN_T_STATISTIC = 4
 """With 30 calls, an unrelated figure reaches this by chance in about 1 case of 2,500."""
 _COMPARED_CALLS = 100
+_FIRST_CALLS = 15
+"""What a group's latest few calls do not share, the group does not either. So those are read first."""
 _MAX_TRAITS = 3
 _MIN_CALLS_FOR_A_BOUND = 3
 _MAX_CHANCE = 0.05
 """A trait is left out if it is so common in successes that the failures could share it by this chance."""
 
-_LATEST_OF_KINDS = f"""kinds CROSS JOIN calls ON calls.rowid IN (
+_LATEST_OF_KINDS = """kinds CROSS JOIN calls ON calls.rowid IN (
     SELECT rowid FROM calls WHERE kind = number AND started_at >= :since AND started_at < :until
-    ORDER BY started_at DESC LIMIT {_COMPARED_CALLS}
+    ORDER BY started_at DESC LIMIT :limit
 ) WHERE """
 
 
@@ -72,13 +75,15 @@ class SharedInputs:
 
     def describe(self, function: str, group: str) -> str | None:
         """Return a sentence such as "All 14 had width = 100 (0 of 80 successful calls did)."."""
-        failed, is_whole_group = self._latest("substr(key, 1, 12) = :name", group, self._selection.since)
+        read = functools.partial(self._latest, "substr(key, 1, 12) = :name", group, self._selection.since)
+        failed, is_whole_group = read(_FIRST_CALLS)
+        if len(failed) == _FIRST_CALLS and not any(_shared_traits(failed, self._successes_of(function))):
+            return None
+        if not is_whole_group:
+            failed, is_whole_group = read(_COMPARED_CALLS)
         if len(failed) < 2:
             return None
-        if function not in self._successes:
-            condition = "kinds.function = :name AND kinds.outcome = 'ok'"
-            self._successes[function] = self._latest(condition, function, 0)[0]
-        successes = self._successes[function]
+        successes = self._successes_of(function)
         traits = sorted(_shared_traits(failed, successes), key=lambda trait: trait[0])[:_MAX_TRAITS]
         if not traits:
             return None
@@ -88,12 +93,18 @@ class SharedInputs:
         parts = (f"{text} ({count:,} of {len(successes):,} successful calls did)" for count, text in traits)
         return f"{subject} had {', and '.join(parts)}."
 
-    def _latest(self, of_kinds: str, name: str, since: float) -> tuple[list[Features], bool]:
+    def _successes_of(self, function: str) -> list[Features]:
+        if function not in self._successes:
+            condition = "kinds.function = :name AND kinds.outcome = 'ok'"
+            self._successes[function] = self._latest(condition, function, 0, _COMPARED_CALLS)[0]
+        return self._successes[function]
+
+    def _latest(self, of_kinds: str, name: str, since: float, limit: int) -> tuple[list[Features], bool]:
         """Return the figures of the latest calls of some kinds, and whether those are all of the calls."""
-        source, until = _LATEST_OF_KINDS + of_kinds, self._selection.until
-        rows = self._store.table("started_at, figures", source, name=name, since=since, until=until)
-        latest = sorted((row for row in rows if row[1] is not None), reverse=True)[:_COMPARED_CALLS]
-        return [read_figures(figures) for _, figures in latest], len(latest) == len(rows) < _COMPARED_CALLS
+        values = {"name": name, "since": since, "until": self._selection.until, "limit": limit}
+        rows = self._store.table("started_at, figures", _LATEST_OF_KINDS + of_kinds, **values)
+        latest = sorted((row for row in rows if row[1] is not None), reverse=True)[:limit]
+        return [read_figures(figures) for _, figures in latest], len(latest) == len(rows) < limit
 
 
 def _shared_traits(failed: list[Features], successes: list[Features]) -> Iterator[tuple[int, str]]:

@@ -30,10 +30,17 @@ class Flame:
 
 
 def _stacks(profiles: Sequence[Profile]) -> Iterator[tuple[list[Frame], str | None, float]]:
+    """Yield each distinct stack once, with its phase and its mean seconds. Calls share most stacks."""
+    numbers: dict[Frame, int] = {}
+    totals: dict[tuple[tuple[int, ...], str | None], float] = collections.defaultdict(float)
     for profile in profiles:
+        number_of = [numbers.setdefault(frame, len(numbers)) for frame in profile.frames].__getitem__
         for indexes, phase, seconds in profile.stacks:
             if seconds > 0:
-                yield [profile.frames[index] for index in indexes], phase, seconds / len(profiles)
+                totals[tuple(map(number_of, indexes)), phase] += seconds
+    frames = list(numbers)
+    for (stack, phase), seconds in totals.items():
+        yield [frames[number] for number in stack], phase, seconds / len(profiles)
 
 
 def time_by_line(profiles: Sequence[Profile], phase: str | None = None) -> list[Line]:

@@ -113,7 +113,11 @@ def test_unrelated_arguments_seldom_seem_to_explain_anything():
         ([2048, 4096, 3000], "All 3 had width ≥ 2,048 (0 of 40 successful calls did)."),
         ([1, 2, 3], "All 3 had width ≤ 3 (0 of 40 successful calls did)."),
         ([100] * 150, "The latest 100 all had width = 100 (0 of 40 successful calls did)."),
+        ([100] * 15, "All 15 had width = 100 (0 of 40 successful calls did)."),
+        ([2000] + [4000] * 40, "All 41 had width ≥ 2,000 (0 of 40 successful calls did)."),
+        ([768] + [100] * 40, None),
         ([512, 1024, 768], None),
+        ([512, 1024, 768] * 20, None),
         ([100], None),
     ],
 )
