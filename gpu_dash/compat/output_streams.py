@@ -36,9 +36,8 @@ def listen() -> None:
     if sys.stdout is not _stdout or sys.stderr is not _stderr:
         _stdout, _stderr = sys.stdout, sys.stderr
         for stream in (_stdout, _stderr, sys.__stdout__, sys.__stderr__):
-            with contextlib.suppress(
-                AttributeError, TypeError
-            ):  # There is no stream, or it cannot be changed.
+            # There may be no stream, or one that cannot be changed.
+            with contextlib.suppress(AttributeError, TypeError):
                 _patch_write(stream)
         _patch_logging()
 

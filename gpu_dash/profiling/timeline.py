@@ -58,13 +58,16 @@ class MemoryCurve:
 
     def __init__(self, profile: Profile) -> None:
         self._points = profile.curve
-        self._step_s = self._peak_mb = 0.0
+        self._step_s = self._peak_mb = self._last_mb = 0.0
 
     def add(self, at_s: float, used_mb: float, peak_mb: float) -> None:
+        # Memory may have been freed only just now, as it is when the function returns or raises.
+        used_mb, self._last_mb = max(used_mb, self._last_mb), used_mb
         if peak_mb > self._peak_mb:  # The allocator has seen this peak, even if no reading has.
             used_mb = self._peak_mb = peak_mb
         points, point = self._points, (round(at_s, 3), round(used_mb, 1))
-        if len(points) > 1 and at_s - points[-2][0] <= self._step_s:
+        is_in_last_step = len(points) > 1 and at_s - points[-2][0] <= self._step_s
+        if is_in_last_step or (points and points[-1][0] == point[0]):
             points[-1] = point[0], max(point[1], points[-1][1])
         elif len(points) > 1 and points[-2][1] == points[-1][1] == point[1]:
             points[-1] = point

@@ -187,7 +187,7 @@ def test_an_oversized_input_a_leak_fragmentation_and_a_full_gpu_are_told_apart(t
     assert cause_of(lambda: len(empty(2500)))[0] == "oversized_input"
     cause, found = cause_of(leak)
     (holder,) = found.profile.vram.holders
-    assert cause == "memory_leak"
+    assert cause == "memory_leak" and found.cure.endswith("6 calls have left: kept.append(empty(300))")
     assert (holder.frame.source, holder.earlier_mb, holder.earlier_calls) == (
         "kept.append(empty(300))",
         1800,

@@ -370,3 +370,10 @@ def test_a_collection_at_the_end_of_a_call_gets_its_time_though_the_sampler_had_
 
     work()
     assert rounded_phases(explained(manager)) == {"freeing memory": 2}
+
+
+def test_the_curve_does_not_fall_before_the_memory_was_seen_to_be_freed():
+    curve = timeline.MemoryCurve(profile := Profile())
+    for at_s, used_mb in [(0.1, 300), (0.2, 100), (0.3, 100), (0.4, 200), (0.5, 0), (0.5, 0), (0.5, 0)]:
+        curve.add(at_s, used_mb, 300)
+    assert profile.curve == [(0.1, 300), (0.2, 300), (0.3, 100), (0.4, 200), (0.5, 200)]

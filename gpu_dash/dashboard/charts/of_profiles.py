@@ -30,20 +30,21 @@ def memory_curve(found: Explanation) -> Chart:
     profile, limit_mb = found.profile, found.call.memory_limit_mb
     if profile is None or len(profile.curve) < 2:
         return {"series": []}
-    end_s, top_mb = profile.curve[-1][0], max(1, limit_mb or 0, *(mb for _, mb in profile.curve))
-    points = [
+    points: list[Chart] = [{"x": 0, "y": 0}]
+    points += [
         {"x": at_s, "y": mb, "title": f"After {seconds(at_s)}", "text": megabytes(mb)}
         for at_s, mb in profile.curve
     ]
     series: list[Chart] = [{"name": "memory", "colour": SERIES[0], "style": "curve", "points": points}]
     if limit_mb:
-        line = [{"x": 0, "y": limit_mb}, {"x": end_s, "y": limit_mb}]
+        line = [{"x": 0, "y": limit_mb}, {"x": profile.curve[-1][0], "y": limit_mb}]
         series.append(
             {"name": "limit", "colour": formatting.colour("memory_limit"), "style": "dotted", "points": line}
         )
-    for lane, (name, colour) in enumerate(
-        itertools.islice(phase_colours(found).items(), _MAX_LANES), start=1
-    ):
+    if profile.vram is not None and profile.vram.requested_mb is not None:
+        series.append(_failed_allocation(profile.vram.at_s, profile.vram.used_mb, profile.vram.requested_mb))
+    top_mb = max(1, *(point["y"] for each in series for point in each["points"]))
+    for lane, (name, colour) in enumerate([*phase_colours(found).items()][:_MAX_LANES], start=1):
         y = round(-lane * _LANE_SHARE * top_mb, 2)
         spans = [
             {
@@ -57,6 +58,14 @@ def memory_curve(found: Explanation) -> Chart:
         ]
         series.append({"name": name, "colour": colour, "width": 5, "points": spans})
     return {"series": series, "unit": "MB", "xUnit": "seconds into the run", "stopsAre": "reading"}
+
+
+def _failed_allocation(at_s: float, used_mb: float, requested_mb: float) -> Chart:
+    """Mark where the curve would have risen to."""
+    text = f"Asked for {megabytes(requested_mb)} on top of {megabytes(used_mb)}"
+    point = {"x": at_s, "y": used_mb + requested_mb, "title": f"After {seconds(at_s)}", "text": text}
+    colour = formatting.colour("out_of_memory")
+    return {"name": "failed allocation", "colour": colour, "symbol": "triangle-up", "points": [point]}
 
 
 def time_by_input(view: View, calls: Sequence[StoredCall]) -> Chart:

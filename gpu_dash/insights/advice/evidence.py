@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ...config.settings import Settings
 from ...core import quota
 from ...core.call_state import CallSpec, ReservationPlan
+from ...core.profile import Profile
 from ...core.records import PRIORITIES
 from ...durations.bounds import MIN_CALLS
 from ...durations.learner import WINDOW
@@ -59,6 +60,8 @@ class Usage(NamedTuple):
     """The name and the value of the setting that limits the function's `memory_mb`."""
     profiled: Calls
     """The latest of `runs` that succeeded and have a profile."""
+    failed_by_leak: Profile | None
+    """The profile of the latest recent run that a leak left without memory."""
 
     @property
     def has_enough_runs(self) -> bool:
@@ -124,6 +127,7 @@ def gather(store: Store, name: str, declared: Declared | None, settings: Setting
     runs, since = store.latest_runs(name, setup, WINDOW), table.recent_since(store)
     # Older calls keep a profile only if they were slow, and would not show what is typical.
     succeeded = [call.id for call in runs if call.outcome == "ok" and call.started_at >= since]
+    leaked = [call.id for call in runs[:_RECENT_CALLS] if call.cause == "memory_leak"]
     return Usage(
         name,
         runs,
@@ -133,6 +137,7 @@ def gather(store: Store, name: str, declared: Declared | None, settings: Setting
         not store.rollups.is_complete() or bool(store.query(_RAN_OUT, function=name)),
         None if ceiling is None else (f"{priority}_memory_mb", ceiling),
         Calls(profiled_calls(table.by_id(store, succeeded[:_PROFILED_CALLS]))),
+        next((row.read_profile() for row in table.by_id(store, leaked[:1])), None),
     )
 
 

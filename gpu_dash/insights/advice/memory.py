@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from ...core.failures import subtype_of
 from ...devices.cuda import ALLOWANCE_MB
 from ...durations.bounds import MIN_CALLS
-from ...profiling.vram import LEAK_CALLS
+from ..explain.leaks import describe_leak
 from .evidence import Usage
 from .items import Advice
 
@@ -22,10 +22,15 @@ _MIN_SAVING_MB = 256
 _LEAK_CALLS = 100
 _LEAK_MB = 0.5
 _LEAK_TOTAL_MB = 32
+_LEAK_FIXES = "If autograd's graph is what leaks, this line fixes it. A cache needs a size limit."
+_WHERE_TO_LOOK = "Look for a list, dict or cache outside the function that it adds to."
 
 
 def advise(usage: Usage) -> Iterator[Advice]:
-    yield from filter(None, [_size(usage), _cap(usage), _leak(usage)])
+    if (leak := _leak_that_filled_the_gpu(usage)) is not None:
+        yield leak  # A larger GPU or a higher cap would only put off the failure.
+    elif usage.has_enough_runs:
+        yield from filter(None, [_size(usage), _cap(usage), _leak(usage)])
 
 
 def _is_often(count: int, usage: Usage) -> bool:
@@ -116,26 +121,30 @@ def _leak(usage: Usage) -> Advice | None:
     if any(statistics.median(part) < _LEAK_MB for part in (kept[:third], kept[third:-third])):
         return None
     each_mb = statistics.fmean(kept)
+    where = next(filter(None, map(describe_leak, usage.profiled.profiles)), _WHERE_TO_LOOK)
     return Advice(
         "leak",
         usage.name,
         "Memory stays after each call",
         f"Each of its last {len(kept):,} warm calls left {each_mb:,.1f} MB behind on average, "
-        f"{sum(kept):,.0f} MB in all. {_where_it_leaks(usage)}",
+        f"{sum(kept):,.0f} MB in all. {where}",
         "@torch.inference_mode()",
         f"Left alone, it takes another 1 GB every {max(1, 1024 / each_mb):,.0f} calls until its process "
-        "ends. If autograd's graph is what leaks, this line fixes it. A cache needs a size limit.",
+        f"ends. {_LEAK_FIXES}",
         paste_in="the line below the decorator",
     )
 
 
-def _where_it_leaks(usage: Usage) -> str:
-    """Name the line that allocated the most of what earlier calls have left on the GPU, if one is known."""
-    readings = (profile.vram.holders for profile in usage.profiled.profiles if profile.vram is not None)
-    leaks = next(
-        filter(None, ([h for h in each if h.earlier_calls >= LEAK_CALLS] for each in readings)), None
+def _leak_that_filled_the_gpu(usage: Usage) -> Advice | None:
+    """Report a leak that has made a call fail. Such calls leave nothing more behind, so `_leak` misses it."""
+    if (where := describe_leak(usage.failed_by_leak)) is None:
+        return None
+    return Advice(
+        "leak",
+        usage.name,
+        "A leak has filled the GPU",
+        f"A recent call ran out of memory that earlier calls had left behind. {where}",
+        "@torch.inference_mode()",
+        f"Left alone, calls keep failing until the process ends. {_LEAK_FIXES}",
+        paste_in="the line below the decorator",
     )
-    if leaks is None:
-        return "Look for a list, dict or cache outside the function that it adds to."
-    frame, _, left_mb, calls = max(leaks, key=lambda holder: holder.earlier_mb)
-    return f"{frame.place} allocated {left_mb:,.0f} MB that {calls:,} calls have left: {frame.source}"

@@ -51,9 +51,9 @@ def report(store: Store, app: App) -> Report:
     for name, declared in list(functions.items())[:_MAX_FUNCTIONS]:
         if (usage := evidence.gather(store, name, declared, app.settings)) is None:
             continue
-        own = [*reservations.advise(usage), *profiles.advise(usage)]
+        own = [*reservations.advise(usage), *profiles.advise(usage), *memory.advise(usage)]
         if usage.has_enough_runs:
-            own += [*memory.advise(usage), *waste.advise(usage)]
+            own += waste.advise(usage)
         else:
             too_few.append((len(usage.runs), name))
         own = [_with_real_place(item, app.settings) for item in own]

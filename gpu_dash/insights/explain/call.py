@@ -15,7 +15,7 @@ from ...history.details import input_files, table
 from ...history.kinds import kind_of
 from ...history.selection import Selection
 from ..cures import what_to_try
-from . import inputs, lines
+from . import inputs, leaks, lines
 
 GPU_CAVEAT = (
     "CUDA kernels run in the background. Their time shows at the line that next waits for them, such as a "
@@ -41,7 +41,10 @@ class Explanation(NamedTuple):
     @property
     def cure(self) -> str | None:
         call = self.call
-        return None if call.outcome == "ok" else what_to_try(call.outcome, call.error_type, call.cause)
+        if call.outcome == "ok":
+            return None
+        leak = leaks.describe_leak(self.profile) if call.cause == "memory_leak" else None
+        return " ".join(filter(None, [what_to_try(call.outcome, call.error_type, call.cause), leak]))
 
     @property
     def lines(self) -> list[lines.Line]:
