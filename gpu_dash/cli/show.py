@@ -155,7 +155,7 @@ def _failure(found: Explanation) -> Iterator[str]:
 
 
 def _time_by_line(found: Explanation) -> Iterator[str]:
-    lines, run_s = found.lines, found.call.run_s or 1
+    lines, run_s = found.lines, found.profiled_s or 1
     for frame, seconds, library_call in lines[:_MAX_LINES]:
         beneath = f"  -> {library_call}" if library_call else ""
         yield f"{seconds:8.2f} s {100 * seconds / run_s:4.0f} %  {frame.place}  {frame.source}{beneath}"

@@ -20,6 +20,8 @@ from .records import Outcome
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARY = re.compile(r"-packages[/\\]|[/\\]lib[/\\]python3|^<frozen")
+LED_TO = "\n\nwhich led to:\n\n"
+"""What stands between a cause's frames and its error's, in a stored traceback."""
 _MAX_MESSAGE = 2000
 _MAX_FRAMES = 30
 _MAX_TRACEBACKS = 3
@@ -199,7 +201,7 @@ def format_traceback(error: BaseException) -> str | None:
         _format(traceback.extract_tb(link.__traceback__)) + type(link).__name__
         for link in itertools.islice(_chain(error), _MAX_TRACEBACKS)
     ]
-    return "\n\nwhich led to:\n\n".join(reversed(parts))
+    return LED_TO.join(reversed(parts))
 
 
 def format_causes(error: BaseException) -> str | None:

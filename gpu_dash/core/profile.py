@@ -79,6 +79,8 @@ class Profile:
     curve: list[tuple[float, float]] = field(default_factory=list)
     """The call's memory over its run: seconds, and the most MB since the point before."""
     vram: Vram | None = None
+    stopped_s: float | None = None
+    """When the call failed or was cancelled, if it was. No time is counted after that."""
 
     def to_json(self) -> bytes:
         """Serialize the profile. This holds the GIL throughout, so the sampler may still be adding to it."""
@@ -106,6 +108,7 @@ class Profile:
                 },
                 _pairs(found["curve"]),
                 found["vram"] and _vram(*found["vram"][: len(Vram._fields)]),
+                None if found.get("stopped_s") is None else float(found["stopped_s"]),
             )
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
             return None

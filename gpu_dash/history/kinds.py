@@ -12,7 +12,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..core.failures import is_library_file
+from ..core.failures import LED_TO, is_library_file
 from .database import Database
 from .rows import StoredCall
 from .selection import Selection
@@ -43,11 +43,15 @@ def kind_of(call: StoredCall) -> Kind:
 def error_place(call: StoredCall) -> str:
     """Return the innermost line of the app's own code in a call's traceback, or "" if there is none.
 
-    A cancelled call gets "", because the line that it was on has nothing to do with the cause.
+    A cancelled call gets "", because the line that it was on has nothing to do with the cause. A
+    `gr.Error` gets the line of the error that led to it, because one `except` often passes on every error.
     """
     if not call.traceback or call.outcome in ("ok", "cancelled"):
         return ""
     frames = _FRAME.findall(call.traceback)
+    if call.error_type == "Error":
+        of_causes = _FRAME.findall(call.traceback.rpartition(LED_TO)[0])
+        frames = [frame for frame in of_causes if not is_library_file(frame[0])] or frames
     chosen = [frame for frame in frames if not is_library_file(frame[0])] or frames
     return "{}:{} in {}".format(*chosen[-1]) if chosen else ""
 

@@ -56,7 +56,7 @@ _FIRST_BIN_S = 1e-6
 _LAST_BIN = 1023
 _BINS_PER_LOG = 1 / math.log(_BIN_GROWTH)
 
-_RULES_VERSION = 7
+_RULES_VERSION = 8
 """Increase this when you change how a call is counted or grouped. A new sum or outcome does not need it."""
 _RULES = (_RULES_VERSION, SUMS, MAXIMA, WIDTHS, NOT_FAULTS, _BIN_GROWTH, _FIRST_BIN_S, _LAST_BIN)
 LAYOUT = hashlib.sha256(repr(_RULES).encode()).hexdigest()[:16]

@@ -133,6 +133,8 @@ class Guard:
             error = self.helpers.error
         failure = None if isinstance(error, Interrupt) or self._status.stopping else self._failure_for(error)
         failure = failure and self._profiler.with_memory_cause(failure)
+        if failure and error is self.helpers.error and self.helpers.error_started_by:
+            failure = failure._replace(traceback=f"{self.helpers.error_started_by}\n{failure.traceback}")
         with self._failure_lock:
             if failure is None or self._status.stopping:
                 failure = None

@@ -10,13 +10,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from types import FunctionType
 from typing import Any
 
 from ..compat import threading_internals
+from ..core import failures
+from ..profiling.stacks import is_app_file
 from . import watchdog
 from .interrupt import Interrupt, Interrupter
 
@@ -33,6 +37,7 @@ class _Helper:
         target = threading_internals.target_of(thread)
         given = [*vars(thread).values(), *_bound_values(target)]
         self.streamers = _streamers_in(given)
+        self.started_by = _apps_current_line() if self.streamers else None
         self.generates = bool(self.streamers) or "generate" in _names_of(target)
 
     def end_streamers(self) -> None:
@@ -47,6 +52,8 @@ class HelperThreads:
     def __init__(self, call_interrupter: Interrupter) -> None:
         self.error: BaseException | None = None
         """The exception of a thread that was writing to a streamer. It becomes the call's error."""
+        self.error_started_by: str | None = None
+        """The app's line that started that thread, as in a traceback. The thread's own traceback lacks it."""
         self._call_interrupter = call_interrupter
         self._generating: set[_Helper] = set()
         self._call_has_ended = False
@@ -97,8 +104,8 @@ class HelperThreads:
             helper.end_streamers()
         except Exception as error:
             fails_call = bool(helper.streamers) and not self._call_has_ended
-            if fails_call:
-                self.error = self.error or error
+            if fails_call and self.error is None:
+                self.error_started_by, self.error = helper.started_by, error
             helper.end_streamers()  # Without this, the call would wait for ever for the next token.
             if not fails_call:
                 raise
@@ -110,6 +117,12 @@ class HelperThreads:
             interrupter.send()
         if not self._generating:
             watchdog.unwatch(self._check)
+
+
+def _apps_current_line() -> str | None:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    line = next((frame for frame in frames if is_app_file(frame.f_code.co_filename)), None)
+    return line and failures.format_stack([line])
 
 
 def _bound_values(target: Any) -> Iterator[object]:

@@ -74,4 +74,5 @@ def phase_of(tags: Collection[str], source: str) -> str | None:
         return "denoising" if _IN_MODULE in tags else None
     if _MOVING in tags and _IN_MODULE not in tags:
         return LOADING
-    return next((phase for phase, call in _C_CALLS if call in source), None)
+    code = source.partition("#")[0]
+    return next((phase for phase, call in _C_CALLS if call in code), None)

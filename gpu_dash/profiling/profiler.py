@@ -153,10 +153,12 @@ class Profiler:
     def _age_s(self) -> float:
         """Return how long the call has run. The count stops when the call fails or is cancelled."""
         status = self._status
-        ended_at = status.failed_at or status.cancelled_at or status.ended_at or clock.now()
+        ended_at = min(filter(None, (status.failed_at, status.cancelled_at, status.ended_at, clock.now())))
         return max(0.0, ended_at - (status.started_at or ended_at))
 
     def _count_phases_and_memory(self, age_s: float) -> None:
+        if self._status.stopping:
+            self._started_profile().stopped_s = round(age_s, 4)
         self._named_phases.count_until(age_s)
         if (used_mb := self._status.used_mb) is not None:
             self._curve.add(age_s, used_mb, self._status.peak_mb or 0)
@@ -257,21 +259,22 @@ def _current_profiler() -> Profiler | None:
 
 def _follow_new_thread(thread: threading.Thread) -> None:
     if _current_profiler() is not None and not threading_internals.serves_other_calls(thread):
-        threading_internals.wrap_run(thread, _as_helper(lambda run: run()))
+        threading_internals.wrap_run(thread, _as_helper(lambda run: run(), is_whole_thread=True))
 
 
-def _as_helper(function: Callable[..., T]) -> Callable[..., T]:
+def _as_helper(function: Callable[..., T], is_whole_thread: bool = False) -> Callable[..., T]:
     """Return a version of `function` that counts toward the current call, on whatever thread it runs."""
     if (profiler := _current_profiler()) is not None:
         with contextlib.suppress(Exception):
             origin = threads.without_library_calls(profiler.threads.current_stack())
-            return functools.partial(_run_helper, profiler, origin, function)
+            return functools.partial(_run_helper, profiler, origin, is_whole_thread, function)
     return function
 
 
 def _run_helper(
     profiler: Profiler,
     origin: tuple[Site, ...],
+    is_whole_thread: bool,
     function: Callable[..., T],
     /,
     *args: object,
@@ -285,5 +288,6 @@ def _run_helper(
         return function(*args, **kwargs)
     finally:
         helpers.pop(thread_id, None)
-        output_streams.listener.set(None)
         vram.current.set(None)
+        if not is_whole_thread:  # A thread prints its uncaught exception after this.
+            output_streams.listener.set(None)

@@ -17,6 +17,7 @@ from ..core.call import Call
 from ..core.call_state import CallSpec
 from ..core.failures import Failure
 from ..core.records import CallDetails, CallRecord
+from ..core.text import without_tokens
 from ..devices import cuda, host, inventory
 from ..devices.base import Reading
 from ..durations.learner import Learner, LearnerRegistry
@@ -210,7 +211,11 @@ class Engine:
 
     def _record(self, call: Call, failure: Failure | None) -> None:
         if failure is not None:
-            failure = failure._replace(cause=known_errors.cause_of(failure))
+            failure = failure._replace(
+                cause=known_errors.cause_of(failure),
+                message=without_tokens(failure.message),
+                chained_error=failure.chained_error and without_tokens(failure.chained_error),
+            )
         record = recording.make_record(call, failure)
         details = recording.make_details(call, record, failure)
         profile, output = call.status.profile(), call.status.output()

@@ -4,6 +4,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+import gradio as gr
 import pytest
 from support.history import EVERYTHING, call
 from support.work import block_in_c, grow, unblock
@@ -71,3 +72,22 @@ def test_the_line_of_the_app_is_kept_above_a_deep_stack_of_library_frames(manage
 
     (group,) = failure_groups(manager._engine.history.store(), EVERYTHING)
     assert group.place == f"{__file__}:{generate.__code__.co_firstlineno + 1} in generate"
+
+
+def test_one_except_block_that_shows_every_error_does_not_merge_them(manager):
+    @zerogpu_decorator
+    def work(text):
+        try:
+            number = int(text)
+            return 1 / number
+        except Exception as error:
+            raise gr.Error(str(error)) from error
+
+    for text in ("a", "b", "0"):
+        with pytest.raises(gr.Error):
+            work(text)
+    first_line = work.__wrapped__.__code__.co_firstlineno
+    assert {g.place: g.calls for g in failure_groups(manager._engine.history.store(), EVERYTHING)} == {
+        f"{__file__}:{first_line + 3} in work": 2,
+        f"{__file__}:{first_line + 4} in work": 1,
+    }

@@ -13,6 +13,7 @@ from support.work import block_in_c, spin, unblock
 
 from benchmarks import interrupts
 from gpu_dash import TimeLimitExceeded, zerogpu_decorator
+from gpu_dash.history.kinds import error_place
 
 pytestmark = pytest.mark.torch
 
@@ -85,10 +86,10 @@ def test_the_error_of_a_generate_that_raises_is_the_calls(manager, decorate, mod
         list(reply())
 
     (record,) = manager.recent_calls()
-    assert (record.outcome, record.error_type) == (
-        "error",
-        "ValueError",
-    ) and "in generate" in record.traceback
+    assert (record.outcome, record.error_type) == ("error", "ValueError")
+    assert "in generate" in record.traceback
+    assert record.traceback.splitlines()[1] == "    thread.start()"
+    assert error_place(record).startswith(f"{__file__}:")
     everything_comes_back(manager)
 
 

@@ -156,3 +156,23 @@ def test_a_proxy_for_stdout_and_a_handler_that_reads_the_stack_work_as_before(ma
     monkeypatch.setattr(sys, "stdout", Proxy())
     work()
     assert ([target.getvalue() for target in targets], sources) == (["", "mine\n"], ["work"])
+
+
+def test_a_threads_uncaught_exception_is_kept():
+    printed = python(
+        """
+        import threading
+        from gpu_dash import get_gpu_manager, zerogpu_decorator
+
+        @zerogpu_decorator
+        def work():
+            (thread := threading.Thread(target=lambda: 1 / 0)).start()
+            thread.join()
+
+        work()
+        manager = get_gpu_manager()
+        output = manager._engine.history.details.output_of(manager.recent_calls()[0].id)
+        assert output.endswith("ZeroDivisionError: division by zero\\n"), output
+        """
+    )
+    assert printed.count("ZeroDivisionError") == 1

@@ -174,3 +174,8 @@ def test_writing_audio_and_collecting_garbage(manager):
     found = explained(manager)
     assert rounded_phases(found) == {"writing audio": 1, "freeing memory": 2}
     assert sorted(seconds_by_source(found).values()) == [1, 2]
+
+
+def test_a_comment_is_not_a_call():
+    assert phase_rules.phase_of([], "sleep(1)  # not gc.collect()") is None
+    assert phase_rules.phase_of([], "gc.collect()  # slow") == "freeing memory"

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import re
 import signal
 import sys
 import threading
@@ -16,8 +17,10 @@ from support.clock import CLOCK
 from support.profiles import current_profiler, explained, rounded_phases, seconds_by_source, spend
 from support.stats import draw, words
 from support.waiting import eventually
+from support.work import block_in_c
 
 from gpu_dash import TimeLimitExceeded, zerogpu_decorator
+from gpu_dash.core import failures
 from gpu_dash.core.profile import Profile
 from gpu_dash.insights.explain.lines import flame_graph
 from gpu_dash.profiling import sampler, stacks, switch_interval, threads, timeline
@@ -209,6 +212,53 @@ def test_a_call_that_is_stopped_keeps_its_samples_up_to_the_limit(decorate, mana
     found = explained(manager)
     assert seconds_by_source(found)["spend(4)"] >= 4
     assert sum(line.seconds for line in found.lines) <= found.call.run_s + 0.001
+
+
+def test_the_time_that_a_worker_takes_to_be_killed_is_not_in_the_shares(manager):
+    @zerogpu_decorator(isolate=True, time_limit=5)
+    def work():
+        spend(4.9)
+        block_in_c()
+
+    def stopped_s():
+        return Profile.from_json(manager._engine.calls()[0].status.profile()).stopped_s
+
+    with ThreadPoolExecutor(1) as caller:
+        running = caller.submit(work)
+        try:
+            eventually(lambda: os.path.exists("ready"))
+            CLOCK.jump(0.15)
+            eventually(stopped_s)
+        finally:
+            CLOCK.jump(5)
+            CLOCK.resume()
+        assert isinstance(running.exception(), TimeLimitExceeded)
+    found = explained(manager)
+
+    assert found.call.run_s > 10 and found.profiled_s == pytest.approx(5.05)
+    assert re.search(r"spend\(4.9\).*? 9\d %", words(draw(manager, f"call={found.call.id}")["page"]))
+    assert "s to stop" in found.notes[1] and "have none" not in " ".join(found.notes)
+
+
+def test_a_helpers_error_that_is_recorded_after_the_run_adds_no_time(manager, monkeypatch):
+    class Streamer:
+        put = end = lambda *_: None
+
+    def slowly(*args, describe=failures.from_exception):
+        CLOCK.jump(0.1)
+        return describe(*args)
+
+    @zerogpu_decorator
+    def work():
+        (thread := threading.Thread(target=lambda streamer: 1 / 0, args=(Streamer(),))).start()
+        thread.join()
+        spend(1)
+
+    monkeypatch.setattr(failures, "from_exception", slowly)
+    with pytest.raises(ZeroDivisionError):
+        work()
+    found = explained(manager)
+    assert sum(line.seconds for line in found.lines) == pytest.approx(found.call.run_s, abs=0.001)
 
 
 @everywhere

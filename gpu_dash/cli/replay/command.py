@@ -37,13 +37,15 @@ def _replay(arguments: argparse.Namespace) -> int:
         call = show.find_call(stored.store, arguments)
     if (path := input_files.find(paths.inputs_folders(settings, arguments.emulated), call.id)) is None:
         raise GPUDashError(_why_not_kept(call))
-    app = _find_app(arguments.app, input_files.InputFile(path))
+    inputs = input_files.InputFile(path)
+    app = _find_app(arguments.app, inputs)
     is_emulated = (arguments.on or ("emulator" if arguments.emulated else "local")) == "emulator"
     common.say(f"Running {call.function} of {app} again{' on the emulator' * is_emulated}.")
     command = [*_EMULATOR, "-m", _APP_PROCESS, "--"] if is_emulated else ["-m", _APP_PROCESS]
     with tempfile.TemporaryDirectory(prefix="gpu-dash-replay-") as scratch:
         status = subprocess.call(
-            [sys.executable, *command, str(path), str(app)],
+            [sys.executable, *command, str(path.absolute()), str(app)],
+            cwd=_working_folder(app, inputs),
             env=os.environ | {environment.REPLAY_VARIABLE: scratch},
         )
     if status < 0:
@@ -62,6 +64,17 @@ def _why_not_kept(call: StoredCall) -> str:
         'This call\'s arguments are not stored. With the setting store_inputs = "failed", the latest '
         f"{input_files.MAX_CALLS} failed calls keep theirs."
     )
+
+
+def _working_folder(app: Path, stored: input_files.InputFile) -> Path:
+    """Return the folder that the app ran in, so that its relative paths work. It may be above the app's."""
+    with stored.reading():
+        ran_in = Path(stored.listing.get("working_folder", ""))
+        for script in map(Path, stored.listing["scripts"]):
+            parts = script.relative_to(ran_in).parts if script.is_relative_to(ran_in) else ()
+            if parts and app.parts[-len(parts) :] == parts:
+                return app.parents[len(parts) - 1]
+    return app.parent
 
 
 def _find_app(given: str | None, stored: input_files.InputFile) -> Path:

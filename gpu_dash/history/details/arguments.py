@@ -6,22 +6,25 @@ its kind. The bytes of a file, an array or an image are kept apart, as numbered 
 
 from __future__ import annotations
 
+import functools
+import inspect
 import io
 import math
 import os
 import re
-import stat
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from ...core import failures, uploads
 from ...core.text import without_tokens
+from ...profiling.stacks import is_app_file
 
-MAX_BYTES = 16 * 2**20
-"""The most that one call's arguments may take."""
-_BYTES_PER_VALUE = 500
+MAX_BYTES = 48 * 2**20
+"""The most that one call's arguments may take. It has room for the pixels of a 12-megapixel photo."""
+_BYTES_PER_CHAR = 4
+_BYTES_PER_VALUE = 1500
 """What each value counts toward `MAX_BYTES`, apart from its content. It bounds the time that a call loses."""
 _MAX_DEPTH = 20
 _MAX_SHOWN_CHARS = 2000
@@ -35,9 +38,6 @@ _SECRET_NAME = re.compile(
 _MODEL_TOKEN_NAME = re.compile(r"(bos|eos|pad|sep|mask|unk|stop|start|end|trigger|placeholder|image)_token$")
 _MAX_NAME = 100
 
-Attachment = bytes | Path
-"""Bytes, or the file that has them. A file is read later, so that no call waits for it."""
-
 
 class _TooLarge(Exception):
     pass
@@ -50,12 +50,11 @@ def _is_secret(name: str) -> bool:
 class Encoder:
     """Copies arguments before their function can change them.
 
-    An object that cannot be copied is noted by its name, if it is a global of one of the app's `modules`.
+    An object that cannot be copied is noted by its name, if it is a global of one of the app's modules.
     """
 
-    def __init__(self, modules: Sequence[str] = ()) -> None:
-        self._modules = modules
-        self.attachments: list[Attachment] = []
+    def __init__(self) -> None:
+        self.attachments: list[bytes] = []
         self.size_bytes = 0
 
     def encode_argument(self, name: str, value: object) -> Any:
@@ -85,7 +84,7 @@ class Encoder:
         if isinstance(value, os.PathLike) or (isinstance(value, str) and uploads.is_upload(value)):
             return self._encode_path(value)
         if kind is str:
-            self._count(len(value))
+            self._count(_BYTES_PER_CHAR * len(value))
             return without_tokens(value)
         if kind in (list, tuple, set):
             items = [self._encode(item, depth + 1) for item in value]
@@ -103,7 +102,7 @@ class Encoder:
     def _encode_object(self, value: object) -> dict[str, Any]:
         places = (
             [module, name]
-            for module in self._modules
+            for module in _app_modules(len(sys.modules))
             for name, each in list(getattr(sys.modules.get(module), "__dict__", {}).items())
             if each is value
         )
@@ -111,8 +110,8 @@ class Encoder:
 
     def _encode_path(self, value: Any) -> dict[str, Any]:
         path, form = Path(os.fsdecode(value)), {"is_text": isinstance(value, str)}
-        if path.exists() and stat.S_ISREG((status := path.stat()).st_mode):
-            return {"is": "file", "name": path.name} | form | self._attach(status.st_size, path.absolute)
+        if path.is_file():
+            return {"is": "file", "name": path.name} | form | self._attach_file(path)
         return {"is": "path", "name": str(path)} | form
 
     def _encode_library_value(self, value: Any) -> dict[str, Any] | None:
@@ -130,17 +129,18 @@ class Encoder:
         if pillow and isinstance(value, pillow.Image):
             if getattr(value, "tile", None):  # It has not been read yet. Reading it could change the call.
                 path = Path(value.filename)
-                return (
-                    {"is": "image_file"} | self._attach(path.stat().st_size, path.absolute)
-                    if path.is_file()
-                    else None
-                )
+                return {"is": "image_file"} | self._attach_file(path) if path.is_file() else None
             form = {"is": "image", "mode": value.mode, "size": value.size}
             form |= self._attach(value.width * value.height * len(value.getbands()), value.tobytes)
             return form | {"palette": value.getpalette()}
         return None
 
-    def _attach(self, size_bytes: int, read: Callable[[], Attachment]) -> dict[str, Any]:
+    def _attach_file(self, path: Path) -> dict[str, Any]:
+        size_bytes = path.stat().st_size
+        with path.open("rb") as file:
+            return self._attach(size_bytes, lambda: file.read(size_bytes))
+
+    def _attach(self, size_bytes: int, read: Callable[[], bytes]) -> dict[str, Any]:
         self._count(size_bytes)
         self.attachments.append(read())
         return {"attachment": len(self.attachments) - 1, "bytes": size_bytes}
@@ -149,6 +149,19 @@ class Encoder:
         self.size_bytes += size_bytes
         if self.size_bytes > MAX_BYTES:
             raise _TooLarge
+
+
+@functools.lru_cache(maxsize=1)
+def _app_modules(module_count: int) -> list[str]:
+    """Return the names of the app's own modules, the main one first. A new import changes `module_count`."""
+    # A plain `getattr` would make a lazy module import itself.
+    files = {
+        name: inspect.getattr_static(each, "__file__", None) for name, each in sys.modules.copy().items()
+    }
+    return [
+        "__main__",
+        *(name for name, file in files.items() if isinstance(file, str) and is_app_file(file)),
+    ]
 
 
 def _bytes_of_tensor(tensor: Any) -> bytes:
@@ -256,4 +269,6 @@ def describe(value: Any) -> Any:
         return {str(describe(key)): describe(item) for key, item in value["items"][:_MAX_SHOWN_ITEMS]}
     if value["is"] in _COLLECTIONS:
         return describe(value["items"])
+    if value.get("global"):
+        return failures.clip(f"<{value['type']}, the app's global {value['global'][1]}>")
     return failures.clip(_DESCRIPTIONS.get(value["is"], "<a newer gpu_dash kept this>").format_map(value))

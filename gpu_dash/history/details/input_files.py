@@ -19,33 +19,34 @@ from ...core.signature import Args, Kwargs, UserFunction
 from ...errors import GPUDashError
 from ..archive import files
 from . import arguments
-from .arguments import MAX_BYTES, Attachment
+from .arguments import MAX_BYTES
 
 MAX_CALLS = 50
 SHARE_OF_CAP = 0.25
 """The share of `max_history_mb` that these files may take."""
 _NAME = re.compile(r"(\d{1,11})\.\d{3}-(\w+)\.zip")
 _LISTING = "call.json"
-_MAX_LISTING_BYTES = 16 * MAX_BYTES
-"""JSON can take twelve bytes for one character."""
+_MAX_LISTING_BYTES = 4 * MAX_BYTES
+"""JSON can take twelve bytes for a character, which counts as four."""
 
 
 class Inputs(NamedTuple):
     """A copy of one call's arguments."""
 
     listing: dict[str, Any]
-    attachments: list[Attachment]
+    attachments: list[bytes]
     size_bytes: int
 
 
 def copy_arguments(function: UserFunction, args: Args, kwargs: Kwargs) -> Inputs:
     modules = ["__main__", str(getattr(function.target, "__module__", ""))]
-    encoder = arguments.Encoder(modules)
+    encoder = arguments.Encoder()
     named = [
         {"name": name, "is_keyword": name in kwargs, "value": encoder.encode_argument(name, value)}
         for name, value in function.name_arguments(args, kwargs).items()
     ]
-    listing = {"format": 1, "scripts": [*filter(None, map(_file_of, modules))], "arguments": named}
+    scripts = [*filter(None, map(_file_of, modules))]
+    listing = {"format": 1, "scripts": scripts, "working_folder": os.getcwd(), "arguments": named}
     return Inputs(listing, encoder.attachments, encoder.size_bytes)
 
 
@@ -56,19 +57,11 @@ def _file_of(module: str) -> str | None:
 
 def write(folder: Path, record: CallRecord, inputs: Inputs) -> None:
     data = io.BytesIO()
+    about_call = {"function": record.function, "outcome": record.outcome, "error_type": record.error_type}
     with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        archive.writestr(_LISTING, json.dumps(inputs.listing | {"function": record.function}))
-        room_bytes = MAX_BYTES
+        archive.writestr(_LISTING, json.dumps(inputs.listing | about_call))
         for number, attachment in enumerate(inputs.attachments):
-            if isinstance(attachment, Path):
-                try:
-                    with attachment.open("rb") as file:
-                        attachment = file.read(room_bytes + 1)
-                except OSError:  # The function has deleted it. A replay will say so.
-                    continue
-            if len(attachment) <= room_bytes:
-                archive.writestr(str(number), attachment)
-                room_bytes -= len(attachment)
+            archive.writestr(str(number), attachment)
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     files.write_new(folder / f"{record.started_at:.3f}-{record.id}.zip", data.getvalue())
 
@@ -133,12 +126,8 @@ class InputFile:
             }
 
     def attachment(self, number: int) -> bytes:
-        try:
+        with self.reading():
             return self._read(str(number), MAX_BYTES)
-        except KeyError:
-            raise GPUDashError(
-                "A file among the arguments was deleted or grew before it could be kept."
-            ) from None
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:

@@ -51,6 +51,12 @@ class Explanation(NamedTuple):
         return [] if self.profile is None else lines.time_by_line([self.profile])
 
     @property
+    def profiled_s(self) -> float:
+        """The time that the lines are shares of: the run, up to when the call was told to stop."""
+        run_s = self.call.run_s or 0
+        return min(run_s, self.profile.stopped_s or run_s) if self.profile else run_s
+
+    @property
     def phases(self) -> dict[str, float]:
         return {} if self.profile is None else lines.time_by_phase([self.profile])
 
@@ -74,10 +80,12 @@ class Explanation(NamedTuple):
         """Sentences on what the samples show, and what they cannot."""
         if self.profile is None or not self.profile.samples:
             return []
-        run_s, samples = self.call.run_s or 0, self.profile.samples
+        run_s, samples = self.profiled_s, self.profile.samples
         notes = [f"From {samples:,} sample{'s' * (samples != 1)} of the stack."]
         if (gap_s := run_s - self.profile.sampled_s) > _NOTABLE_GAP_S + run_s / 50:
             notes.append(f"The last {gap_s:,.1f} s have none: C code kept Python's lock, or the worker died.")
+        if (stopping_s := (self.call.run_s or 0) - run_s) > _NOTABLE_GAP_S:
+            notes.append(f"It took another {stopping_s:,.1f} s to stop. The shares leave that out.")
         if sum(line.seconds for line in self.lines) > 1.05 * run_s:
             notes.append("Several threads worked at once, so the lines add up to more than the run.")
         return notes + ([GPU_CAVEAT] if self.call.device not in (None, "cpu") else [])

@@ -9,6 +9,7 @@ import json
 import math
 import statistics
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from ...durations.features import Features
 from ...history import Store
@@ -66,6 +67,14 @@ def _ranks(values: Sequence[float]) -> list[int]:
     return [bisect.bisect_left(ordered, value) + bisect.bisect_right(ordered, value) for value in values]
 
 
+class _Trait(NamedTuple):
+    successes: int
+    """How many successful calls have it too."""
+    is_bound: bool
+    """A bound is fitted to the failures, so it is weaker evidence than a value that they all had."""
+    text: str
+
+
 class SharedInputs:
     """Says what the selected calls of a failure group have in common, and successful calls do not."""
 
@@ -84,13 +93,15 @@ class SharedInputs:
         if len(failed) < 2:
             return None
         successes = self._successes_of(function)
-        traits = sorted(_shared_traits(failed, successes), key=lambda trait: trait[0])[:_MAX_TRAITS]
+        traits = sorted(_shared_traits(failed, successes), key=lambda trait: trait[:2])[:_MAX_TRAITS]
         if not traits:
             return None
         subject = f"All {len(failed):,}" if is_whole_group else f"The latest {len(failed):,} all"
         if not successes:
-            return f"{subject} had {', '.join(text for _, text in traits)}. No call has succeeded."
-        parts = (f"{text} ({count:,} of {len(successes):,} successful calls did)" for count, text in traits)
+            return f"{subject} had {', '.join(text for *_, text in traits)}. No call has succeeded."
+        parts = (
+            f"{text} ({count:,} of {len(successes):,} successful calls did)" for count, _, text in traits
+        )
         return f"{subject} had {', and '.join(parts)}."
 
     def _successes_of(self, function: str) -> list[Features]:
@@ -107,8 +118,8 @@ class SharedInputs:
         return [read_figures(figures) for _, figures in latest], len(latest) == len(rows) < limit
 
 
-def _shared_traits(failed: list[Features], successes: list[Features]) -> Iterator[tuple[int, str]]:
-    """Yield each thing that is true of all the failed calls, after how many successes it is true of."""
+def _shared_traits(failed: list[Features], successes: list[Features]) -> Iterator[_Trait]:
+    """Yield each thing that is true of all the failed calls, and of few successes."""
     for name in failed[0]:
         values = [each[name] for each in failed if name in each]
         if len(values) < len(failed):
@@ -128,4 +139,4 @@ def _shared_traits(failed: list[Features], successes: list[Features]) -> Iterato
         else:
             continue
         if not others or (count <= len(others) / 2 and (count / len(others)) ** len(values) <= _MAX_CHANCE):
-            yield count, text
+            yield _Trait(count, low != high, text)

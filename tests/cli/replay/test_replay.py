@@ -104,3 +104,62 @@ def test_a_call_that_cannot_be_replayed_says_why(ids, capsys):
     assert "no file gone.py" in command(capsys, "replay", ids["paint"], "--app", "gone.py")[1]
     shutil.rmtree("bucket/inputs")
     assert 'store_inputs = "failed"' in command(capsys, "replay", ids["paint"])[1]
+
+
+SPLIT_APP = {
+    "src/voices.py": """
+        from gpu_dash import zerogpu_decorator
+
+        class Voice:
+            @zerogpu_decorator(name="speak")
+            def speak(self, number):
+                return open("styles.txt").read().split()[number]
+    """,
+    "src/registry.py": """
+        from voices import Voice
+        narrator = Voice()
+    """,
+    "src/main.py": """
+        import contextlib, json, os, pathlib
+        import gradio as gr
+        import registry
+        from gpu_dash import get_gpu_manager
+
+        if __name__ == "__main__":
+            guest = registry.Voice()
+            if not os.environ.get("SERVING"):
+                gr.Interface(str, "text", "text").launch()
+                raise SystemExit("The app was served.")
+            for speak in (registry.narrator.speak, guest.speak):
+                with contextlib.suppress(IndexError):
+                    speak(5)
+            pathlib.Path("ids").write_text(json.dumps([call.id for call in get_gpu_manager().recent_calls()]))
+    """,
+    "styles.txt": "calm loud",
+}
+
+
+def test_it_finds_an_apps_objects_and_relative_files_and_tells_a_new_failure_from_the_old(
+    tmp_path, monkeypatch
+):
+    (tmp_path / "space/src").mkdir(parents=True)
+    monkeypatch.chdir("space")
+    for name, text in SPLIT_APP.items():
+        Path(name).write_text(textwrap.dedent(text))
+    status, output = run([sys.executable, "src/main.py"], SERVING="1", GPU_DASH_STORE_INPUTS="failed")
+    assert status == 0, output
+    guest, narrator = json.loads(Path("ids").read_text())
+    monkeypatch.chdir(tmp_path)
+
+    status, output = run([*GPU_DASH, "replay", guest])
+    assert status == 1 and "own guest is used" in output and "IndexError" in output, output
+    assert "different failure" not in output
+
+    os.remove("space/styles.txt")
+    status, output = run([*GPU_DASH, "replay", narrator])
+    assert status == 1 and "own narrator is used" in output and "FileNotFoundError" in output, output
+    assert "a different failure. The stored call's was error (IndexError)" in output
+
+    (app := Path("space/src/main.py")).write_text(app.read_text().replace(".launch()", ".serve_for_ever()"))
+    status, output = run([*GPU_DASH, "replay", guest])
+    assert status == 2 and "self was the global guest of __main__" in output, output

@@ -144,9 +144,9 @@ def test_no_token_header_or_pickle_is_stored(manager):
 def test_an_argument_past_the_bounds_is_left_out_and_named(manager):
     loop = []
     loop.append(loop)
-    file = stored(manager, bytes(17 * 2**20), (list(range(100_000)),), (loop,), "small")
+    file = stored(manager, bytes(49 * 2**20), (list(range(100_000)),), (loop,), "small")
     assert decoded(file) == ["lost", "lost", "lost", "small"] and file.path.stat().st_size < 1000
-    assert "over 16 MB" in explained(manager).arguments["number 1"]
+    assert "over 48 MB" in explained(manager).arguments["number 1"]
 
 
 def test_only_the_latest_failures_are_kept_and_the_archive_has_them_too(manager, tmp_path, monkeypatch):
@@ -167,6 +167,36 @@ def test_only_the_latest_failures_are_kept_and_the_archive_has_them_too(manager,
         == 0
         == len(os.listdir(tmp_path / "home/inputs"))
     )
+
+
+@pytest.mark.parametrize(
+    "change", [Path.unlink, lambda path: path.write_bytes(b"after")], ids=["deleted", "changed"]
+)
+def test_an_upload_comes_back_as_it_was_before_the_function_touched_it(manager, tmp_path, change):
+    (upload := tmp_path / "uploads/cat.wav").write_bytes(b"first")
+    with suppress(ZeroDivisionError):
+        zerogpu_decorator(lambda path: (change(Path(path)), 1 / 0), manager=manager)(str(upload))
+    manager._engine.history.store()
+
+    (path,) = decoded(input_files.InputFile(next((tmp_path / "home/inputs").iterdir())))
+    assert Path(path).read_bytes() == b"first"
+
+
+def test_a_phone_photo_fits(manager):
+    assert decoded(stored(manager, Image.new("RGB", (4032, 3024))))[0].size == (4032, 3024)
+
+
+def test_a_token_in_an_errors_message_is_removed(tmp_path):
+    manager = GPUResourceManager(False, settings=Settings(store_error_text=True))
+
+    def fail():
+        raise ValueError(f"bad {TOKEN}") from OSError(f"refused {TOKEN}")
+
+    with pytest.raises(ValueError, match=TOKEN):  # The caller's own exception is not changed.
+        zerogpu_decorator(fail, manager=manager)()
+    assert manager._engine.history.store().query("SELECT error, chained_error FROM calls") == [
+        ("bad [token removed]", "OSError: refused [token removed]")
+    ]
 
 
 def test_by_default_no_argument_reaches_the_disk(manager, tmp_path):

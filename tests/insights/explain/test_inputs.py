@@ -129,3 +129,9 @@ def test_a_failure_group_says_what_its_calls_share_and_successes_do_not(manager,
     assert explained(manager, f"{40:016x}").shared_inputs == sentence
     assert (sentence in page if sentence else " had " not in page) and "steps" not in page
     assert "width" not in draw(manager, "page=failures", token="")["page"]
+
+
+def test_a_value_that_the_failures_share_comes_before_a_bound(manager):
+    successes = [("ok", {"length": n % 10, "temperature": 0.7}, {}) for n in range(40)]
+    add(manager, successes + [("error", {"length": n, "temperature": 0}, {}) for n in (14, 15, 16)])
+    assert explained(manager, f"{40:016x}").shared_inputs.startswith("All 3 had temperature = 0 ")
