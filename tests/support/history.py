@@ -17,6 +17,14 @@ from .processes import ROOT
 
 FORMAT_1 = ROOT / "tests/fixtures/format-1"
 EVERYTHING = Selection(0, math.inf)
+ON_ZEROGPU = {
+    "setup": "a",
+    "duration_kind": "fixed",
+    "duration_scale": 1.5,
+    "requested_s": 15,
+    "size": "large",
+}
+"""The fields that a call needs for the advice to take it as one on ZeroGPU."""
 
 
 def record(id, outcome="ok", at=None, function="f", **fields):

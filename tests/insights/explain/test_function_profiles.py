@@ -3,7 +3,7 @@
 import time
 
 import pytest
-from support.history import call
+from support.history import ON_ZEROGPU, call
 from support.profiles import profile_row
 from support.stats import draw, link, words
 
@@ -15,13 +15,6 @@ from gpu_dash.insights import advice
 
 MODEL = Frame("/app/app.py", 400, "f", "frames = pipe(prompt)")
 EXTRA = Frame("/app/app.py", 412, "f", "export(frames, '<b>.mp4')")
-ON_ZEROGPU = {
-    "setup": "a",
-    "duration_kind": "fixed",
-    "duration_scale": 1.5,
-    "requested_s": 15,
-    "size": "large",
-}
 
 
 def add(store, extras_s, phase=None, ago_s=100):

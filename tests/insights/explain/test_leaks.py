@@ -3,7 +3,7 @@
 import time
 
 import pytest
-from support.history import call
+from support.history import ON_ZEROGPU, call
 from support.profiles import profile_row
 from support.stats import charts, draw, words
 
@@ -20,13 +20,6 @@ HOLDERS = [
 ]
 PROFILE = Profile(curve=[(0.1, 60), (0.3, 120)], vram=Vram(0.3, True, 120, HOLDERS, 350, 0))
 LEAK = "app.py:12 allocated 2,100 MB that 6 calls have left: gallery.append(latents)"
-ON_ZEROGPU = {
-    "setup": "a",
-    "duration_kind": "fixed",
-    "duration_scale": 1.5,
-    "requested_s": 15,
-    "size": "large",
-}
 
 
 def add(manager, causes):
