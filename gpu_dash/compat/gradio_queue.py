@@ -2,7 +2,7 @@
 
 Gradio keeps neither a refusal nor the time at which an event left the queue, so `patch` wraps two methods of
 its `Queue` class. They write their times into the ASGI scope of the event's HTTP request, where the handler's
-thread can read them.
+thread can read them. `patch` also wraps the function behind the Stop button, to learn which events it stops.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import functools
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -24,7 +25,10 @@ _QUEUED_AT = "gpu_dash.queued_at"
 _WAITED_S = "gpu_dash.waited_s"
 _WAITS = "the time in Gradio's queue"
 _REFUSALS = "records of the visitors whom Gradio's queue turns away"
+_STOPS = "Stop for plain functions"
 
+_stopped_ids: deque[str] = deque(maxlen=1000)
+"""The ids of the latest events that visitors have stopped."""
 _patch_once = threading.Lock()
 _first_of_batch: ContextVar[tuple[Any, str | None]] = ContextVar("gpu_dash_batch", default=(None, None))
 """The HTTP request and the user of a batch's first event. Gradio 5 gives a batch's handler no request.
@@ -54,9 +58,12 @@ class Event:
     def was_stopped(self) -> bool:
         """Return whether the visitor pressed Stop.
 
-        Gradio removes a stopped event from its running jobs without setting `process_time`. For an event that
-        finishes normally, Gradio sets `process_time` first.
+        Since anyio 4.17, a stopped event stays among the running jobs until its handler returns, so only
+        `_stopped_ids` shows it. Otherwise Gradio removes it at once, without setting `process_time`. For an
+        event that finishes normally, Gradio sets `process_time` first.
         """
+        if self._event is not None and self._event._id in _stopped_ids:
+            return True
         if self._task is not None:
             return bool(self._task.cancelled())
         running = self._event is not None and self._event in (self._jobs[self._index] or ())
@@ -83,7 +90,7 @@ def current_event() -> Event | None:
                     task = None if in_handler else _task_of(blocks._queue, event_id)
                     return Event(event, jobs, index, analytics, task)
     except (AttributeError, KeyError):
-        warn_missing("Queue.active_jobs or event_analytics", "Stop for plain functions")
+        warn_missing("Queue.active_jobs or event_analytics", _STOPS)
         return None
     # The event has ended. If its handler is still running, the visitor pressed Stop. Any other thread is
     # background work that is meant to outlive the event.
@@ -147,15 +154,31 @@ def take_wait_s(http_request: Any, queue: Any) -> float | None:
 
 
 def patch(on_refusal: Callable[[Refusal], None]) -> None:
-    """Make every queue time its events and report its refusals. This acts once, after Gradio is imported."""
+    """Make every queue time its events, and report refusals and stops. It acts once Gradio is imported."""
     if "gradio.queueing" not in sys.modules or not _patch_once.acquire(blocking=False):
         return
     push = private_name("gradio.queueing", "Queue.push", _REFUSALS)
     get_events = private_name("gradio.queueing", "Queue.get_events", _WAITS)
+    cancel_tasks = private_name("gradio.routes", "cancel_tasks", _STOPS)
     if push is not None:
         sys.modules["gradio.queueing"].Queue.push = _reporting_push(push, on_refusal)
     if get_events is not None:
         sys.modules["gradio.queueing"].Queue.get_events = _timing_get_events(get_events)
+    if cancel_tasks is not None:
+        vars(sys.modules["gradio.routes"])["cancel_tasks"] = _noting_cancel_tasks(cancel_tasks)
+
+
+def _noting_cancel_tasks(cancel_tasks: Callable[..., Any]) -> Callable[..., Any]:
+    import asyncio  # It is slow to import, but Gradio has already done so.
+
+    @functools.wraps(cancel_tasks)
+    async def noting_cancel_tasks(*args: Any, **kwargs: Any) -> Any:
+        with optional(_STOPS):
+            names = (task.get_name().partition("<gradio-sep>") for task in asyncio.all_tasks())
+            _stopped_ids.extend([event_id for task_id, _, event_id in names if task_id in args[0]])
+        return await cancel_tasks(*args, **kwargs)
+
+    return noting_cancel_tasks
 
 
 def _reporting_push(push: Callable[..., Any], on_refusal: Callable[[Refusal], None]) -> Callable[..., Any]:

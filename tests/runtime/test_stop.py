@@ -19,6 +19,7 @@ from support.visitor import Visit
 from support.waiting import eventually, everything_comes_back, outcomes, scheduler_state, states
 
 from gpu_dash import CallCancelled, GPUResourceManager, Settings, zerogpu_decorator
+from gpu_dash.compat import gradio_queue
 from gpu_dash.core import environment
 
 everywhere = pytest.mark.everywhere
@@ -116,8 +117,11 @@ def test_a_handler_that_was_stopped_before_its_call_asks_for_no_gpu(manager, lau
     visit = Visit(launch(blocks(lambda text: (plain(text), on_gpu())[0])), "run", "hi")
     eventually(Path("running").exists)
 
-    visit.stop()
-    Path("done").touch()
+    with ThreadPoolExecutor(1) as browser:  # With anyio 4.17, Gradio answers only once the handler returns.
+        stopping = browser.submit(visit.stop)
+        eventually(lambda: visit._event_id in gradio_queue._stopped_ids)
+        Path("done").touch()
+        stopping.result()
 
     (record,) = eventually(manager.recent_calls)
     assert (record.outcome, record.device, record.requested_s) == ("cancelled", None, None)
@@ -133,6 +137,22 @@ def test_stop_reaches_a_call_that_the_handler_waits_for_on_another_thread(manage
     visit.stop()
 
     eventually(lambda: outcomes(manager) == ["cancelled"])
+
+
+def test_stop_reaches_a_call_on_a_thread_that_a_plain_handler_joins_and_no_other_visitors(manager, launch):
+    def handler(text):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(copy_context().run, zerogpu_decorator(plain), text).result()
+
+    url = launch(blocks(handler).queue(default_concurrency_limit=2))
+    visit, other = Visit(url, "run", "hi"), Visit(url, "run", "other")
+    eventually(lambda: states(manager) == ["running"] * 2)
+
+    visit.stop()
+
+    eventually(lambda: outcomes(manager) == ["cancelled"])
+    Path("done").touch()
+    assert other.seen()["result"] == ["other"]
 
 
 @pytest.mark.parametrize("handler_raises", [False, True])
