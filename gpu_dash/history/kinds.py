@@ -48,12 +48,13 @@ def error_place(call: StoredCall) -> str:
     """
     if not call.traceback or call.outcome in ("ok", "cancelled"):
         return ""
-    frames = _FRAME.findall(call.traceback)
-    if call.error_type == "Error":
-        of_causes = _FRAME.findall(call.traceback.rpartition(LED_TO)[0])
-        frames = [frame for frame in of_causes if not is_library_file(frame[0])] or frames
-    chosen = [frame for frame in frames if not is_library_file(frame[0])] or frames
-    return "{}:{} in {}".format(*chosen[-1]) if chosen else ""
+    causes = call.traceback.rpartition(LED_TO)[0] if call.error_type == "Error" else ""
+    frames = _app_frames(causes) or _app_frames(call.traceback) or _FRAME.findall(call.traceback)
+    return "{}:{} in {}".format(*frames[-1]) if frames else ""
+
+
+def _app_frames(traceback: str) -> list[tuple[str, str, str]]:
+    return [frame for frame in _FRAME.findall(traceback) if not is_library_file(frame[0])]
 
 
 def number_kinds(database: Database, kinds: Sequence[Kind]) -> list[int]:

@@ -12,14 +12,13 @@ import functools
 import logging
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from types import FunctionType
 from typing import Any
 
 from ..compat import threading_internals
-from ..core import failures
+from ..core import failures, thread_stacks
 from ..profiling.stacks import is_app_file
 from . import watchdog
 from .interrupt import Interrupt, Interrupter
@@ -120,7 +119,7 @@ class HelperThreads:
 
 
 def _apps_current_line() -> str | None:
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    frames = thread_stacks.outwards_from(sys._getframe(1))
     line = next((frame for frame in frames if is_app_file(frame.f_code.co_filename)), None)
     return line and failures.format_stack([line])
 
