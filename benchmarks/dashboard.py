@@ -244,7 +244,7 @@ def emulated() -> None:
     import httpx
     from gradio_client import Client
 
-    with scratch_manager(token="t", max_history_mb=2048) as manager:  # The large store must not be pruned.
+    with scratch_manager(token="t") as manager:
         running, done = manager.get_statistics, threading.Event()
         with gr.Blocks(analytics_enabled=False) as demo:
             gr.Button().click(zerogpu_decorator(lambda: time.sleep(0.3), manager=manager), api_name="run")
