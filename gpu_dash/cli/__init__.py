@@ -11,15 +11,18 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from ..errors import GPUDashError
-from . import emulate, history, jobs, plan, run, show
+from . import deploys, emulate, history, jobs, plan, run, show
 from .doctor import command as doctor
 from .replay import command as replay
+from .status import command as status
 
 _COMMANDS = {
     "emulate": (
         emulate.add_arguments,
         "Run a Gradio app on an emulated ZeroGPU, with the real spaces client and a local scheduler.",
     ),
+    "status": (status.add_arguments, "Say whether Spaces and apps are working, and if not, why."),
+    "deploys": (deploys.add_arguments, "Say what each deploy changed, and what that did to the calls."),
     "advise": (
         history.add_advise_arguments,
         "Say what to change so that visitors get more runs and fewer failures.",
@@ -57,12 +60,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser()
     arguments = parser.parse_args(argv)
     try:
-        status: int = arguments.run(arguments)
+        exit_status: int = arguments.run(arguments)
     except GPUDashError as error:
         parser.exit(1, f"gpu-dash: {error}\n")
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    return status
+    return exit_status
 
 
 def _version() -> str:

@@ -64,14 +64,18 @@ def add_history_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--emulated", action="store_true", help="read the history of `gpu-dash emulate`")
 
 
+def settings_for(arguments: argparse.Namespace) -> Settings:
+    given = {"home": arguments.home, "archive_dir": arguments.archive}
+    return Settings(**{name: value for name, value in given.items() if value})
+
+
 @contextlib.contextmanager
 def open_history(arguments: argparse.Namespace) -> Iterator[tuple[Settings, snapshot.Snapshot]]:
     """Yield the settings and a temporary copy of the stored history.
 
     Any problems with reading the history are printed first.
     """
-    given = {"home": arguments.home, "archive_dir": arguments.archive}
-    settings = Settings(**{name: value for name, value in given.items() if value})
+    settings = settings_for(arguments)
     # Exit normally on SIGTERM, so that the temporary copy is deleted.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with snapshot.take(*paths.store_and_archive(settings, arguments.emulated)) as stored:

@@ -76,6 +76,7 @@ def as_json(found: Explanation) -> dict[str, Any]:
     return {
         "call": {name: getattr(found.call, name) for name in RECORD_FIELDS},
         "cure": found.cure,
+        "began_in": found.began_in and found.began_in.id,
         "phases": [{"name": name, "seconds": round(seconds, 4)} for name, seconds in found.phases.items()],
         "time_by_line": [
             _place(line.frame) | {"seconds": round(line.seconds, 4), "library_call": line.library_call}
@@ -125,6 +126,8 @@ def _summary(call: StoredCall) -> Iterator[str]:
     when = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(call.started_at))
     yield f"{call.function}: {call.outcome}{f' ({call.cause})' if call.cause else ''}"
     yield f"Call {call.id}, at {when}, from {call.source}{f', on {call.device}' if call.device else ''}"
+    if call.deploy is not None:
+        yield f"Deploy {call.deploy}"
     times = {
         "in Gradio's queue": call.queue_s,
         "waiting": call.wait_s,
@@ -151,6 +154,8 @@ def _failure(found: Explanation) -> Iterator[str]:
     yield from (call.traceback or "").splitlines()
     if not call.traceback and found.profile and (line := found.profile.last_line):
         yield f"Last seen at {line.place}: {line.source}"
+    if (deploy := found.began_in) is not None:
+        yield f"This failure began in deploy {deploy.id}: {deploy.summary}."
     yield from filter(None, [found.shared_inputs, f"What to try: {found.cure}"])
 
 

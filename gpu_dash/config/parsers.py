@@ -47,6 +47,13 @@ def factor(value: object) -> float:
     return amount
 
 
+def price(value: object) -> float:
+    amount = _parse_quantity(value.strip("$€£ ") if isinstance(value, str) else value, {"": 1})
+    if not 0 < amount < 1e9:
+        raise ValueError("must be a number above 0, with a dot before its decimals, such as 0.80")
+    return amount
+
+
 def count(value: object, *, minimum: int = 1) -> int:
     amount = _parse_quantity(value, {"": 1})
     if not (minimum <= amount < math.inf and amount == int(amount)):

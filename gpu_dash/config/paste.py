@@ -53,6 +53,8 @@ def as_text(value: object) -> str:
     """Return a value as text that reads back as the same value. `None` gives ""."""
     if isinstance(value, bool):
         return str(value).lower()
+    if isinstance(value, tuple):
+        return ", ".join(value)
     if isinstance(value, float) and math.isfinite(value):
         return format(Decimal(repr(value)), "f")  # The parsers take no exponent.
     return "" if value is None else str(value)
@@ -133,6 +135,8 @@ def _block(values: Mapping[str, object], limits: Edits) -> str:
 def _toml(value: object) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_toml_key(key)} = {_toml(own)}" for key, own in value.items()) + "}"
+    if isinstance(value, tuple):
+        return json.dumps(value)
     if value is None or isinstance(value, str):
         return json.dumps(value or sources.DEFAULT, ensure_ascii=False)
     return as_text(value)

@@ -7,6 +7,7 @@ import copy
 import hashlib
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import partial
@@ -22,6 +23,8 @@ from .sources import CHANGED, RawValue
 
 DEFAULT_SLOTS = 3
 """How many calls or jobs may run at once on a device when `max_concurrent` is not set."""
+ALERTS = ("degraded", "new_failure", "regression", "turned_away")
+"""The alerts that are sent only if the setting `alerts` names them."""
 _DTYPES = {
     "bf16": "bfloat16",
     "bfloat16": "bfloat16",
@@ -68,6 +71,18 @@ def _parse_inputs_choice(value: object) -> str:
         if not parsers.switch(value):  # People also write "off" and false.
             return "none"
     raise ValueError("must be none, sizes or failed")
+
+
+def _parse_alerts(value: object) -> tuple[str, ...]:
+    """Parse a list of alerts, or text with commas between them. "failing" and "recovered" are always sent."""
+    text = ",".join(map(str, value)) if isinstance(value, list | tuple | set) else str(value)
+    text = re.sub(r"(new|turned)[ -]", r"\1_", text.lower())
+    names = set(re.findall(r"[^\s,;\[\]\"']+", text)) - {"failing", "recovered", "none"}
+    with contextlib.suppress(ValueError):
+        return ALERTS if "all" in names or parsers.switch(text) else ()
+    if not names <= set(ALERTS):
+        raise ValueError(f"must be all, none, or some of {', '.join(ALERTS)}")
+    return tuple(name for name in ALERTS if name in names)
 
 
 def _parse_finite_seconds(value: object) -> float:
@@ -130,6 +145,8 @@ class Settings:
     profile: bool = _setting(True, parsers.switch)
     count_visitors: bool = _setting(True, parsers.switch)
     webhook_url: str | None = _setting(None, _parse_url, live=False, secret=True)
+    alerts: tuple[str, ...] = _setting((), _parse_alerts)
+    price_per_hour: float | None = _setting(None, parsers.price)
     device_id: int | None = _setting(None, partial(parsers.count, minimum=0))
     max_memory_gb: float | None = _setting(None, parsers.gigabytes)
     mixed_precision: bool | str = _setting(False, _parse_precision)

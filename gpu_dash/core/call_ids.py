@@ -34,8 +34,16 @@ def new_id() -> str:
     return f"{next(_counter) & 0xFFFFFFFF:08x}{_process}"
 
 
+def this_process() -> str:
+    return _process
+
+
+def process_of(call_id: str) -> str:
+    return call_id[_SHORT_DIGITS:]
+
+
 def is_from_this_process(call_id: str) -> bool:
-    return call_id[_SHORT_DIGITS:] == _process
+    return process_of(call_id) == _process
 
 
 def id_in(text: str) -> str | None:

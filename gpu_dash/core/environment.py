@@ -35,6 +35,11 @@ def is_space() -> bool:
     return bool(os.environ.get("SPACE_ID"))
 
 
+def space_hosts() -> list[str]:
+    """Return the host names of this Space. It has several if it has a custom domain."""
+    return os.environ.get("SPACE_HOST", "").replace(",", " ").split()
+
+
 def platform() -> Platform:
     if is_zerogpu():
         return "zerogpu"

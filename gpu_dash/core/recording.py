@@ -44,6 +44,7 @@ def make_record(call: Call, failure: Failure | None) -> CallRecord:
         visitor=call.visitor,
         repeats=None,
         cause=None if failure is None else failure.cause,
+        deploy=None,
     )
     return record
 
@@ -69,6 +70,7 @@ def make_details(call: Call, record: CallRecord, failure: Failure | None) -> Cal
     details.memory_limit_mb = spec.memory_mb
     details.loaded_mb = status.loaded_mb
     details.kept_mb = status.kept_mb
+    details.left_out = None if spec.in_verdict else True
     if failure is not None:
         details.chained_error = failure.chained_error
     # On the emulator, the advice would mistake the local GPU's memory size for ZeroGPU's.

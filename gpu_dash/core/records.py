@@ -83,6 +83,8 @@ class CallRecord:
     """How many more calls this record stands for. Only a flood of `queue_full` refusals is merged."""
     cause: str | None = None
     """The slug of a known error, such as "device_side_assert"."""
+    deploy: str | None = None
+    """The id of the deploy that ran the call."""
 
 
 @dataclass(init=False)
@@ -119,3 +121,5 @@ class CallDetails:
     """The types and messages of the exceptions that led to `error`. It is stored only when `error` is."""
     quota_left_s: float | None = None
     """The seconds of quota that the visitor had left, if ZeroGPU refused the call and said so."""
+    left_out: bool | None = None
+    """True if the call's function was left out of the verdict."""

@@ -7,6 +7,11 @@ _TOKEN = re.compile(
     r"(?<![\w-])(?:(?:hf_|sk-|gh[pousr]_|github_pat_)[\w-]{20,}"
     r"|Bearer [\w.~+/=-]{16,}|eyJ[\w-]{8,}\.[\w-]+\.[\w-]+)"
 )
+_TERMINAL_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\r")
+
+
+def without_terminal_codes(text: str) -> str:
+    return _TERMINAL_CODE.sub("", text)
 
 
 def without_tokens(text: str) -> str:

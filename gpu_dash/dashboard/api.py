@@ -116,6 +116,13 @@ class Dashboard:
         self._screen.forget()
         return {}
 
+    async def _test_alert(self, request: Request) -> Answer:
+        if (outbox := self._engine().outbox) is None:
+            raise BadRequest("No webhook is set. Put its address in GPU_DASH_WEBHOOK_URL.")
+        delivery = await asyncio.to_thread(outbox.send_test, self._engine().verdict().word)
+        self._screen.forget()
+        return {"answer": delivery.describe(), "has_arrived": delivery.has_arrived}
+
     def _engine(self) -> Engine:
         if self.source.engine is None:
             raise BadRequest("No app is running.")
@@ -138,4 +145,5 @@ ACTIONS = {
     "export": Action(Role.MAINTAINER, Dashboard._export),
     "cancel": Action(Role.MAINTAINER, Dashboard._cancel),
     "change_settings": Action(Role.MAINTAINER, Dashboard._change_settings),
+    "test_alert": Action(Role.MAINTAINER, Dashboard._test_alert),
 }

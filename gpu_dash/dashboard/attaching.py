@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import sys
+import threading
 import zlib
 from typing import Any
 from urllib.parse import quote
 
 from ..compat import gradio_queue, gradio_server
-from . import endpoints
+from ..core import environment
+from ..runtime.engine import Engine
+from . import address, endpoints
 from .api import Dashboard
 from .routes import PREFIX
 
@@ -29,6 +32,7 @@ class Attachment:
         engine, token = self.dashboard.source.engine, self.dashboard.access.made_token
         if engine is not None and not engine.settings.disable:
             engine.start()
+            self._note_address(engine)
             engine.watch_queue(self.blocks)
             engine.on_serving(gradio_queue.queue_size(self.blocks))
         if token is not None:
@@ -36,6 +40,16 @@ class Attachment:
             tab = "" if _attachments(self.blocks)[:1] in ([], [self]) else f"?tab={self.tab_id}"
             link = f"{app_url.rstrip('/')}{PREFIX}/{tab}#gpu-dash-token={quote(token)}"
             print(f"* {self.label}, as a maintainer: {link}", flush=True)
+
+    def _note_address(self, engine: Engine) -> None:
+        """Tell the alerts which page to link to, and `gpu-dash status` where to find the app."""
+        local_url = (getattr(self.blocks, "local_url", None) or "").rstrip("/")
+        space_host = next(iter(environment.space_hosts()), None)
+        if engine.outbox is not None and (app_url := f"https://{space_host}" if space_host else local_url):
+            engine.outbox.page_url = f"{app_url}{PREFIX}/"
+        if local_url and not environment.is_space():
+            arguments = engine.settings, environment.is_emulated(), local_url
+            threading.Thread(target=address.write, args=arguments, daemon=True).start()  # The disk may hang.
 
 
 def new_tab_id(blocks: Any, label: str, dashboard: Dashboard) -> str:

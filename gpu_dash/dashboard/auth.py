@@ -138,5 +138,5 @@ def _is_from_another_site(headers: Any) -> bool:
     if (site := headers.get("sec-fetch-site")) is not None:
         return site not in ("same-origin", "none")
     origin = headers.get("origin")
-    hosts = [headers.get("host"), *os.environ.get("SPACE_HOST", "").replace(",", " ").split()]
+    hosts = [headers.get("host"), *environment.space_hosts()]
     return origin is not None and urlsplit(origin).netloc not in hosts

@@ -1,4 +1,4 @@
-"""The dashboard's HTTP endpoints: its page, its static files and its actions."""
+"""The dashboard's HTTP endpoints: its page, its static files, its actions and the app's status."""
 
 from __future__ import annotations
 
@@ -12,7 +12,9 @@ from starlette.responses import HTMLResponse, PlainTextResponse, RedirectRespons
 from starlette.routing import Route
 
 from ..compat import gradio_server
+from . import status
 from .api import ACTIONS, Dashboard
+from .auth import Role
 from .rendering import render
 from .routes import NOT_CACHED, PREFIX
 from .static_files import StaticFiles
@@ -39,9 +41,7 @@ class DashboardRoute(Route):
         self.dashboard = dashboard
 
 
-def routes_for(
-    dashboard: Dashboard, choose: Callable[[Request, Dashboard], Dashboard]
-) -> list[DashboardRoute]:
+def routes_for(dashboard: Dashboard, choose: Callable[[Request, Dashboard], Dashboard]) -> list[Route]:
     """Return the dashboard's routes. `choose` picks a request's dashboard, as an app may have several."""
 
     async def act(request: Request) -> Response:
@@ -57,10 +57,20 @@ def routes_for(
             body = None
         if not isinstance(body, dict):
             return PlainTextResponse("The request must be a JSON object.", 400)
-        status, answer = await choose(request, dashboard).act(name, body, request)
-        return Response(json.dumps(answer), status, NOT_CACHED, "application/json")
+        code, answer = await choose(request, dashboard).act(name, body, request)
+        return Response(json.dumps(answer), code, NOT_CACHED, "application/json")
+
+    async def serve_status(request: Request) -> Response:
+        chosen = choose(request, dashboard)
+        role = chosen.access.role(None, request)
+        # The token opens this route whatever the app's own log-in, as it opens the metrics.
+        if role is Role.VIEWER and not await gradio_server.is_logged_in(request):
+            role = Role.STRANGER
+        answer = await status.answer(chosen.source, role, "details" in request.query_params)
+        return Response(json.dumps(answer), 200 if role else 403, NOT_CACHED, "application/json")
 
     return [
+        Route(f"{PREFIX}/status", serve_status, include_in_schema=False),
         DashboardRoute("", "GET", _add_slash, dashboard),
         DashboardRoute("/", "GET", _page, dashboard),
         DashboardRoute("/static/{path:path}", "GET", _static_files().serve, dashboard),

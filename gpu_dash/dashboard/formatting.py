@@ -39,6 +39,11 @@ PHASE_COLOURS = {
     "run": SERIES[0],
     "overhead": SERIES[3],
 }
+_COMPARISONS = {
+    "same": "no clear change",
+    "unclear": "varies too much to tell",
+    "too_few": "too few calls to tell",
+}
 _SOURCES = {"browser": "browser", "api": "API", "mcp": "MCP", "python": "Python"}
 
 
@@ -89,6 +94,21 @@ def percent(share: float | None) -> str:
     return DASH if share is None else f"{math.floor(1000 * share + 1e-9) / 10:g} %"
 
 
+def money(amount: float | None) -> str:
+    """Return an amount in the currency of `price_per_hour`, which has no symbol."""
+    if amount is None:
+        return DASH
+    return "under 0.01" if amount < 0.005 else f"{amount:,.2f}"
+
+
+def hours(seconds: float) -> str:
+    return f"{seconds / 60:.1f} min" if seconds < 3600 else f"{seconds / 3600:,.1f} h"
+
+
+def comparison(verdict: str) -> str:
+    return _COMPARISONS.get(verdict, verdict)
+
+
 def period(seconds: int) -> str:
     units = ((86_400, "day"), (3600, "h"), (60, "min"), (1, "s"))
     size, unit = next((size, unit) for size, unit in units if seconds >= size)
@@ -98,8 +118,11 @@ def period(seconds: int) -> str:
 FILTERS: dict[str, Callable[[Any], str]] = {
     "amount": amount,
     "colour": colour,
+    "comparison": comparison,
     "difference": difference,
+    "hours": hours,
     "megabytes": megabytes,
+    "money": money,
     "number": count,
     "outcome": outcome,
     "percent": percent,

@@ -54,7 +54,7 @@ def _current_line(call: Call) -> Frame | None:
 
 
 def warnings(source: DataSource, is_maintainer: bool) -> str:
-    """Draw what is wrong with the stored history. Only maintainers see paths and errors."""
+    """Draw what is wrong with the stored history and the webhook. Only maintainers see paths and errors."""
     if isinstance(source, StoredHistory):
         return render("parts/warnings.html", problems=source.problems)
     history = _engine_of(source).history
@@ -66,6 +66,9 @@ def warnings(source: DataSource, is_maintainer: bool) -> str:
         problems.append(f"{local.path} has kept a write waiting for {waited_s:,.0f} s. Calls wait in memory.")
     if not is_maintainer and any(problems):
         problems = ["History has a problem, which maintainers can read here."]
+    outbox = _engine_of(source).outbox
+    if is_maintainer and outbox and outbox.last_delivery and not outbox.last_delivery.has_arrived:
+        problems.append(f"The last alert was not delivered. {outbox.last_delivery.describe()}")
     if history.dropped:
         problems.append(f"{history.dropped:,} calls are missing from the history.")
     if archiver is not None and archiver.left_to_restore:

@@ -10,6 +10,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from ..core import call_ids, environment
 from ..core.records import OUTCOMES
 from ..devices.base import MB, Reading
 from ..history.rows import StoredCall, held_s
@@ -70,6 +71,7 @@ class Metrics:
         engine.history.subscribe(self._count)
 
     def text(self) -> bytes:
+        self._engine.history.events.wait_for_deploy()
         self._engine.history.refusals.flush()
         self._engine.history.publish()
         for name in self._engine.registry.specs.copy():
@@ -108,6 +110,20 @@ class Metrics:
                 self._requested.labels(function).inc(record.requested_s)
 
     def collect(self) -> Iterator[Metric]:
+        """Yield the metrics. A Space's replicas share one address, so there each series names its replica."""
+        replica = {"replica": call_ids.this_process()}
+        about = replica | {"deploy": self._engine.history.events.deploy or ""}
+        info = GaugeMetricFamily(
+            "gpu_dash_info", "Always 1. Its labels name this process.", labels=list(about)
+        )
+        info.add_metric(list(about.values()), 1)
+        yield info
+        for family in self._families():
+            if environment.is_space():
+                family.samples = [each._replace(labels=each.labels | replica) for each in family.samples]
+            yield family
+
+    def _families(self) -> Iterator[Metric]:
         for family in self._registry.collect():
             family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
             yield family

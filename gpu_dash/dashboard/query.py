@@ -51,6 +51,8 @@ class Query(NamedTuple):
     """If `since` and `until` are given, they replace `range`, to which "Reset zoom" goes back."""
     function: str | None = None
     outcome: str | None = None
+    deploy: str | None = None
+    """On the Deploys page, the id of the deploy to show. "@" and a Unix time at which it ran may follow."""
     # The other fields are for the Calls page.
     source: str | None = None
     visitor: str | None = None

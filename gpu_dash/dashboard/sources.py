@@ -15,11 +15,14 @@ from ..history import Store, StoredCall, paths
 from ..history.messages import Messages
 from ..history.snapshot import Snapshot
 from ..insights import advice, summaries
+from ..insights.deploys.report import Regression, Report
+from ..insights.deploys.timeline import Deploy
 from ..insights.explain.call import Explanation, explain
 from ..runtime.engine import Engine
 from .query import RANGES
 
 _MAX_FUNCTIONS = 500
+_REGRESSIONS_FRESH_S = 600
 _ADVICE_FRESH_S = 2, 60
 """The advice is reused for 1,000 times as long as it took to make, within these bounds in seconds."""
 
@@ -34,7 +37,12 @@ class DataSource(ABC):
         self.last_success_at: float | None = None
         self._stored_functions: set[str] = set()
         self._advice = advice.Report([], [])
-        self._advice_stale_at = -math.inf
+        self._advice_stale_at = self._regressions_stale_at = -math.inf
+        self._regressions: dict[str, list[Regression]] = {}
+
+    @property
+    @abstractmethod
+    def settings(self) -> Settings: ...
 
     @abstractmethod
     def store(self) -> Store:
@@ -51,6 +59,22 @@ class DataSource(ABC):
 
     @abstractmethod
     def explain(self, store: Store, call: StoredCall) -> Explanation: ...
+
+    def price_per_hour(self) -> float | None:
+        """Return the hardware's price, if it is set. On ZeroGPU, the app does not pay by the hour."""
+        is_zerogpu = self.is_emulated or (self.engine is not None and self.engine.on_zerogpu)
+        return None if is_zerogpu else self.settings.price_per_hour
+
+    def regressions_of(self, deploy: Deploy) -> list[Regression]:
+        """Return a deploy's regressions. Those of a deploy that ended a while ago are reused for a while."""
+        now, history = time.time(), self.engine and self.engine.history
+        if deploy.replaced_at > now - _REGRESSIONS_FRESH_S or (history and history.is_restoring):
+            return Report(deploy).regressions
+        if now >= self._regressions_stale_at:
+            self._regressions, self._regressions_stale_at = {}, now + _REGRESSIONS_FRESH_S
+        if deploy.key not in self._regressions:
+            self._regressions[deploy.key] = Report(deploy).regressions
+        return self._regressions[deploy.key]
 
     def revision(self) -> int:
         """Return a number that changes whenever a call ends."""
@@ -86,6 +110,10 @@ class RunningApp(DataSource):
         super().__init__()
         self.engine, self.is_emulated = engine, environment.is_emulated()
 
+    @property
+    def settings(self) -> Settings:
+        return self.engine.settings
+
     def store(self) -> Store:
         return self.engine.history.store()
 
@@ -115,6 +143,10 @@ class StoredHistory(DataSource):
         self._learners = functools.cache(functools.partial(learner.from_store, snapshot.store))
         age_s = self.copied_at - (self.last_call_at or self.copied_at)
         self.default_range = next(key for key, each in RANGES.items() if each.span_s > 2 * age_s)
+
+    @property
+    def settings(self) -> Settings:
+        return self._settings
 
     def store(self) -> Store:
         return self._store

@@ -7,11 +7,12 @@ import time
 from datetime import tzinfo
 from functools import cached_property
 
-from ..history import Store
+from ..history import Store, StoredCall
 from ..history.search import CallFilter
 from ..history.selection import Selection
 from ..insights import steps, summaries
 from ..insights.advice import Advice
+from ..insights.deploys import timeline
 from .query import RANGES, Query
 from .rendering import Unavailable
 from .sources import DataSource
@@ -60,7 +61,29 @@ class View:
 
     @cached_property
     def starts(self) -> list[float]:
-        return summaries.starts(self.store, self.selection, self.steps.step_s)
+        """The times of the restarts, without those that share a step with a deploy."""
+        step_s = self.steps.step_s
+        deployed = {at // step_s for at, _ in self.deploy_marks}
+        return [
+            at for at in summaries.starts(self.store, self.selection, step_s) if at // step_s not in deployed
+        ]
+
+    @cached_property
+    def deploys(self) -> list[timeline.Deploy]:
+        return timeline.read(self.store)
+
+    @cached_property
+    def deploy_marks(self) -> list[tuple[float, str]]:
+        """The time and id of the last deploy in each step. A public viewer gets no ids."""
+        found = timeline.times_in(self.store, self.selection)
+        marks = {at // self.steps.step_s: (at, deploy if self.is_maintainer else "") for at, deploy in found}
+        return list(marks.values())
+
+    def deploy_of(self, call: StoredCall) -> timeline.Deploy | None:
+        return timeline.find(self.deploys, call.deploy, call.started_at)
+
+    def link_to_deploy(self, deploy: timeline.Deploy) -> str:
+        return self.query.link_to("deploys", deploy=deploy.key, function=None, outcome=None)
 
     @property
     def range_name(self) -> str:

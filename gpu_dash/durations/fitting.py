@@ -128,7 +128,7 @@ def _stepwise_regression(design: Any, target: Any) -> tuple[Any, Any]:
     both = np.column_stack([design, target])
     matrix = np.einsum("ij,ik->jk", both, both)
     sizes, floor, chosen = matrix.diagonal().copy(), matrix[0, 0] * _MIN_RELATIVE_ERROR**2, [0]
-    _sweep(matrix, 0)
+    sweep(matrix, 0)
     while len(chosen) < min(columns, rows // 5):
         remaining = matrix.diagonal()[:-1]
         is_new = (
@@ -139,14 +139,14 @@ def _stepwise_regression(design: Any, target: Any) -> tuple[Any, Any]:
         ratio = unexplained / max(unexplained - gains[best], floor)
         if (rows - len(chosen) - 1) * math.log(ratio) < _MIN_LIKELIHOOD_GAIN:
             break
-        _sweep(matrix, best)
+        sweep(matrix, best)
         chosen.append(best)
     weights = np.zeros(columns)
     weights[chosen] = matrix[chosen, -1]
     return weights, _squared_distances(design[:, chosen], -matrix[np.ix_(chosen, chosen)])
 
 
-def _sweep(matrix: Any, k: int) -> None:
+def sweep(matrix: Any, k: int) -> None:
     """Apply the sweep operator, one step of inverting a symmetric matrix in place.
 
     The rows and columns that have been swept hold the negative of the inverse.
@@ -168,5 +168,5 @@ def _seen_region(logs: Any) -> tuple[list[list[float]], float]:
     # This keeps the matrix invertible if two features have always been equal.
     matrix += np.diag(1e-3 * matrix.diagonal() + 1e-12)
     for k in range(len(matrix)):
-        _sweep(matrix, k)
+        sweep(matrix, k)
     return (-matrix).tolist(), 2 * float(_squared_distances(logs, -matrix).max())

@@ -192,6 +192,19 @@ MIGRATIONS = [
             "CREATE TABLE profile_files (name TEXT PRIMARY KEY) WITHOUT ROWID",
         ],
     ),
+    Migration(
+        2,
+        "record deploys and alerts",
+        [
+            "ALTER TABLE calls ADD COLUMN deploy TEXT",
+            "ALTER TABLE calls ADD COLUMN left_out INTEGER",
+            """CREATE TABLE events (
+                kind TEXT NOT NULL, key TEXT NOT NULL, at REAL NOT NULL, until REAL NOT NULL,
+                archived INTEGER NOT NULL, data TEXT NOT NULL, PRIMARY KEY (kind, key, at)
+            )""",
+            "CREATE TABLE event_files (name TEXT PRIMARY KEY) WITHOUT ROWID",
+        ],
+    ),
 ]
 
 FORMAT = MIGRATIONS[-1].format

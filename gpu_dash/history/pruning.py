@@ -6,6 +6,7 @@ import math
 import time
 
 from .details import table as profiles
+from .events import table as events
 from .rollups import NARROWEST_KEPT_S
 from .rows import SLOT_RETENTION_S
 from .store import Store
@@ -25,6 +26,7 @@ def prune(store: Store, before: float, max_bytes: float, now: float) -> None:
         pass
     _delete_old_slots(store, before, now)
     profiles.prune(store, max_bytes)
+    events.prune(store, before)
     if store.size_bytes() > max_bytes:
         max_bytes += _room_for_upgrade(store, max_bytes)
     while store.size_bytes() > max_bytes:
@@ -46,6 +48,7 @@ def allow_restoring(store: Store, since: float) -> None:
             connection.execute("UPDATE horizon SET at = ?", (max(0, since),))
             connection.execute("DELETE FROM segments")
             connection.execute("DELETE FROM profile_files")
+            connection.execute("DELETE FROM event_files")
 
 
 def _delete_oldest_calls(store: Store, before: float, limit: int) -> bool:

@@ -22,6 +22,7 @@ from . import paths, pruning
 from .archive.sync import Archiver
 from .details import input_files
 from .details.recorder import DetailRecorder
+from .events.recorder import EventRecorder
 from .messages import Messages
 from .recovery import LocalStore, retry_if_replaced
 from .refusals import RefusalMerger
@@ -77,6 +78,7 @@ class History:
         self.local = LocalStore(path)
         self.archiver = None if folder is None else Archiver(folder, settings, self.local, self._unstored)
         self.details = DetailRecorder(paths.inputs_beside(path), settings.store_error_text)
+        self.events = EventRecorder()
         self.messages = Messages()
         self.refusals = RefusalMerger(self.add)
         """Add `queue_full` records here, so that a flood of them is merged."""
@@ -98,6 +100,10 @@ class History:
     def is_restoring(self) -> bool:
         """Whether the archive may still hold older calls that the store lacks."""
         return self.archiver is not None and not self.archiver.has_read_all
+
+    @property
+    def is_closed(self) -> bool:
+        return self._closing.is_set()
 
     def start(self) -> bool:
         """Start the threads. Return False if they were already started."""
@@ -131,6 +137,7 @@ class History:
 
         `queue_full` records have a buffer of their own, so that a flood of them cannot push out real calls.
         """
+        self.events.wait_for_deploy()
         buffers = reversed(self._recent.copy()), reversed(self._recent_refusals.copy())
         merged = heapq.merge(*buffers, key=lambda finished: ended_at(finished[0]), reverse=True)
         return [record for record, _ in itertools.islice(merged, min(limit, sys.maxsize))]
@@ -179,6 +186,7 @@ class History:
             self._attempt(lambda _: self._after_write(self.store))
             if now >= prune_at:
                 prune_at = now + PRUNE_EVERY_S
+                self.events.record_run_if_due()
                 self._attempt(self._prune)
             if samples is None or self._wait_for_next_write():
                 break
@@ -204,6 +212,7 @@ class History:
 
     def _save(self) -> None:
         self.refusals.flush()
+        self.events.record_run()
         self._write([])
         if self.archiver is not None:
             self.archiver.send_now()
@@ -237,6 +246,7 @@ class History:
         return self._to_rows(list(self._unwritten.copy())) if self.local.problem else []
 
     def _write(self, samples: list[Sample]) -> None:
+        self.events.wait_for_deploy()
         with self._write_lock:
             self.writing_since = clock.now()
             try:
@@ -244,8 +254,9 @@ class History:
                 has_failed = self.local.on_disk and self.local.problem is not None
                 if not has_failed or self._write_up_to(_TRIAL_WRITE_CALLS, samples):
                     self._write_up_to(_BUFFER_SIZE, samples)
-                if self.details.has_unwritten and not (self.local.on_disk and self.local.problem):
-                    self._attempt(self.details.write)
+                for recorder in (self.events, self.details):
+                    if recorder.has_unwritten and not (self.local.on_disk and self.local.problem):
+                        self._attempt(recorder.write)
                 self.details.write_inputs(self._settings._max_history_bytes())
             finally:
                 self.writing_since = None

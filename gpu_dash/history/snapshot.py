@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sqlite3
 import tempfile
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from ..errors import GPUDashError
 from . import pruning
 from .archive.folder import Archive
 from .details.archive import ProfileArchive
+from .events.archive import EventArchive
 from .store import Store
 
 
@@ -47,9 +49,11 @@ def take(path: Path, folder: Path | None) -> Iterator[Snapshot]:
                 pruning.allow_restoring(store, since=0)  # The archive may have calls that the store pruned.
                 archive = Archive(folder)
                 try:
-                    for _ in archive.restore(store, since=0, may_move=False):
-                        pass
-                    for _ in ProfileArchive(folder).restore(store):
+                    for _ in itertools.chain(
+                        archive.restore(store, since=0, may_move=False),
+                        ProfileArchive(folder).restore(store),
+                        EventArchive(folder).restore(store),
+                    ):
                         pass
                 except OSError as error:
                     problems.append(f"The archive in {folder} cannot be read: {error.strerror}.")

@@ -6,6 +6,7 @@ Adding is idempotent: a call that is already in the store is not counted again.
 from __future__ import annotations
 
 import json
+import math
 import sqlite3
 import time
 from collections.abc import Iterable
@@ -14,6 +15,7 @@ from pathlib import Path
 from . import call_table
 from .database import Database
 from .details import table as profiles
+from .events import table as events
 from .kinds import kind_of, number_kinds
 from .rollup_tables import RollupTables
 from .rows import SLOT_RETENTION_S, Batch, MemoryPeak, StoredCall
@@ -55,13 +57,15 @@ class Store(Database):
 
     # Reading
 
-    def latest_calls(self, limit: int, function: str | None = None, since: float = 0) -> list[StoredCall]:
+    def latest_calls(
+        self, limit: int, function: str | None = None, since: float = 0, until: float = math.inf
+    ) -> list[StoredCall]:
         """Return the latest calls, newest first."""
         latest = (
-            f"SELECT * FROM calls WHERE started_at >= :since {_function_filter(function)}"
-            " ORDER BY started_at DESC LIMIT :limit"
+            f"SELECT * FROM calls WHERE started_at >= :since AND started_at < :until"
+            f" {_function_filter(function)} ORDER BY started_at DESC LIMIT :limit"
         )
-        return self._newest_first(latest, since=since, function=function, limit=limit)
+        return self._newest_first(latest, since=since, until=until, function=function, limit=limit)
 
     def latest_handled_calls(self, limit: int, function: str | None = None) -> list[StoredCall]:
         """Return the latest calls, newest first, without those that Gradio's queue turned away."""
@@ -133,6 +137,10 @@ class Store(Database):
         (times,) = self.query("SELECT (SELECT min(started_at) FROM calls), (SELECT min(at) FROM starts)")
         return min((at for at in times if at is not None), default=None)
 
+    def last_start(self) -> float:
+        """Return when the app last started, or 0."""
+        return float(self.query("SELECT max(at) FROM starts")[0][0] or 0)
+
     def pruned_until(self) -> float:
         """Return the time of the newest call that was pruned, or 0. Roll-ups may still count that call."""
         return float(self.query("SELECT max(at) FROM horizon")[0][0] or 0)
@@ -191,6 +199,7 @@ class Store(Database):
                 while rows := profiles.unarchived(self, _ROWS_PER_MOVE):
                     profiles.add(target, rows)
                     profiles.mark_archived(self, rows)
+                events.add(target, events.everything(self))
             except sqlite3.Error:
                 self.mark_all_unarchived()
                 profiles.mark_all_unarchived(self)

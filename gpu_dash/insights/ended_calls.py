@@ -35,6 +35,7 @@ class EndedCall(NamedTuple):
     visitor: str | None
     fell_back: bool
     """Whether the call ran its CPU fallback for any reason but that its visitor had used up the quota."""
+    id: str
 
 
 class FunctionCalls(NamedTuple):
@@ -85,7 +86,9 @@ class EndedCalls:
         is_too_long = quota_s > SMALLEST_QUOTA_S
         fell_back = fallback_reason is not None and (fallback_reason != "quota_exceeded" or is_too_long)
         number, calls = next(self._numbers), call_count(record)
-        call = EndedCall(number, name, outcome, ended_at(record), calls, quota_s, record.visitor, fell_back)
+        call = EndedCall(
+            number, name, outcome, ended_at(record), calls, quota_s, record.visitor, fell_back, record.id
+        )
         buffer = self._not_counted.get(outcome, self._counted)
         buffer.append(call)
         if buffer is self._counted:

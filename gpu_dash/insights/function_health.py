@@ -15,13 +15,15 @@ _DEGRADED_SHARE = 0.1
 _NO_ROOM = ("busy", "no_gpu")
 _STOPPED_AFTER_GAPS = 3
 """Failures have stopped after this many times as many successes as there used to be between two failures."""
-_RECOVERED_AFTER = 5
+RECOVERED_AFTER = 5
 """A function is healthy again once its failures have stopped, and this many calls in a row have succeeded."""
 
 
 class Finding(NamedTuple):
     word: Literal["healthy", "degraded", "failing"]
     reason: str
+    functions: tuple[str, ...] = ()
+    """The functions that are failing."""
 
 
 def judge(function: FunctionCalls, since: float) -> Iterator[Finding]:
@@ -64,7 +66,9 @@ def _judge_faults(function: FunctionCalls, recent: Sequence[EndedCall]) -> Findi
     # only while they are recent, and while there is no recent success.
     has_only_faults = bool(faults) and len(faults) == len(recent)
     if sum(has_only_faults or call.outcome not in _NO_ROOM for call in streak) >= FAILING_STREAK:
-        return Finding("failing", f"The last {len(streak):,} calls of {name} failed ({_cause(streak)}).")
+        return Finding(
+            "failing", f"The last {len(streak):,} calls of {name} failed ({_cause(streak)}).", (name,)
+        )
     if len(recent_streak := failure_streak(recent)) >= _DEGRADED_COUNT:
         return Finding("degraded", f"{name} has failed {len(recent_streak):,} times in a row.")
     places = [place for place, call in enumerate(recent) if call.outcome != "ok"]
@@ -73,7 +77,7 @@ def _judge_faults(function: FunctionCalls, recent: Sequence[EndedCall]) -> Findi
     had_streak = gaps[: _DEGRADED_COUNT - 1] == [0] * (_DEGRADED_COUNT - 1)
     if (has_many or had_streak) and (successes := places[0]) > _STOPPED_AFTER_GAPS * max(gaps):
         return Finding(
-            "healthy" if successes >= _RECOVERED_AFTER else "degraded",
+            "healthy" if successes >= RECOVERED_AFTER else "degraded",
             f"The failures have stopped: the {last_calls(successes)} of {name} succeeded.",
         )
     if has_many:
@@ -99,7 +103,7 @@ def _judge_lockout(function: FunctionCalls, recent: Sequence[EndedCall], since: 
     got_in = [call for call in successes if function.reservation_varies or call.quota_s >= latest.quota_s]
     are_several = len({call.visitor for call in streak}) >= FAILING_STREAK and not ended_since(got_in, since)
     if len(streak) >= FAILING_STREAK and (are_several or not got_in):
-        return Finding("failing", f"The last {len(streak):,} calls of {name} were refused: {why}.")
+        return Finding("failing", f"The last {len(streak):,} calls of {name} were refused: {why}.", (name,))
     refused = len(ended_since(function.locked_out, since))
     if refused and not streak and not function.reservation_varies and successes:
         later = [call for call in successes if call.number > latest.number]

@@ -6,7 +6,7 @@ Only this process's calls count, because a restart may have fixed the problem.
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from ..core import clock
@@ -37,6 +37,23 @@ class Verdict(NamedTuple):
     word: VerdictWord
     reason: str
     last_success_at: float | None
+    functions: tuple[str, ...] = ()
+    """The functions whose calls make the app fail."""
+
+
+class State(NamedTuple):
+    """All that the verdict and the alerts are decided from. The first five fields are as in `verdict_for`."""
+
+    ended: Snapshot
+    calls: Sequence[Call]
+    slots: float
+    ram: Reading
+    now: float
+    watched: Collection[str]
+    """The functions that count in the verdict, whether or not they have been called."""
+
+    def verdict(self) -> Verdict:
+        return verdict_for(self.ended, self.calls, self.slots, self.ram, self.now)
 
 
 def verdict_for(ended: Snapshot, calls: Sequence[Call], slots: float, ram: Reading, now: float) -> Verdict:
@@ -62,7 +79,8 @@ def verdict_for(ended: Snapshot, calls: Sequence[Call], slots: float, ram: Readi
     successes = (next((call.at for call in found if call.outcome == "ok"), None) for found in everything)
     last_success_at = max(filter(None, successes), default=None)
     if findings:
-        return Verdict(findings[0].word, _join(findings), last_success_at)
+        failing = tuple(name for finding in findings for name in finding.functions)
+        return Verdict(findings[0].word, _join(findings), last_success_at, failing)
     if recent:
         good = sum(call.outcome == "ok" for call in recent)
         share = "The last call" if len(recent) == 1 else f"{good:,} of the last {len(recent):,} calls"
@@ -87,8 +105,10 @@ def _call_findings(ended: Snapshot, recent: Sequence[EndedCall], since: float) -
     overall = []
     # Only a success ends a streak of failures. Idle time does not.
     if len(streak := failure_streak(ended.counted)) >= FAILING_STREAK:
-        overall.append(Finding("failing", f"The last {len(streak):,} calls failed, {_main_cause(streak)}."))
-        for name in {call.function for call in streak}:
+        names = tuple({call.function: None for call in streak})
+        reason = f"The last {len(streak):,} calls failed, {_main_cause(streak)}."
+        overall.append(Finding("failing", reason, names))
+        for name in names:
             by_function.pop(name, None)
     else:
         faults = [call for call in recent if call.outcome != "ok" and not by_function.get(call.function)]

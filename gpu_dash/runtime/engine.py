@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from ..compat import gradio_internals, gradio_queue, spaces_internals
 from ..config import device_checks, per_function
@@ -24,6 +24,7 @@ from ..durations.learner import Learner, LearnerRegistry
 from ..errors import SettingsError
 from ..history import History, Sample
 from ..insights import advice, cures, health, known_errors
+from ..insights.deploys import fingerprint
 from ..insights.ended_calls import EndedCalls
 from ..limits import container_ram
 from ..scheduling.dispatcher import Dispatcher
@@ -31,6 +32,9 @@ from ..scheduling.placement import Placement
 from . import shutdown
 from .queue_watch import Handler, QueuedVisitor, QueueWatch
 from .registry import FunctionRegistry
+
+if TYPE_CHECKING:
+    from ..insights.alerts.outbox import Outbox
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -61,6 +65,9 @@ class Engine:
         self.learning = LearnerRegistry()
         self.ended_calls = EndedCalls()
         self._cure_log = cures.CureLog()
+        self._start_once = threading.Lock()
+        self.outbox: Outbox | None = None
+        """Sends the alerts, once an app with a webhook has started."""
         self.history = History(
             self.settings, _weakly(self.samples), self.learning.catch_up, _weakly(self._count_refusal)
         )
@@ -160,10 +167,21 @@ class Engine:
 
     def start(self) -> None:
         """Start the background threads, unless they have been started."""
-        if self.history.start() and self.settings.webhook_url is not None and not environment.replay_folder():
-            from ..insights import webhook
+        if not self._start_once.acquire(blocking=False):
+            return
+        fingerprint.record_soon(self.history.events, self.settings, _weakly(self._gpu_names))
+        self.history.start()
+        if self.settings.webhook_url is not None and not environment.replay_folder():
+            from ..insights.alerts import outbox, watcher
 
-            webhook.start(self.settings.webhook_url, _weakly(self.verdict))
+            self.outbox = outbox.Outbox(self.settings.webhook_url, self.history.events)
+            watcher.Watcher(self.outbox, self.history, _weakly(self._health), _weakly(self._alerts)).start()
+
+    def _gpu_names(self) -> list[str]:
+        return [self.gpu_model] if self.on_zerogpu else [self._names[device] for device in self.gpus]
+
+    def _alerts(self) -> tuple[str, ...]:
+        return self.settings.alerts
 
     def open(self, spec: CallSpec) -> Call:
         """Return a new call, which will be recorded when it ends."""
@@ -203,7 +221,9 @@ class Engine:
         self.queue_watch.watch(refusal.queue)
         source = gradio_internals.source_of(refusal.http_request)
         visitor = self._visitor(refusal.http_request, refusal.username)
-        self.history.refusals.add(recording.make_refusal(handler.name, handler.priority, source, visitor))
+        record = recording.make_refusal(handler.name, handler.priority, source, visitor)
+        self.history.events.stamp(record)
+        self.history.refusals.add(record)
 
     def _count_refusal(self, record: CallRecord, details: CallDetails) -> None:
         spec = self.registry.specs.get(record.function)
@@ -217,6 +237,7 @@ class Engine:
                 chained_error=failure.chained_error and without_tokens(failure.chained_error),
             )
         record = recording.make_record(call, failure)
+        self.history.events.stamp(record)
         details = recording.make_details(call, record, failure)
         profile, output = call.status.profile(), call.status.output()
         # The detail is added first, so that whoever finds the call finds its detail too.
@@ -237,13 +258,18 @@ class Engine:
 
     def verdict(self) -> health.Verdict:
         """Return the app's health. This uses no disk or GPU driver, so it works even if they hang."""
-        settings, slots = self.settings, self.max_concurrent or math.inf
-        if settings.disable:
+        if self.settings.disable:
             return health.Verdict("idle", "Calls are not watched, because the setting disable is on.", None)
+        return self._health().verdict()
+
+    def _health(self) -> health.State:
         ended = self.ended_calls.snapshot(
-            lambda name: per_function.overrides_for(settings.functions, name).get("in_verdict") is False
+            lambda name: per_function.overrides_for(self.settings.functions, name).get("in_verdict") is False
         )
-        return health.verdict_for(ended, self.calls(), slots, host.read(), time.time())
+        declared = {name for name, spec in self.registry.specs.copy().items() if spec.in_verdict}
+        watched = declared | {function.name for function in ended.functions}
+        slots = self.max_concurrent or math.inf
+        return health.State(ended, self.calls(), slots, host.read(), time.time(), watched)
 
     def readings(self) -> list[Reading]:
         """Read every device now, GPUs first, and tell the dispatcher how much memory is free."""

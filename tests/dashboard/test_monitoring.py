@@ -1,25 +1,26 @@
-"""The routes and the webhook."""
+"""The routes for health and metrics, and the Grafana dashboard."""
 
 import json
+import re
 import shutil
 import subprocess
-import threading
 from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import gradio as gr
 import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from support.history import record
+from support.machine import SMALL
+from support.processes import ROOT, run
 from support.shapes import blocks
 from support.stats import draw, words
-from support.waiting import eventually
 
-from gpu_dash import GPUResourceManager, Settings, SettingsError, routes, zerogpu_decorator
+from gpu_dash import Settings, routes, zerogpu_decorator
 from gpu_dash.core.records import CallDetails
 from gpu_dash.dashboard import prometheus
-from gpu_dash.insights import advice, health, webhook
+from gpu_dash.insights import advice
 
 
 def call(text, times=1, **options):
@@ -114,61 +115,59 @@ def test_labels_are_bounded_and_promtool_finds_no_fault(get):
     assert (checked.returncode, checked.stdout + checked.stderr) == (0, b"")
 
 
-@pytest.fixture
-def receiver(monkeypatch):
-    """A manager whose webhook is a loopback server, what that has received, and the statuses to give."""
-    monkeypatch.setattr(webhook, "CHECK_EVERY_S", 0.01)
-    monkeypatch.setattr(webhook, "RETRY_AFTER_S", (0, 0))
-    received, statuses = [], []
+def test_on_a_space_every_series_names_its_replica_and_keeps_its_name(get, manager, monkeypatch):
+    call("1")
+    local = samples(get("metrics"))
+    monkeypatch.setenv("SPACE_ID", "me/demo")
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response_only(statuses.pop(0) if statuses else 204)
-            self.send_header("Location", "/elsewhere")
-            self.end_headers()
+    families = text_string_to_metric_families(prometheus.metrics_for(manager._engine).text().decode())
 
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        url = f"http://127.0.0.1:{server.server_port}/secret-path"
-        yield GPUResourceManager(False, settings=Settings(webhook_url=url)), received, statuses
-        server.shutdown()
+    on_space, (record,) = [s for family in families for s in family.samples], manager.recent_calls()
+    assert {s.labels["replica"] for s in on_space} == {record.id[8:]}
+    assert {s.name for s in on_space} == {key[0] for key in local}
+    assert local[("gpu_dash_info", *sorted([record.deploy, record.id[8:]]))] == 1
+    assert local["gpu_dash_calls_total", "ok", "parse"] == 1
 
 
-def test_the_webhook_fires_once_on_failing_and_once_on_recovery(receiver, monkeypatch):
-    manager, received, _ = receiver
-    checks, verdict_for = [], health.verdict_for
-    monkeypatch.setattr(health, "verdict_for", lambda *args: checks.append(1) or verdict_for(*args))
+def values_of(key, tree):
+    if isinstance(tree, dict):
+        yield from [tree[key]] if key in tree else ()
+        tree = list(tree.values())
+    for branch in tree if isinstance(tree, list) else ():
+        yield from values_of(key, branch)
 
-    for text, times, count in (("x", 5, 1), ("x", 5, 1), ("1", 1, 2), ("1", 9, 2)):
-        call(text, times, manager=manager, name="<!channel>")
-        checks.clear()
-        eventually(lambda: len(checks) >= 2)  # The second check begins after the first has sent its message.
-        assert len(received) == count
 
-    assert [(each["event"], each["text"]) for each in received] == [
-        ("failing", "The app is failing."),
-        ("recovered", "The app has recovered."),
+def test_every_query_of_the_grafana_dashboard_parses_and_names_what_exists(machine, tmp_path, monkeypatch):
+    dashboard = json.loads((ROOT / "examples/grafana.json").read_text())
+    queries = [
+        query.replace("$__rate_interval", "5m").replace("$__range", "1h")
+        for query in values_of("expr", dashboard)
     ]
-    assert received[0]["reason"] == "The last 5 calls failed, all in <!channel> (error)."
+    menus = [
+        re.fullmatch(r"label_values\((.*), (\w+)\)", each) for each in values_of("definition", dashboard)
+    ]
+    queries += [f"count by ({menu[2]}) ({menu[1]})" for menu in menus]
+    machine.has(SMALL._replace(sensors=2))
+    manager = machine.manager(archive_dir=tmp_path / "bucket")
+    on_gpu = {"device": "cuda:0", "requested_s": 90, "queue_s": 1, "peak_memory_mb": 5}
+    manager._engine.start()
+    manager._engine.history.add(record(1, startup_s=1, run_s=2, cold=True, **on_gpu), CallDetails())
+    manager._engine.history.save()
+    monkeypatch.setenv("SPACE_ID", "me/demo")
+    families = text_string_to_metric_families(prometheus.metrics_for(manager._engine).text().decode())
+    labels = {s.name: {*s.labels, "job", "instance"} for family in families for s in family.samples}
 
-
-@pytest.mark.parametrize(
-    ("statuses", "tries", "warns"), [([503], 2, False), ([500] * 3, 3, True), ([302], 1, True)]
-)
-def test_a_webhook_that_fails_is_tried_again_and_its_url_is_never_logged(
-    receiver, caplog, statuses, tries, warns
-):
-    manager, received, to_give = receiver
-    to_give += statuses
-
-    call("x", 5, manager=manager)
-
-    eventually(lambda: len(received) == tries and ("could not be sent" in caplog.text) == warns)
-    assert "secret-path" not in caplog.text + repr(manager.settings)
-
-
-@pytest.mark.parametrize("url", ["example.invalid/hook", "file:///hook", "http://", "http://host:port", 5])
-def test_a_webhook_that_is_no_web_address_is_refused(url):
-    with pytest.raises(SettingsError, match=r"^webhook_url must be"):
-        Settings(webhook_url=url)
+    assert len(queries) > len(dashboard["panels"]) > 10
+    for query in queries:
+        names = set(re.findall(r"gpu_dash_\w+", query))
+        used = re.findall(r"(\w+)[=!]~?\"", query) + re.findall(
+            r"\w+", " ".join(re.findall(r"by \((.*?)\)", query))
+        )
+        assert names and names <= labels.keys(), query
+        assert all(set(used) <= labels[name] for name in names), query
+    if shutil.which("promtool") is None:
+        pytest.skip("no promtool on PATH: install Prometheus")
+    rules = [{"record": f"query{number}", "expr": query} for number, query in enumerate(queries)]
+    Path("rules.json").write_text(json.dumps({"groups": [{"name": "all", "rules": rules}]}))
+    status, output = run(["promtool", "check", "rules", "rules.json"])
+    assert status == 0 and f"{len(queries)} rules found" in output, output

@@ -134,6 +134,7 @@ def _chart(view: View, series: list[Chart], unit: str, value_format: str) -> Cha
         "span": [min(edges[0], edges[1] - step_s), max(edges[-1], edges[-2] + step_s)],
         "fillsSpan": True,
         "starts": view.starts,
+        "deploys": view.deploy_marks,
         "unit": unit,
         "format": value_format,
     }

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..query import BadRequest, Query
 from ..sources import DataSource
 from ..view import View
-from . import call, calls, failures, functions, overview, resources, settings, visitors
+from . import call, calls, deploys, failures, functions, overview, resources, settings, visitors
 
 
 class Page(NamedTuple):
@@ -31,6 +31,7 @@ PAGES = {
     "failures": Page("Failures", failures.draw),
     "functions": Page("Functions", functions.draw),
     "resources": Page("Resources", resources.draw, live_panels=_LIVE_PANELS),
+    "deploys": Page("Deploys", deploys.draw, is_private=True),
     "visitors": Page("Visitors", visitors.draw, is_private=True, is_offered=visitors.is_offered),
     "settings": Page(
         "Settings", settings.draw, is_private=True, shows_history=False, is_offered=settings.is_offered

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ...config import per_function, sources
+from ...config.settings import ALERTS
 from ...runtime import settings_report
 from ..rendering import Unavailable, render
 from ..sources import DataSource
@@ -24,4 +25,7 @@ def draw(view: View) -> str:
         lockouts=settings_report.lockout_warnings(engine),
         lines=settings_report.paste_lines(engine),
         file_name=sources.FILE_NAME,
+        outbox=engine.outbox,
+        alerts=engine.settings.alerts,
+        other_alerts=[name for name in ALERTS if name not in engine.settings.alerts],
     )

@@ -1,5 +1,6 @@
 // Handles the links, buttons and forms in the server's HTML. A button or form names its handler in data-action.
 
+import { testAlert } from "./alerts.js";
 import { chooseDates, fillDates } from "./dates.js";
 import { exportCalls } from "./export.js";
 import { changeSettings } from "./settings.js";
@@ -42,6 +43,7 @@ export function listen(dashboard) {
     filter: (form) => dashboard.select(Object.fromEntries(new FormData(form))),
     "choose-dates": (form) => chooseDates(dashboard, form),
     "change-settings": (form) => changeSettings(dashboard, form),
+    "test-alert": (button) => testAlert(dashboard, button),
     export: (button) => exportCalls(dashboard, button.value),
   };
 

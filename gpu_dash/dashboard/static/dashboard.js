@@ -10,7 +10,7 @@ import { showTimes } from "./times.js";
 const POLL_MS = 1000;
 const STALE_MS = 5000;
 const HOLD_MS = 3000;
-const STYLES = ["base", "controls", "tables", "panels", "charts", "profiles"];
+const STYLES = ["base", "controls", "tables", "panels", "charts", "profiles", "deploys"];
 const ZONE = Intl.DateTimeFormat().resolvedOptions().timeZone;
 
 export class Dashboard {
@@ -159,7 +159,7 @@ export class Dashboard {
   // Finishes a navigation: the controls show the new query, and the top of the new page is in view.
   #arrive() {
     const { root, query } = this;
-    const place = `${query.get("call") ? "call" : (query.get("page") ?? "overview")} ${query.get("after") ?? ""}`;
+    const place = `${query.get("call") ? "call" : (query.get("page") ?? "overview")} ${query.get("after") ?? query.get("deploy") ?? ""}`;
     this.#isNewQuery = false;
     if (!this.#hasTyped) for (const form of root.querySelectorAll('[data-action="filter"]')) form.reset();
     const ownPage = root.querySelector(".own-page");

@@ -17,6 +17,7 @@ from ...core import clock
 from .. import paths, pruning
 from ..details import input_files, table
 from ..details.archive import ProfileArchive
+from ..events.archive import EventArchive
 from ..recovery import LocalStore, retry_if_replaced
 from ..rows import Batch, StoredCall
 from . import segments
@@ -52,8 +53,9 @@ class Archiver:
         """Set once the first sync has ended, even if it failed."""
         self.has_read_all = False
         """Whether a restore has run to its end, so that the store has the archive's older calls."""
+        self.has_read_events = False
         self._archive = Archive(folder)
-        self._profiles = ProfileArchive(folder)
+        self._profiles, self._events = ProfileArchive(folder), EventArchive(folder)
         self._local_inputs, self._inputs = paths.inputs_beside(local.path), folder / paths.INPUTS
         self._settings = settings
         self._local = local
@@ -124,6 +126,7 @@ class Archiver:
                 segments.write(self.folder, Batch(unsent))
             self._unstored_ids_sent = {call.id for call in unstored}
             self._archive.send(self._local.store())
+            self._events.send(self._local.store())
             self._profiles.send(self._local.store())
             input_files.copy_new(self._local_inputs, self._inputs, self._settings._max_history_bytes())
             self.synced_at = began
@@ -148,6 +151,9 @@ class Archiver:
             if store.size_bytes() < self._settings._max_history_bytes() / 2:
                 pruning.allow_restoring(store, since)
             self._room_checked = True
+        for _ in self._with_pauses(self._events.restore(store)):
+            pass
+        self.has_read_events = True
         for left in self._with_pauses(self._archive.restore(store, since)):
             self.left_to_restore = left
         self.has_read_all = self.has_read_all or not self._closing.is_set()
@@ -167,6 +173,7 @@ class Archiver:
         if self._local.on_disk and not self._closing.is_set():
             with self._send_lock:
                 self._profiles.rewrite_if_due(store, before, max_bytes)
+                self._events.rewrite_if_due(store)
 
     def _with_pauses(self, steps: Iterable[T]) -> Iterable[T]:
         """Yield each step, then pause for the CPU time that it took, and send new rows if they are due."""

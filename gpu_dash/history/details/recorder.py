@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import re
 import zlib
 from collections import OrderedDict, deque
 from pathlib import Path
@@ -12,7 +11,7 @@ from pathlib import Path
 from ...core import failures
 from ...core.profile import Profile, SharedProfile
 from ...core.records import CAUSED_BY_VISITOR, TURNED_AWAY, CallRecord
-from ...core.text import without_tokens
+from ...core.text import without_terminal_codes, without_tokens
 from ..database import Database
 from . import input_files, table
 from .input_files import Inputs
@@ -21,7 +20,6 @@ _BUFFER_SIZE = 2 * table.LATEST_CALLS
 _FAILED_OUTPUTS = 500
 _MAX_WAITING_INPUT_BYTES = 64 * 2**20
 NOT_REPLAYED = frozenset(("ok", *CAUSED_BY_VISITOR, *TURNED_AWAY))
-_TERMINAL_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\r")
 
 log = logging.getLogger("gpu_dash")
 
@@ -108,4 +106,4 @@ def _row(record: CallRecord, profile: SharedProfile | None, output: str | None) 
 
 def _plain(output: str | None) -> str | None:
     """Return output without tokens and terminal codes, as text that can be stored."""
-    return output and failures.clip(without_tokens(_TERMINAL_CODE.sub("", output)), len(output))
+    return output and failures.clip(without_tokens(without_terminal_codes(output)), len(output))

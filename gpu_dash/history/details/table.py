@@ -10,11 +10,15 @@ from typing import NamedTuple
 
 from ...core.profile import Profile
 from ..database import Database
+from ..events import table as events
 from ..selection import Selection
 
 LATEST_CALLS = 1000
 SLOWEST_PER_FUNCTION = 20
 OLDER_FAILURES = 2000
+LAST_PER_DEPLOY = 20
+"""Each function keeps this many profiles of each recent deploy, to compare the next deploy with."""
+_RECENT_DEPLOYS = 20
 SHARE_OF_CAP = 0.25
 """The share of `max_history_mb` that profiles may take."""
 
@@ -27,6 +31,12 @@ _OLDER_TO_DELETE = f"""SELECT rowid FROM (
     FROM profiles
 ) WHERE started_at < :recent_since AND
     CASE WHEN has_failed THEN by_age > {OLDER_FAILURES} ELSE by_time > {SLOWEST_PER_FUNCTION} END"""
+_LAST_OF_DEPLOYS = f"""SELECT number FROM (
+    SELECT profiles.rowid AS number,
+        row_number() OVER (PARTITION BY deploy, calls.function ORDER BY calls.started_at DESC) AS by_age
+    FROM profiles CROSS JOIN calls USING (id) WHERE calls.outcome = 'ok'
+        AND deploy IN (SELECT key FROM {events.DEPLOYS} ORDER BY at DESC LIMIT {_RECENT_DEPLOYS})
+) WHERE by_age <= {LAST_PER_DEPLOY}"""
 _OVER_BUDGET = """SELECT rowid FROM (
     SELECT rowid, sum(bytes) OVER (ORDER BY started_at DESC, rowid) AS total FROM profiles
 ) WHERE total > :max_bytes"""
@@ -101,7 +111,8 @@ def prune(database: Database, max_history_bytes: float) -> None:
     with database.transaction() as connection:
         connection.execute("DELETE FROM profiles WHERE started_at <= (SELECT max(at) FROM horizon)")
         connection.execute(
-            f"DELETE FROM profiles WHERE rowid IN ({_OLDER_TO_DELETE})", {"recent_since": since}
+            f"DELETE FROM profiles WHERE rowid IN ({_OLDER_TO_DELETE} EXCEPT {_LAST_OF_DEPLOYS})",
+            {"recent_since": since},
         )
         connection.execute(
             f"DELETE FROM profiles WHERE rowid IN ({_OVER_BUDGET})",

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...core.profile import Profile
+from ...core.records import CAUSED_BY_VISITOR
 from ...durations.features import Features
 from ...errors import GPUDashError
 from ...history import Store, StoredCall
@@ -15,6 +16,8 @@ from ...history.details import input_files, table
 from ...history.kinds import kind_of
 from ...history.selection import Selection
 from ..cures import what_to_try
+from ..deploys import origins, timeline
+from ..deploys.timeline import Deploy
 from . import inputs, leaks, lines
 
 GPU_CAVEAT = (
@@ -37,6 +40,8 @@ class Explanation(NamedTuple):
     arguments_problem: str | None
     shared_inputs: str | None
     """A sentence on what the arguments of the calls that failed alike have in common."""
+    began_in: Deploy | None
+    """The deploy of the first stored call that failed in this way."""
 
     @property
     def cure(self) -> str | None:
@@ -110,11 +115,14 @@ def explain(
     store: Store, call: StoredCall, inputs_folders: Sequence[Path], output_in_memory: str | None = None
 ) -> Explanation:
     row = next(iter(table.by_id(store, [call.id])), None)
-    arguments = problem = shared = None
+    arguments = problem = shared = began_in = None
     if call.outcome != "ok":
         shared = inputs.SharedInputs(store, Selection(0, math.inf)).describe(
             call.function, kind_of(call).group_key()
         )
+        first = origins.first_alike(store, [call])[call.id]
+        if call.outcome not in CAUSED_BY_VISITOR:
+            began_in = timeline.find(timeline.read(store), first.deploy, first.started_at)
         if (path := input_files.find(inputs_folders, call.id)) is not None:
             try:
                 arguments = input_files.InputFile(path).describe()
@@ -129,4 +137,5 @@ def explain(
         arguments,
         problem,
         shared,
+        began_in,
     )

@@ -13,7 +13,8 @@ from support.profiles import profile_row, profiled_ids
 
 from gpu_dash.core.profile import Frame, Holder, Phase, Profile, Stack, Vram
 from gpu_dash.history import Store, pruning
-from gpu_dash.history.details import archive, table
+from gpu_dash.history.archive import table_files
+from gpu_dash.history.details import table
 from gpu_dash.history.rows import DAY_S, Batch
 
 LINE = Frame("/app/app.py", 3, "f", "é = model(x)")
@@ -101,7 +102,7 @@ def test_a_wiped_disk_and_a_replica_get_the_profiles_and_an_emptied_archive_is_f
 
 
 def test_the_archives_files_stay_few_and_lose_nothing_but_expired_calls(bucket, replica, monkeypatch):
-    monkeypatch.setattr(archive, "_MAX_FILES", 4)
+    monkeypatch.setattr(table_files, "MAX_FILES", 4)
     store, archiver = replica()
     add(store, [call("expired", "error", at=time.time() - 100 * DAY_S, run_s=1)])
     for number in range(12):

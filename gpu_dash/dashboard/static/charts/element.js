@@ -83,7 +83,7 @@ class ChartElement extends HTMLElement {
     plot(this.picture, this.#chart, width, height);
   }
 
-  #showLegend({ series, starts }) {
+  #showLegend({ series, starts, deploys }) {
     const model = create("div");
     for (const { name, colour, style } of series.filter((each) => !each.shownWith)) {
       const button = create(
@@ -96,6 +96,8 @@ class ChartElement extends HTMLElement {
       model.append(button);
     }
     if (starts?.length) model.append(create("span", {}, create("i", { className: "start" }), "app started"));
+    if (deploys?.length)
+      model.append(create("span", {}, create("i", { className: "start deploy" }), "deploy"));
     patchChildren(this.legend, model);
   }
 

@@ -3,7 +3,8 @@
 //   span      the range of the x axis
 //   fillsSpan whether the first and the last step are drawn out to the ends of the span
 //   series    each with a name, a colour, a style ("bars", "line" or "dotted") and one value or null for each step
-//   starts    the times at which the app started
+//   starts    the times at which the app restarted
+//   deploys   the time and the id of each deploy
 //   unit      the title of the y axis
 //   format    how a value is written: "count", "seconds" or "mb"
 //   overlaid  whether bars are drawn over each other, and not stacked
@@ -12,6 +13,8 @@ import { period } from "../times.js";
 import { scale, timeAxis } from "./axes.js";
 import { MARGIN } from "./plotly.js";
 
+const RESTART_LINE = { color: "#8a8f98", width: 1, dash: "3px,3px" };
+const DEPLOY_LINE = { color: "#8a8f98", width: 2 };
 const number = (value, options) => value.toLocaleString("en", options);
 const FORMATS = {
   count: number,
@@ -37,12 +40,15 @@ export class TimeChart {
     this.drawnEdges = data.edges.map((edge) => Math.max(since, Math.min(until, edge)));
     if (data.fillsSpan) Object.assign(this.drawnEdges, { 0: since, [this.stops]: until });
     this.traces = data.series.map((series) => this.#trace(series));
-    const line = { color: "#8a8f98", width: 1, dash: "3px,3px" };
+    const mark = (at, line) => ({ type: "line", x0: at, x1: at, yref: "paper", y0: 0, y1: 1, line });
     this.layout = {
       barmode: data.overlaid ? "overlay" : "stack",
       xaxis: timeAxis(data.span, width - MARGIN.l - MARGIN.r),
       yaxis: this.#valueAxis(),
-      shapes: data.starts.map((at) => ({ type: "line", x0: at, x1: at, yref: "paper", y0: 0, y1: 1, line })),
+      shapes: [
+        ...data.starts.map((at) => mark(at, RESTART_LINE)),
+        ...data.deploys.map(([at]) => mark(at, DEPLOY_LINE)),
+      ],
     };
   }
 
@@ -68,6 +74,9 @@ export class TimeChart {
     const rows = series
       .filter(({ values }) => values[first] !== null)
       .map((each) => ({ ...each, value: FORMATS[format](each.values[first]) }));
+    for (const [at, id] of this.data.deploys) {
+      if (this.indexOf(at) === first) rows.push({ name: "deploy", value: id });
+    }
     const [left, right] = [first, last + 1].map((edge) => this.toPixels(this.drawnEdges[edge]));
     return {
       title: period(edges[first], edges[last + 1]),

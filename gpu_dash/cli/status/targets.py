@@ -1,0 +1,131 @@
+"""Reads what a target names, and checks many targets at once, each within a time limit."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import re
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Literal, NamedTuple, TypeVar
+from urllib.parse import urlsplit
+
+from huggingface_hub import constants
+
+from ...dashboard.routes import PREFIX
+from ...errors import GPUDashError
+from .. import common
+from . import app
+from .hub import MAX_SPACES, SPACE_DOMAIN, Hub, HubFailed
+from .result import Status
+
+DEADLINE_S = 25
+_NAME = r"\w[\w.-]{0,95}"
+_HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
+
+T = TypeVar("T")
+
+
+class Target(NamedTuple):
+    kind: Literal["owner", "space", "space_host", "url"]
+    name: str
+    token: str | None = None
+    """The dashboard's token, if the target is a maintainer's link."""
+
+
+def parse(text: str) -> Target:
+    given = text.strip()
+    if "://" not in given:
+        first = given.partition("/")[0].lower()
+        if first in _HUB_HOSTS or first.endswith(SPACE_DOMAIN):
+            given = f"https://{given}"
+        elif ":" in first or first == "localhost" or _is_address(first):
+            given = f"http://{given}"
+    with contextlib.suppress(ValueError):
+        url = urlsplit(given)
+        if not url.scheme or url.hostname in _HUB_HOSTS or given.startswith(f"{constants.ENDPOINT}/spaces/"):
+            path = re.sub(r"^/(spaces/)?|^spaces/(?=.+/.)", "", url.path)
+            if name := re.fullmatch(
+                rf"({_NAME})(/{_NAME})?(/.*)?" if url.scheme else rf"({_NAME})(/{_NAME})?/?", path
+            ):
+                return Target("space", name[1] + name[2]) if name[2] else Target("owner", name[1])
+        elif url.scheme in ("http", "https") and url.hostname and url.port != 0 and not url.username:
+            if url.hostname.endswith(SPACE_DOMAIN):
+                return Target("space_host", url.hostname)
+            token = re.search(r"gpu-dash-token=([\w-]+)", url.fragment)
+            return Target(
+                "url",
+                f"{url.scheme}://{url.netloc}{url.path.partition(PREFIX)[0].rstrip('/')}",
+                token and token[1],
+            )
+    shown = re.sub(r"(?<=://)[^/]*@|#.*", "", text)[:100]
+    raise GPUDashError(
+        f"{shown!r} is not an owner, a Space such as owner/name, or an http(s) URL without a password."
+    )
+
+
+def _is_address(text: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return bool(ipaddress.ip_address(text))
+    return False
+
+
+def check(targets: Sequence[Target], token: str | None, with_details: bool) -> list[Status]:
+    """Return a status for each target, and for each Space of an owner."""
+    hub = Hub(token)
+    owners = {
+        each.name: _begin(partial(hub.spaces_of, each.name)) for each in targets if each.kind == "owner"
+    }
+    until, problems, expanded = time.monotonic() + DEADLINE_S, [], []
+    for target in targets:
+        if target.kind != "owner":
+            expanded.append(target)
+        elif isinstance(names := _result(target.name, owners[target.name], until), Status):
+            problems.append(names)
+        elif not names:
+            problems.append(Status(target.name, "unknown", "The Hub lists no Space of this owner."))
+        else:
+            if len(names) > MAX_SPACES:
+                common.say(f"Only the {MAX_SPACES} Spaces of {target.name} that changed last are checked.")
+            expanded += [Target("space", name) for name in names[:MAX_SPACES]]
+    checks = {
+        each.name: _begin(partial(_check, each, hub, token, with_details)) for each in dict.fromkeys(expanded)
+    }
+    until = time.monotonic() + DEADLINE_S
+    return [*(_result(name, future, until) for name, future in checks.items()), *problems]
+
+
+def _check(target: Target, hub: Hub, token: str | None, with_details: bool) -> Status:
+    if target.kind == "url":
+        return app.ask(target.name, target.name, lambda: app.Token(target.token or token), with_details)
+    name = hub.space_at(target.name) if target.kind == "space_host" else target.name
+    return hub.status(name, name, with_details)
+
+
+def _begin(work: Callable[[], T]) -> Future[T]:
+    """Run `work` on a daemon thread. An executor would delay the exit while a server stalls."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def _result(target: str, future: Future[T], until: float) -> T | Status:
+    try:
+        return future.result(max(0, until - time.monotonic()))
+    except HubFailed as error:
+        return Status(target, "unknown", str(error))
+    except Exception as error:
+        odd = f"Its answer could not be read ({type(error).__name__})."
+        return Status(
+            target, "unknown", odd if future.done() else f"There was no answer within {DEADLINE_S} s."
+        )

@@ -1,0 +1,45 @@
+"""Copies the `events` table to and from its folder in the archive."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ...core import failures
+from ..archive import table_files
+from ..database import Database
+from . import table
+from .table import Event
+
+
+class EventArchive(table_files.TableFiles[Event]):
+    def __init__(self, archive_folder: Path) -> None:
+        super().__init__(archive_folder, "events", "event_files")
+
+    def rewrite_if_due(self, database: Database) -> None:
+        if len(sizes := self._known_sizes(database)) > table_files.MAX_FILES:
+            self._replace(database, list(sizes))
+
+    def _unarchived(self, database: Database, limit: int) -> Sequence[Event]:
+        return table.unarchived(database, limit)
+
+    def _mark_archived(self, database: Database, rows: Sequence[Event]) -> None:
+        table.mark_archived(database, rows)
+
+    def _add_archived(self, database: Database, rows: Sequence[Event]) -> None:
+        table.add(database, rows, archived=True)
+
+    def _time_of(self, row: Event) -> float:
+        return row.until
+
+    def _to_json(self, row: Event) -> dict[str, Any]:
+        return row._asdict()
+
+    def _from_json(self, found: Any) -> Event:
+        at, until = float(found["at"]), float(found["until"])
+        if not (math.isfinite(at) and math.isfinite(until)):
+            raise ValueError("an event has no time")
+        data = failures.clip(found["data"], len(found["data"]))
+        return Event(failures.clip(found["kind"]), failures.clip(found["key"]), at, until, data)
