@@ -100,7 +100,7 @@ def zerogpu_decorator(
         isolate: Off ZeroGPU, run in a forked worker that can be killed, instead of on a thread.
         name: The label in the Stats tab and the history, in place of the function's qualified name.
         in_verdict: With `False`, the function's calls do not count in the app's health: the verdict in the
-            Stats tab, the health route and the webhook. They are still recorded.
+            Stats tab, the health route and the alerts. They are still recorded.
         manager: The manager to use, in place of `get_gpu_manager()`.
         enable_queue: Ignored, as `spaces.GPU` ignores it.
     """

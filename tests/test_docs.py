@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import json
 import re
 import shlex
 import shutil
@@ -146,23 +147,39 @@ def test_each_value_of_a_settings_sample_is_read(code):
     for block in written.pop("changes", []):
         written |= block
 
-    assert written and {name: getattr(Settings(), name) for name in written} == written
+    read = json.dumps({name: getattr(Settings(), name) for name in written})
+    assert written and json.loads(read) == written
 
 
-def test_every_yaml_sample_is_one_of_the_two_below():
-    assert [sample.id for sample in samples("yaml")] == ["deploying-yaml", "monitoring-yaml"]
+WORKFLOW, SIGN_IN, SCRAPE_JOB, FOR_A_PRIVATE_SPACE = (sample.values[0] for sample in samples("yaml"))
+
+
+def test_the_scheduled_commands_exist_and_the_workflow_keeps_their_state():
+    steps = yaml.safe_load(WORKFLOW)["jobs"]["status"]["steps"]
+    lines = re.findall(r"(?:\*|run:) gpu-dash (status [^>\n]*)", (ROOT / "docs/alerts.md").read_text())
+    from_cron, from_workflow = (cli.make_parser().parse_args(shlex.split(line)) for line in lines)
+
+    assert from_cron.notify and from_workflow.notify and steps[-1]["if"] == "always()"
+    assert [step["with"]["path"] for step in steps if "cache" in step.get("uses", "")] == [
+        from_workflow.home
+    ] * 2
+
+
+def test_a_private_spaces_hub_token_leaves_the_authorization_header_to_us():
+    added = yaml.safe_load(FOR_A_PRIVATE_SPACE)
+
+    assert list(added["http_headers"]) == ["X-HF-Authorization"] and added["follow_redirects"] is False
 
 
 def test_the_sign_in_sample_is_what_the_demo_uses():
-    sample = yaml.safe_load(samples("yaml")[0].values[0])
+    sample = yaml.safe_load(SIGN_IN)
     front_matter = yaml.safe_load(PAGES[0].read_text().split("---\n")[1])
 
     assert sample == {key: value for key, value in front_matter.items() if key.startswith("hf_oauth")}
 
 
 def test_the_prometheus_sample_is_valid_and_scrapes_the_metrics(launch, monkeypatch):
-    code = samples("yaml")[1].values[0]
-    (job,) = yaml.safe_load(code)["scrape_configs"]
+    (job,) = yaml.safe_load(SCRAPE_JOB)["scrape_configs"]
     monkeypatch.setenv("GPU_DASH_TOKEN", "sesame")
     demo = gr.Interface(str, "text", "text", flagging_mode="never")
     url = launch(demo, app_kwargs={"routes": gpu_dash.routes()}).rstrip("/") + job["metrics_path"]
@@ -171,7 +188,7 @@ def test_the_prometheus_sample_is_valid_and_scrapes_the_metrics(launch, monkeypa
     assert "gpu_dash_health" in httpx.get(url, headers={"Authorization": "Bearer sesame"}).text
     if shutil.which("promtool") is None:
         pytest.skip("no promtool on PATH: install Prometheus")
-    Path("prometheus.yml").write_text(code)
+    Path("prometheus.yml").write_text(SCRAPE_JOB)
     status, output = run(["promtool", "check", "config", "--syntax-only", "prometheus.yml"])
     assert status == 0, output
 

@@ -73,4 +73,4 @@ def command(capsys, *words):
         status = stop.code
     sys.stdout.flush()
     printed = capsys.readouterr()
-    return status, json.loads(printed.out) if "--json" in words and not status else printed.out + printed.err
+    return status, json.loads(printed.out) if "--json" in words and printed.out else printed.out + printed.err

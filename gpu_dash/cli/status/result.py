@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
 
 from ...core import failures
@@ -23,7 +22,7 @@ class Status(NamedTuple):
     details: dict[str, Any] | None = None
 
     def as_json(self, with_details: bool) -> dict[str, Any]:
-        fields = self._asdict() | (self.details or {})
+        fields = (self.details or {}) | self._asdict()
         result: dict[str, Any] = _bounded(fields, _LINE | _DETAILS if with_details else _LINE)
         return result
 
@@ -70,4 +69,4 @@ def _bounded(value: object, shape: object) -> Any:
         )
     if isinstance(value, str):
         return failures.clip(without_tokens(value), _MAX_TEXT)
-    return value if isinstance(value, int | float) and abs(value) < 1e15 and math.isfinite(value) else None
+    return value if isinstance(value, int | float) and abs(value) < 1e15 else None

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Literal, NamedTuple, TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, parse_qsl, urlsplit
 
 from huggingface_hub import constants
 
@@ -23,7 +23,7 @@ from .hub import MAX_SPACES, SPACE_DOMAIN, Hub, HubFailed
 from .result import Status
 
 DEADLINE_S = 25
-_NAME = r"\w[\w.-]{0,95}"
+_NAME = re.compile(r"\w[\w.-]{0,95}")
 _HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
 
 T = TypeVar("T")
@@ -37,34 +37,47 @@ class Target(NamedTuple):
 
 
 def parse(text: str) -> Target:
-    given = text.strip()
-    if "://" not in given:
-        first = given.partition("/")[0].lower()
-        if first in _HUB_HOSTS or first.endswith(SPACE_DOMAIN):
-            given = f"https://{given}"
-        elif ":" in first or first == "localhost" or _is_address(first):
-            given = f"http://{given}"
     with contextlib.suppress(ValueError):
-        url = urlsplit(given)
-        if not url.scheme or url.hostname in _HUB_HOSTS or given.startswith(f"{constants.ENDPOINT}/spaces/"):
-            path = re.sub(r"^/(spaces/)?|^spaces/(?=.+/.)", "", url.path)
-            if name := re.fullmatch(
-                rf"({_NAME})(/{_NAME})?(/.*)?" if url.scheme else rf"({_NAME})(/{_NAME})?/?", path
-            ):
-                return Target("space", name[1] + name[2]) if name[2] else Target("owner", name[1])
-        elif url.scheme in ("http", "https") and url.hostname and url.port != 0 and not url.username:
-            if url.hostname.endswith(SPACE_DOMAIN):
-                return Target("space_host", url.hostname)
-            token = re.search(r"gpu-dash-token=([\w-]+)", url.fragment)
-            return Target(
-                "url",
-                f"{url.scheme}://{url.netloc}{url.path.partition(PREFIX)[0].rstrip('/')}",
-                token and token[1],
-            )
+        url = urlsplit(_with_scheme(text.strip()))
+        is_on_hub = url.hostname in _HUB_HOSTS or url.geturl().startswith(f"{constants.ENDPOINT}/spaces/")
+        if target := _parse_name(url) if is_on_hub or not url.scheme else _parse_url(url):
+            return target
     shown = re.sub(r"(?<=://)[^/]*@|#.*", "", text)[:100]
     raise GPUDashError(
         f"{shown!r} is not an owner, a Space such as owner/name, or an http(s) URL without a password."
     )
+
+
+def _with_scheme(text: str) -> str:
+    """Add the scheme to an address that was typed without one."""
+    host = text.partition("/")[0].lower()
+    if "://" in text:
+        return text
+    if host in _HUB_HOSTS or host.endswith(SPACE_DOMAIN):
+        return f"https://{text}"
+    return f"http://{text}" if ":" in host or host == "localhost" or _is_address(host) else text
+
+
+def _parse_name(url: SplitResult) -> Target | None:
+    parts = url.path.strip("/").split("/")
+    if parts[0] == "spaces" and len(parts) > 2:
+        parts = parts[1:3]
+    elif url.scheme and parts[1:] in ([], ["spaces"]):  # An owner's page on the Hub.
+        parts = parts[:1]
+    elif url.scheme:
+        return None
+    if len(parts) > 2 or not all(map(_NAME.fullmatch, parts)):
+        return None
+    return Target("space" if len(parts) == 2 else "owner", "/".join(parts))
+
+
+def _parse_url(url: SplitResult) -> Target | None:
+    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0 or url.username:
+        return None
+    if (host := url.hostname.rstrip(".")).endswith(SPACE_DOMAIN):
+        return Target("space_host", host)
+    token = dict(parse_qsl(url.fragment)).get("gpu-dash-token")
+    return Target("url", f"{url.scheme}://{url.netloc}{url.path.partition(PREFIX)[0].rstrip('/')}", token)
 
 
 def _is_address(text: str) -> bool:

@@ -50,14 +50,13 @@ class Alert(NamedTuple):
 
 
 def payload(alert: Alert, url: str) -> dict[str, Any]:
-    """Return the JSON to post to `url`. Google Chat and Teams each need a form of their own."""
+    """Return the JSON to post to `url`. Google Chat refuses fields that it does not know."""
     text, host = chat_text(alert), urlsplit(url).hostname or ""
     if host == "chat.googleapis.com":
         return {"text": text}
-    if host.endswith(_TEAMS_HOSTS):
-        return _adaptive_card(alert)
-    no_pings: dict[str, Any] = {"allowed_mentions": {"parse": []}}
-    return alert._asdict() | {"at": time.time(), "text": text, "content": text} | no_pings
+    fields = alert._asdict() | {"at": time.time(), "text": text, "content": text}
+    fields["allowed_mentions"] = {"parse": []}
+    return fields | _adaptive_card(alert) if host.endswith(_TEAMS_HOSTS) else fields
 
 
 def chat_text(alert: Alert) -> str:
@@ -92,6 +91,7 @@ def _safe_link(link: str) -> str:
 def _adaptive_card(alert: Alert) -> dict[str, Any]:
     words = {"type": "TextRun", "text": _sentences(alert)[:_MAX_CHARS]}  # A TextRun has no Markdown.
     card = {
+        "$schema": "http://adaptivecards.io/schemas/adaptive-card.json",
         "type": "AdaptiveCard",
         "version": "1.2",
         "body": [{"type": "RichTextBlock", "inlines": [words]}],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
@@ -15,7 +16,9 @@ from typing import Any
 from ...profiling.stacks import is_app_file
 
 _MAX_FILES = 1000
-_IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+([.\w]+)[ \t]+)?import[ \t]+(\([\w\s,]*|[\w., \t]+)", re.MULTILINE)
+_IMPORT = re.compile(
+    r"^[ \t]*(?:from[ \t]+([.\w]+)[ \t]+)?import[ \t]+(\([\w\s,]*|[\w., \t*]+)", re.MULTILINE
+)
 """Finds imports without `ast`, which is far slower, and would repeat the file's syntax warnings."""
 _COMMIT = re.compile(r"[0-9a-f]{40,64}")
 
@@ -37,36 +40,66 @@ def hash_files(imported: Sequence[Path]) -> dict[str, str]:
 
     Imports are followed so that a module counts even if a function imports it only when it runs.
     """
-    folders = {Path(os.path.abspath(entry)) for entry in sys.path if isinstance(entry, str)}
-    roots = sorted((folder for folder in folders if is_app_file(f"{folder}{os.sep}")), reverse=True)
-    files, seen, hashes = sorted(imported), set(imported), {}
+    folders = {os.path.join(os.path.abspath(entry), "") for entry in sys.path if isinstance(entry, str)}
+    roots = sorted(filter(is_app_file, folders), reverse=True)
+    files = sorted(map(str, imported))
+    seen, hashes, finder = set(files), {}, _ModuleFinder(roots)
     for file in files:
         with contextlib.suppress(OSError):
-            source = file.read_text(encoding="utf-8", errors="surrogateescape")
-            name = next((file.relative_to(root) for root in roots if root in file.parents), Path(file.name))
-            hashes[name.as_posix()] = hashlib.sha256(ascii(source).encode()).hexdigest()[:12]
-            for other in _imported_files(source, file, roots):
-                if other not in seen and len(files) < _MAX_FILES and is_app_file(str(other)):
+            name = next(
+                (file[len(root) :] for root in roots if file.startswith(root)), os.path.basename(file)
+            )
+            hashes[name.replace(os.sep, "/")], modules = _read(file, os.stat(file).st_mtime_ns)
+            for other in (other for module in modules for other in finder.files_of(module, file)):
+                if other not in seen and len(files) < _MAX_FILES and is_app_file(other):
                     seen.add(other)
                     files.append(other)
     return hashes
 
 
-def _imported_files(source: str, file: Path, roots: Sequence[Path]) -> Iterator[Path]:
-    for package, names in _IMPORT.findall(source):
-        level = len(package) - len(package.lstrip("."))
-        for root in list(file.parents)[level - 1 : level] if level else roots:
-            for name in re.findall(r"(?:^\(?|,)\s*([\w.]+)", names) or [""]:
-                yield from _files_along(root, f"{package}.{name}")
+@functools.lru_cache(_MAX_FILES)
+def _read(file: str, modified_ns: int) -> tuple[str, list[str]]:
+    """Return a file's hash, and the dotted names that it imports. A relative name keeps its leading dots."""
+    source = Path(file).read_text(encoding="utf-8", errors="surrogateescape")
+    modules = {
+        package + "." * (bool(package) and not package.endswith(".")) + name
+        for package, names in _IMPORT.findall(source)
+        for name in re.findall(r"(?:^\(?|,)\s*([\w.]+)", names) or [""]
+    }
+    return hashlib.sha256(source.encode(errors="surrogateescape")).hexdigest()[:12], sorted(modules)
 
 
-def _files_along(folder: Path, module: str) -> Iterator[Path]:
-    """Yield the files that importing a dotted name from `folder` would run."""
-    for part in filter(None, module.split(".")):
-        folder /= part
-        yield from (Path(file) for file in (f"{folder}.py", folder / "__init__.py") if os.path.isfile(file))
-        if not os.path.isdir(folder):
-            break
+class _ModuleFinder:
+    """Finds the files of modules without importing them. It lists each folder only once."""
+
+    def __init__(self, roots: Sequence[str]) -> None:
+        self._roots = roots
+        self._listings: dict[str, set[str]] = {}
+        self._searched: set[str] = set()
+
+    def files_of(self, module: str, importer: str) -> Iterator[str]:
+        """Yield the files that importing `module` would run, unless it has been looked for before."""
+        if level := len(module) - len(module.lstrip(".")):
+            yield from self._files_along(os.path.normpath(os.path.join(importer, *[".."] * level)), module)
+        elif module not in self._searched:
+            self._searched.add(module)
+            yield from (file for root in self._roots for file in self._files_along(root, module))
+
+    def _files_along(self, folder: str, module: str) -> Iterator[str]:
+        for part in filter(None, module.split(".")):
+            if f"{part}.py" in self._listing(folder):
+                yield os.path.join(folder, f"{part}.py")
+            if part not in self._listing(folder):
+                return
+            if "__init__.py" in self._listing(folder := os.path.join(folder, part)):
+                yield os.path.join(folder, "__init__.py")
+
+    def _listing(self, folder: str) -> set[str]:
+        if folder not in self._listings:
+            self._listings[folder] = set()
+            with contextlib.suppress(OSError):
+                self._listings[folder] = set(os.listdir(folder))
+        return self._listings[folder]
 
 
 def commit(folder: Path) -> str | None:

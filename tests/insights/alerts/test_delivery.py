@@ -82,6 +82,7 @@ def test_each_service_gets_the_form_that_it_reads():
 
     assert (usual["text"], usual["content"], usual["allowed_mentions"]) == (text, text, {"parse": []})
     assert messages.payload(ALERT, "https://chat.googleapis.com/v1/spaces/A/messages?key=x") == {"text": text}
+    assert teams.keys() == usual.keys() | {"type", "attachments"}
     card = teams["attachments"][0]["content"]
     assert (card["body"][0]["inlines"][0]["text"], card["actions"][0]["url"]) == tuple(text.split("\n"))
 

@@ -8,7 +8,7 @@ import types
 from pathlib import Path
 
 import pytest
-from support.machine import SMALL
+from support.machine import LARGE, SMALL
 from support.processes import python, run
 from support.profiles import command
 
@@ -114,10 +114,10 @@ def test_settings_count_without_secrets_folders_or_defaults_and_a_broken_part_is
 
 
 def test_the_gpus_are_part_of_it(machine):
-    machine.has(SMALL._replace(name="NVIDIA L4"), SMALL._replace(name="NVIDIA L4", uuid="GPU-" + "b" * 36))
+    machine.has(SMALL, SMALL._replace(uuid=LARGE.uuid))
     engine = machine.manager()._engine
 
-    assert fingerprint.take([], engine.settings, engine._gpu_names)["gpu"] == "2 x NVIDIA L4"
+    assert fingerprint.take([], engine.settings, engine._gpu_names)["gpu"] == f"2 x {SMALL.name}"
     assert GPUResourceManager(False)._engine._gpu_names() == []
 
 
