@@ -115,7 +115,8 @@ def zoomed_ranges(page: str, now: float, _: Store) -> Iterator[Query]:
 
 def compare_pages(small: Dashboard, large: Dashboard) -> None:
     """Time the drawing of each page from scratch, on the two stores in turns."""
-    pages, loop = ("overview", "failures", "functions", "resources", "visitors"), asyncio.new_event_loop()
+    pages = "overview", "failures", "functions", "resources", "deploys", "visitors"
+    loop = asyncio.new_event_loop()
     measures = {"A page of calls": lists_of_calls, "One call by id": single_calls}
     measures |= {f"A range of {page}": partial(zoomed_ranges, page, time.time()) for page in pages}
     for title, queries in measures.items():

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import hashlib
+import itertools
+import json
 import math
 import random
 import zlib
@@ -11,7 +14,9 @@ from collections.abc import Iterator
 from gpu_dash.core.profile import Frame, Phase, Profile, Stack
 from gpu_dash.history import Sample, Store, StoredCall
 from gpu_dash.history.details import table
+from gpu_dash.history.events import table as events
 from gpu_dash.history.rows import DAY_S, Batch, peaks_from
+from gpu_dash.insights.deploys import fingerprint
 
 _FUNCTIONS = {"generate": (6, 0.35, 3000), "chat": (3, 0.8, 900), "upscale": (11, 0.3, 5200)}
 _FUNCTIONS |= {"transcribe": (1.5, 0.6, 600), "caption": (0.4, 0.25, 300)}
@@ -139,8 +144,14 @@ def _traceback(function: str, outcome: str, chance: random.Random) -> str | None
 def fill(
     store: Store, count: int, since: float, until: float, seed: int = 0, error_text: bool = False
 ) -> None:
-    """Add calls, the latest ones' profiles, device readings every ten minutes, and a restart every 9 days."""
+    """Add calls, the latest ones' profiles, device readings every ten minutes, and a start every 9 days.
+
+    Every other start is a deploy.
+    """
+    starts = [float(at) for at in range(int(since), int(until), 9 * DAY_S)]
+    deploys = _add_deploys(store, starts, until)
     made, chance = calls(count, since, until, seed, error_text), random.Random(seed)
+    made = (call._replace(deploy=deploys[bisect.bisect(starts, call.started_at) - 1]) for call in made)
     while batch := [call for _, call in zip(range(5000), made, strict=False)]:
         store.add(Batch(batch))
     rows = [
@@ -156,4 +167,15 @@ def fill(
         for at in range(int(since), int(until), 600)
         for device, usual_mb in (("cuda:0", 12_000), ("cpu", 5000))
     ]
-    store.add(Batch((), peaks_from(samples), [float(at) for at in range(int(since), int(until), 9 * DAY_S)]))
+    store.add(Batch((), peaks_from(samples), starts))
+
+
+def _add_deploys(store: Store, starts: list[float], until: float) -> list[str]:
+    """Store a run for each start, and return the id of each run's deploy."""
+    deploys = []
+    for number, (at, ended_at) in enumerate(itertools.pairwise([*starts, until])):
+        facts = {f"package lib{n}": "1.0" for n in range(150)} | {"package transformers": f"5.{number // 2}"}
+        deploys.append(deploy := fingerprint.deploy_id(facts))
+        run = events.Event(events.RUN, deploy, at, ended_at)
+        events.add(store, [run, events.Event(events.FINGERPRINT, deploy, 0, at, json.dumps(facts))])
+    return deploys

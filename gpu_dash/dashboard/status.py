@@ -49,7 +49,7 @@ def details(source: DataSource) -> dict[str, Any]:
     store, now = source.store(), time.time()
     groups = failure_groups(store, Selection(now - DAY_S, now))
     groups = sorted(groups, key=lambda group: group.outcome in CAUSED_BY_VISITOR)[:MAX_FAILURES]
-    first_of = origins.first_alike(store, store.calls_by_id(group.last_id for group in groups))
+    began_in = origins.began_in(store, store.calls_by_id(group.last_id for group in groups))
     failures = [
         {
             "function": group.function,
@@ -60,7 +60,7 @@ def details(source: DataSource) -> dict[str, Any]:
             "calls": group.calls,
             "last_at": group.last_at,
             "last_call": group.last_id,
-            "began_in": first_of[group.last_id].deploy if group.last_id in first_of else None,
+            "began_in": began_in[group.last_id].id if group.last_id in began_in else None,
             "cure": cures.what_to_try(group.outcome, group.error_type, group.cause),
         }
         for group in groups

@@ -82,7 +82,7 @@ class View:
     def deploy_of(self, call: StoredCall) -> timeline.Deploy | None:
         return timeline.find(self.deploys, call.deploy, call.started_at)
 
-    def link_to_deploy(self, deploy: timeline.Deploy) -> str:
+    def link_to_deploy(self, deploy: timeline.Deploy | timeline.Mention) -> str:
         return self.query.link_to("deploys", deploy=deploy.key, function=None, outcome=None)
 
     @property

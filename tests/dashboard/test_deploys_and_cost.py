@@ -121,7 +121,8 @@ def test_cost_counts_each_replicas_time_and_overlapping_calls_once():
 
 @pytest.mark.everywhere
 def test_only_a_maintainer_of_priced_dedicated_hardware_sees_the_cost(manager, store):
-    add_deploy(store, FACTS, time.time() - 9000, [made_call(1, device="cpu")] * 360, until=time.time() - 5400)
+    began = int(time.time()) - 9000
+    add_deploy(store, FACTS, began, [made_call(1, device="cpu")] * 360, until=began + 3600)
     assert "Paid for" not in draw(manager, "page=resources")["page"]
 
     manager.update_settings(price_per_hour="$1.80")

@@ -154,7 +154,7 @@ def fail(times, **options):
 
 def test_a_function_can_be_left_out_on_its_decorator(manager):
     fail(5, in_verdict=False)
-    assert manager._engine.verdict() == ("idle", f"No calls since the app started, {LEFT_OUT}.", None)
+    assert manager._engine.verdict() == ("idle", f"No calls since the app started, {LEFT_OUT}.", None, ())
 
     zerogpu_decorator(len)("")
     assert manager._engine.verdict()[:2] == ("healthy", f"The last call succeeded, {LEFT_OUT}.")

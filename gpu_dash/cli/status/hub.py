@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 import huggingface_hub
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 
+from ...compat import hub_session
 from ...core.text import without_terminal_codes
 from ...insights import known_errors
 from . import app
@@ -167,7 +168,7 @@ class Hub:
 @contextlib.contextmanager
 def _asking() -> Iterator[None]:
     """Keep the token from following a redirect, and turn any failure into `HubFailed`."""
-    huggingface_hub.get_session().max_redirects = 0
+    hub_session.refuse_redirects()
     try:
         yield
     except HfHubHTTPError as error:

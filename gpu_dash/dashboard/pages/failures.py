@@ -13,7 +13,6 @@ from ...core.records import CAUSED_BY_VISITOR
 from ...history import StoredCall
 from ...insights import visitors
 from ...insights.deploys import origins
-from ...insights.deploys.timeline import Deploy
 from ...insights.explain.inputs import SharedInputs
 from ...insights.failure_groups import FailureGroup, failure_groups
 from ..charts import over_time
@@ -44,15 +43,8 @@ def draw(view: View) -> str:
         failure_rows=rows,
         count_callers=_callers,
         shared_inputs=SharedInputs,
-        find_deploys=_began_in,
+        find_deploys=origins.began_in,
     )
-
-
-def _began_in(view: View, listed: list[Row]) -> dict[str, Deploy | None]:
-    """Return the deploy in which each fault began, by the id of its latest call."""
-    faults = [row.latest for row in listed if row.latest and row.group.outcome not in CAUSED_BY_VISITOR]
-    firsts = origins.first_alike(view.store, faults) if faults and view.deploys else {}
-    return {call_id: view.deploy_of(first) for call_id, first in firsts.items()}
 
 
 def _callers(view: View) -> dict[str, int]:

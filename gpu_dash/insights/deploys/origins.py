@@ -1,4 +1,4 @@
-"""Finds the call in which a failure first happened.
+"""Finds the call and the deploy in which a failure first happened.
 
 A failure group has a line number, and so an edit above that line starts a new group. A failure's identity has
 the line's text in place of its number, and stays the same from one deploy to the next.
@@ -9,10 +9,12 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from ...history import Store, StoredCall, call_table
 from ...history.kinds import error_place
+from ...history.selection import NOT_FAULTS
+from . import timeline
 
 _FIRST_OF_KINDS = """calls WHERE rowid IN (
     SELECT (SELECT rowid FROM calls WHERE kind = number ORDER BY started_at LIMIT 1) FROM kinds
@@ -40,10 +42,17 @@ def first_calls(store: Store, failed: Iterable[StoredCall]) -> dict[str, StoredC
     return {identity(call): call for call in sorted(calls, key=lambda call: -call.started_at)}
 
 
-def first_alike(store: Store, failed: Sequence[StoredCall]) -> dict[str, StoredCall]:
-    """Do what `first_calls` does, but return the result by the id of each given call."""
-    firsts = first_calls(store, failed)
-    return {call.id: firsts[identity(call)] for call in failed}
+def began_in(store: Store, failed: Iterable[StoredCall]) -> dict[str, timeline.Mention]:
+    """Return the deploy in which each call's fault began, by the call's id, if that deploy is stored."""
+    faults = [call for call in failed if call.outcome not in NOT_FAULTS]
+    if not (deploys := timeline.read(store) if faults else []):
+        return {}
+    firsts, found = first_calls(store, faults), {}
+    for call in faults:
+        first = firsts[identity(call)]
+        if (deploy := timeline.find(deploys, first.deploy, first.started_at)) is not None:
+            found[call.id] = timeline.Mention(deploy.id, deploy.key, deploy.summary)
+    return found
 
 
 def _without_place(call: StoredCall) -> tuple[str, str, str, str]:

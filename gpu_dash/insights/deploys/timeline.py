@@ -6,12 +6,21 @@ import itertools
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from ...history import Store
 from ...history.events import table as events
 from ...history.selection import Selection
 from . import changes
 from .fingerprint import Facts
+
+
+class Mention(NamedTuple):
+    """What is needed to name a deploy and link to it. It stays usable after the store is closed."""
+
+    id: str
+    key: str
+    summary: str
 
 
 @dataclass

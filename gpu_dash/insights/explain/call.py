@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...core.profile import Profile
-from ...core.records import CAUSED_BY_VISITOR
 from ...durations.features import Features
 from ...errors import GPUDashError
 from ...history import Store, StoredCall
@@ -17,7 +16,6 @@ from ...history.kinds import kind_of
 from ...history.selection import Selection
 from ..cures import what_to_try
 from ..deploys import origins, timeline
-from ..deploys.timeline import Deploy
 from . import inputs, leaks, lines
 
 GPU_CAVEAT = (
@@ -40,7 +38,7 @@ class Explanation(NamedTuple):
     arguments_problem: str | None
     shared_inputs: str | None
     """A sentence on what the arguments of the calls that failed alike have in common."""
-    began_in: Deploy | None
+    began_in: timeline.Mention | None
     """The deploy of the first stored call that failed in this way."""
 
     @property
@@ -120,9 +118,7 @@ def explain(
         shared = inputs.SharedInputs(store, Selection(0, math.inf)).describe(
             call.function, kind_of(call).group_key()
         )
-        first = origins.first_alike(store, [call])[call.id]
-        if call.outcome not in CAUSED_BY_VISITOR:
-            began_in = timeline.find(timeline.read(store), first.deploy, first.started_at)
+        began_in = origins.began_in(store, [call]).get(call.id)
         if (path := input_files.find(inputs_folders, call.id)) is not None:
             try:
                 arguments = input_files.InputFile(path).describe()

@@ -155,9 +155,9 @@ def test_a_failure_began_where_its_line_of_code_first_failed(store):
         [error_at(9, function="é\"'"), error_at(5, "y = other[key]", function="é\"'")],
     )
 
-    found = origins.first_alike(store, [moved, other])
+    found = origins.began_in(store, [moved, other])
 
-    assert (found[moved.id].id, found[other.id].id) == (first.id, other.id)
+    assert (found[moved.id].id, found[other.id].id) == (first.deploy, other.deploy)
 
 
 def test_a_rollback_is_a_deploy_and_each_side_has_only_its_own_calls(store):
