@@ -52,7 +52,7 @@ class Query(NamedTuple):
     function: str | None = None
     outcome: str | None = None
     deploy: str | None = None
-    """On the Deploys page, the id of the deploy to show. "@" and a Unix time at which it ran may follow."""
+    """On the Deploys page, the id of the deploy to show. "-" and a Unix time at which it ran may follow."""
     # The other fields are for the Calls page.
     source: str | None = None
     visitor: str | None = None
@@ -80,6 +80,8 @@ class Query(NamedTuple):
             if key in values and values[key] not in allowed:
                 raise BadRequest(f"{key} must be one of {', '.join(allowed)}.")
         values |= {key: values[key].strip() for key in ("visitor", "search", "call") if key in values}
+        if "deploy" in values:
+            values.setdefault("page", "deploys")
         if "since" in values or "until" in values:
             values |= {key: _parse_time(key, values.get(key, "")) for key in ("since", "until")}
             if values["since"] >= values["until"]:

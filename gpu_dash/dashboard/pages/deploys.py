@@ -36,7 +36,7 @@ def draw(view: View) -> str:
 
 
 def _named(view: View, key: str) -> Deploy | None:
-    deploy_id, _, at = key.partition("@")
+    deploy_id, _, at = key.partition("-")
     with contextlib.suppress(ValueError):
         return timeline.find(view.deploys, deploy_id, float(at or math.inf))
     return None

@@ -159,7 +159,7 @@ export class Dashboard {
   // Finishes a navigation: the controls show the new query, and the top of the new page is in view.
   #arrive() {
     const { root, query } = this;
-    const place = `${query.get("call") ? "call" : (query.get("page") ?? "overview")} ${query.get("after") ?? query.get("deploy") ?? ""}`;
+    const place = `${query.get("call") ? "call" : (query.get("page") ?? (query.get("deploy") ? "deploys" : "overview"))} ${query.get("after") ?? query.get("deploy") ?? ""}`;
     this.#isNewQuery = false;
     if (!this.#hasTyped) for (const form of root.querySelectorAll('[data-action="filter"]')) form.reset();
     const ownPage = root.querySelector(".own-page");

@@ -42,5 +42,5 @@ def report_regressions(
     for function, kind, reason in Report(deploy).regressions:
         if function in functions:
             reason += f" It began with deploy {deploy.id}: {deploy.summary}."
-            alert = outbox.alert("regression", verdict, reason, page="deploys", deploy=deploy.key)
+            alert = outbox.alert("regression", verdict, reason, deploy=deploy.key)
             outbox.send_once(f"regression {deploy.previous.id} {deploy.id} {kind} {function}", alert)

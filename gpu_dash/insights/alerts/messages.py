@@ -85,7 +85,7 @@ def _inert(word: str) -> str:
 
 
 def _safe_link(link: str) -> str:
-    return quote(link, safe=":/?=%[]")
+    return quote(link, safe=":/?=%[]+")
 
 
 def _adaptive_card(alert: Alert) -> dict[str, Any]:

@@ -56,7 +56,10 @@ class Outbox:
         return sum(key.startswith(prefix) and event.at >= since for key, event in self._sent.copy().items())
 
     def alert(self, event: str, verdict: str, reason: str, **query: str | None) -> Alert:
-        """Return an alert whose link opens the dashboard at `query`."""
+        """Return an alert whose link opens the dashboard at `query`.
+
+        Give at most one key, because Slack needs "&" escaped, and other chats need it as it is.
+        """
         space, given = (
             os.environ.get("SPACE_ID") or None,
             {key: value for key, value in query.items() if value},

@@ -41,7 +41,7 @@ class Deploy:
     @property
     def key(self) -> str:
         """Tells this deploy from others with its id, in a link."""
-        return f"{self.id}@{math.ceil(self.started_at)}"
+        return f"{self.id}-{math.ceil(self.started_at)}"
 
     @cached_property
     def facts(self) -> Facts:

@@ -5,6 +5,7 @@ import time
 import pytest
 from support.deploys import FACTS, add_deploy, made_call
 from support.history import record
+from support.stats import draw, words
 
 from gpu_dash import Settings, SettingsError
 from gpu_dash.core.records import CallDetails
@@ -141,11 +142,14 @@ def test_a_regression_is_sent_once_with_what_changed(start, receiver):
     add_deploy(app.engine.history.store(), FACTS, time.time() - 900, [made_call(function="parse")] * 30)
 
     assert add(app, "ok", 5, run_s=2).sent() == []
+    app.engine.outbox.page_url = "https://example.invalid/"
     assert add(app, "ok", 15, run_s=2).sent() == ["regression"]
     deploy = app.engine.history.events.deploy
     assert receiver.last[0]["reason"].startswith(
         f"parse is slower at equal inputs: 2 s, up from 1 s. It began with deploy {deploy}: code changed in"
     )
+    page = draw(app.manager, receiver.last[0]["text"].rpartition("?")[2])["page"]
+    assert f"Deploy {deploy}" in words(page) and "parse is slower" in page
     app.stop()
     assert add(start(alerts="regression"), "ok", 5, run_s=2).sent() == []
 
