@@ -69,10 +69,10 @@ lint: $(VENV)/.dev $(NODE_MODULES)
 # They are paths, so that pytest fails when one has been renamed.
 BY_PYTHON := $(addprefix tests/, test_on_emulator.py compat/test_private_names.py \
 	limits/test_interrupts.py limits/test_limits.py limits/test_subprocesses.py limits/test_watchdog.py \
-	profiling runners/test_async.py runners/test_reservation_deadline.py runners/workers/test_workers.py \
+	insights/deploys/test_fingerprint.py profiling runners/test_async.py runners/test_reservation_deadline.py runners/workers/test_workers.py \
 	test_stress.py::test_calls_that_end_at_their_deadline_lose_no_record_slot_or_lock)
 BY_GRADIO := $(addprefix tests/, test_shapes.py dashboard/test_auth.py dashboard/test_serving.py runtime/test_stop.py \
-	runtime/test_queue_watch.py)
+	runtime/test_queue_watch.py cli/status/test_spaces.py)
 
 matrix: oldest newest
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ...core import http
@@ -25,61 +25,66 @@ class Token(NamedTuple):
     why_none: str = "Set GPU_DASH_TOKEN to its token."
 
 
-def ask(
-    target: str,
-    url: str,
-    token: Callable[[], Token],
-    with_details: bool,
-    headers: Mapping[str, str] | None = None,
-) -> Status:
-    """Return the status of the app at `url`. Only an app that has gpu_dash may be sent the token."""
-    try:
-        verdict, reason, details = _ask(url, token, with_details, headers or {})
-    except http.NoReply as why:
-        return Status(target, "down", f"It does not answer: {why}.", url)
-    return Status(target, verdict, reason, url, details=details)
+class App(NamedTuple):
+    target: str
+    url: str
+    token: Callable[[], Token]
+    """It is called only once the app has answered as gpu_dash, so no other app is sent the token."""
+    hub_token: str | None = None
+    """For a private Space."""
 
+    def ask(self, with_details: bool) -> Status:
+        try:
+            reply = self._get(f"{PREFIX}/status")
+            if (answer := _our_answer(reply)) is not None:
+                return self._ask_gpu_dash(answer, with_details)
+            if reply.is_redirect:
+                why = f"It answered {reply.status}, a redirect, which is not followed."
+                return self._status("unknown", why)
+            # The first release has no status route.
+            return self._ask_health("Upgrade its gpu_dash to see the reason.") or self._ask_plain_app()
+        except http.NoReply as why:
+            return self._status("down", f"It does not answer: {why}.")
 
-def _ask(
-    url: str, get_token: Callable[[], Token], with_details: bool, headers: Mapping[str, str]
-) -> tuple[str, str, dict[str, Any] | None]:
-    def get(path: str, token: str | None = None) -> http.Reply:
-        bearer = {"Authorization": f"Bearer {token}"} if token else {}
-        return http.request(url + path, {**headers, **bearer}, None, TIMEOUT_S, _MAX_BYTES)
-
-    reply, hint = get(f"{PREFIX}/status"), ""
-    answer = _our_answer(reply)
-    if answer is not None and (with_details or "verdict" not in answer):
-        token = get_token()
-        hint = token.why_none if token.value is None else "It refused the token in GPU_DASH_TOKEN."
-        if token.value is not None:
-            answer = _our_answer(get(f"{PREFIX}/status{'?details=1' * with_details}", token.value)) or answer
-    if answer is not None and answer.get("verdict") in _VERDICTS:
+    def _ask_gpu_dash(self, answer: dict[str, Any], with_details: bool) -> Status:
+        hint = ""
+        if with_details or "verdict" not in answer:
+            token = self.token()
+            hint = token.why_none if token.value is None else "It refused the token in GPU_DASH_TOKEN."
+            if token.value is not None:
+                answer = (
+                    _our_answer(self._get(f"{PREFIX}/status{'?details=1' * with_details}", token.value))
+                    or answer
+                )
+        if answer.get("verdict") not in _VERDICTS:
+            unknown = self._status("unknown", f"It runs gpu_dash, but its verdict needs its token. {hint}")
+            return self._ask_health(f"The reason needs its token. {hint}") or unknown
         if not isinstance(details := answer.get("details"), dict):
             is_maintainer = answer["role"] == "maintainer"
             details = {
                 "note": "Its history did not answer." if is_maintainer else f"More needs its token. {hint}"
             }
-        return answer["verdict"], str(answer.get("reason")), details
-    if reply.is_redirect:
-        return (
-            "unknown",
-            f"It answered {reply.status}, a redirect, which is not followed. Give the new address.",
-            None,
+        return self._status(answer["verdict"], str(answer.get("reason")))._replace(details=details)
+
+    def _ask_health(self, reason: str) -> Status | None:
+        word = self._get(f"{PREFIX}/health").text
+        return self._status(word, reason) if word in _VERDICTS else None
+
+    def _ask_plain_app(self) -> Status:
+        if (code := self._get("/").status) >= 500:
+            return self._status("down", f"It answered {code}.")
+        with_code = f" with {code}" * (code != 200)
+        return self._status(
+            "running", f"It answers{with_code}, and has no gpu_dash routes, so its calls are unknown."
         )
-    if (word := get(f"{PREFIX}/health").text) in _VERDICTS:  # The first release has no status route.
-        return (
-            word,
-            f"The reason needs its token. {hint}" if hint else "Upgrade its gpu_dash to see the reason.",
-            None,
-        )
-    if answer is not None:
-        return "unknown", f"It runs gpu_dash, but its verdict needs its token. {hint}", None
-    if (status := get("/").status) >= 500:
-        return "down", f"It answered {status}.", None
-    if status >= 300:
-        return "unknown", f"It answered {status}, and has no gpu_dash routes at this address.", None
-    return "running", "It answers. It has no gpu_dash routes, so its calls are unknown.", None
+
+    def _get(self, path: str, token: str | None = None) -> http.Reply:
+        tokens = {"Authorization": token, "X-HF-Authorization": self.hub_token}
+        headers = {name: f"Bearer {value}" for name, value in tokens.items() if value}
+        return http.request(self.url + path, headers, None, TIMEOUT_S, _MAX_BYTES)
+
+    def _status(self, verdict: str, reason: str) -> Status:
+        return Status(self.target, verdict, reason, self.url)
 
 
 def _our_answer(reply: http.Reply) -> dict[str, Any] | None:

@@ -102,8 +102,7 @@ class Hub:
                 target, "running", "It was not asked, as the Hub gave no address under hf.space for it."
             )
         hub_token = huggingface_hub.get_token() if space.private else None
-        headers = {"X-HF-Authorization": f"Bearer {hub_token}"} if hub_token else {}
-        return app.ask(target, url, lambda: self._token_for(space), with_details, headers)
+        return app.App(target, url, lambda: self._token_for(space), hub_token).ask(with_details)
 
     def _is_a_space_address(self, url: str) -> bool:
         """Return whether tokens may go to `url`. Another HF_ENDPOINT may serve Spaces on its own host."""
@@ -141,7 +140,9 @@ class Hub:
         known = known_errors.find_in(last_error) or known_errors.find_in(summary[-20_000:])
         reason = f"{status.reason} {known.cause}" if known else status.reason
         if has_log and not log:
-            reason += " Its log could not be read. That needs a token with write access."
+            is_old = not hasattr(self._api, "fetch_space_logs")
+            need = "a newer huggingface_hub" if is_old else "a token with write access"
+            reason += f" Its log could not be read. That needs {need}."
         details = {
             "known_error": known and known._asdict(),
             "log": (log or summary.splitlines())[-_SHOWN_LINES:],

@@ -37,7 +37,7 @@ def space_of_folder(settings: Settings, emulated: bool) -> str | None:
 def find_status(arguments: argparse.Namespace, settings: Settings) -> Status:
     target, served = str(Path.cwd()), address.read(settings, arguments.emulated)
     if served is not None and served.is_running:
-        return app.ask(target, served.url, lambda: app.Token(_token(settings)), with_details=True)
+        return app.App(target, served.url, lambda: app.Token(_token(settings))).ask(with_details=True)
     with common.open_history(arguments) as (_, stored):
         details = status.details(StoredHistory(stored, settings, arguments.emulated))
         if served is not None:

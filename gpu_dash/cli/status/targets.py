@@ -113,7 +113,7 @@ def check(targets: Sequence[Target], token: str | None, with_details: bool) -> l
 
 def _check(target: Target, hub: Hub, token: str | None, with_details: bool) -> Status:
     if target.kind == "url":
-        return app.ask(target.name, target.name, lambda: app.Token(target.token or token), with_details)
+        return app.App(target.name, target.name, lambda: app.Token(target.token or token)).ask(with_details)
     name = hub.space_at(target.name) if target.kind == "space_host" else target.name
     return hub.status(name, name, with_details)
 
