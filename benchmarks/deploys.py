@@ -54,13 +54,11 @@ class Traffic(NamedTuple):
     """With more than 1, visitors choose the largest of this many inputs."""
 
     def calls(self) -> Iterator[StoredCall]:
-        chance, drift = self.chance, 0.0
+        chance, drift, outcome = self.chance, 0.0, "ok"
         for number in itertools.count():
             arguments, size_s = self._choose()
-            drift = 0.9 * drift + chance.gauss(
-                0, 0.01
-            )  # The machine is busier for a while, and then less so.
-            is_cold = number == 0 or chance.random() < 0.2
+            drift = 0.9 * drift + chance.gauss(0, 0.01)  # The machine's load comes and goes.
+            is_cold = number == 0 or chance.random() < 0.2 or outcome != "ok"  # A failure ends the worker.
             run_s = (size_s + 0.3 * is_cold) * self.speed * math.exp(drift) * (3 if number == 0 else 1)
             outcome = "time_limit" if run_s > self.time_limit_s else "ok"
             outcome = "error" if chance.random() < 0.01 else outcome

@@ -58,7 +58,9 @@ def _lines(report: Report) -> Iterator[str]:
     yield from (f"  Regression: {regression.reason}" for regression in report.regressions)
     for comparison in report.functions:
         counts = f"{comparison.calls_before:,} calls before and {comparison.calls_after:,} after"
-        yield f"  {comparison.function}, {counts}:"
+        earlier = report.baseline(comparison.function).deploy
+        against = "" if earlier is deploy.previous else f", against {earlier.id}"
+        yield f"  {comparison.function}, {counts}{against}:"
         yield from (f"    {line}" for line in _function_lines(report, comparison))
     if deploy.previous is not None and not report.functions:
         yield "  It has no calls to compare."

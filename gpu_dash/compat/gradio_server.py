@@ -77,6 +77,13 @@ def startup_events(blocks: Any) -> list[Any]:
     return [] if events is None else events
 
 
+def public_url(blocks: Any, origin: str | None) -> str | None:
+    """Return the app's `root_path` if that is a whole URL, or else its address on the server at `origin`."""
+    if (root := str(getattr(blocks, "root_path", None) or "")).startswith(("http://", "https://")):
+        return root.rstrip("/")
+    return origin and origin + (getattr(blocks, "custom_mount_path", None) or "").rstrip("/")
+
+
 def served_blocks(app: Any) -> Any:
     """Return the Blocks that a web app serves now, or `None` if it is not a Gradio app."""
     return getattr(app, "blocks", None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from ..config.settings import Settings
 
 class Address(NamedTuple):
     url: str
+    at: float
+    """When the serving began."""
     is_running: bool
     """Whether the process that served it is still there. If not, another program may have its port."""
 
@@ -22,7 +25,7 @@ def write(settings: Settings, emulated: bool, url: str) -> None:
     with contextlib.suppress(OSError, psutil.Error):
         process = psutil.Process()
         settings.home.mkdir(mode=0o700, parents=True, exist_ok=True)
-        served = {"url": url, "pid": process.pid, "began_s": _began_s(process)}
+        served = {"url": url, "at": time.time(), "pid": process.pid, "began_s": _began_s(process)}
         _path(settings, emulated).write_text(json.dumps(served))
 
 
@@ -30,12 +33,10 @@ def read(settings: Settings, emulated: bool) -> Address | None:
     """Return where the app was last served, or `None` if it never was."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         served = json.loads(_path(settings, emulated).read_text())
-        try:
-            return Address(
-                str(served["url"]), abs(_began_s(psutil.Process(served["pid"])) - served["began_s"]) < 2
-            )
-        except psutil.Error:
-            return Address(str(served["url"]), False)
+        is_running = False
+        with contextlib.suppress(psutil.Error):
+            is_running = abs(_began_s(psutil.Process(served["pid"])) - served["began_s"]) < 2
+        return Address(str(served["url"]), float(served["at"]), is_running)
     return None
 
 

@@ -44,8 +44,10 @@ class Attachment:
     def _note_address(self, engine: Engine) -> None:
         """Tell the alerts which page to link to, and `gpu-dash status` where to find the app."""
         local_url = (getattr(self.blocks, "local_url", None) or "").rstrip("/")
-        space_host = next(iter(environment.space_hosts()), None)
-        if engine.outbox is not None and (app_url := f"https://{space_host}" if space_host else local_url):
+        space_url = next((f"https://{host}" for host in environment.space_hosts()), None)
+        if engine.outbox is not None and (
+            app_url := gradio_server.public_url(self.blocks, space_url) or local_url
+        ):
             engine.outbox.page_url = f"{app_url}{PREFIX}/"
         if local_url and not environment.is_space():
             arguments = engine.settings, environment.is_emulated(), local_url

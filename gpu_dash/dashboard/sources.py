@@ -38,7 +38,7 @@ class DataSource(ABC):
         self._stored_functions: set[str] = set()
         self._advice = advice.Report([], [])
         self._advice_stale_at = self._regressions_stale_at = -math.inf
-        self._regressions: dict[str, list[Regression]] = {}
+        self._regressions: dict[str, list[Regression] | None] = {}
 
     @property
     @abstractmethod
@@ -65,15 +65,15 @@ class DataSource(ABC):
         is_zerogpu = self.is_emulated or (self.engine is not None and self.engine.on_zerogpu)
         return None if is_zerogpu else self.settings.price_per_hour
 
-    def regressions_of(self, deploy: Deploy) -> list[Regression]:
+    def regressions_of(self, deploy: Deploy) -> list[Regression] | None:
         """Return a deploy's regressions. Those of a deploy that ended a while ago are reused for a while."""
         now, history = time.time(), self.engine and self.engine.history
         if deploy.replaced_at > now - _REGRESSIONS_FRESH_S or (history and history.is_restoring):
-            return Report(deploy).regressions
+            return Report(deploy).regressions_if_known
         if now >= self._regressions_stale_at:
             self._regressions, self._regressions_stale_at = {}, now + _REGRESSIONS_FRESH_S
         if deploy.key not in self._regressions:
-            self._regressions[deploy.key] = Report(deploy).regressions
+            self._regressions[deploy.key] = Report(deploy).regressions_if_known
         return self._regressions[deploy.key]
 
     def revision(self) -> int:

@@ -12,6 +12,7 @@ from ..history.recovery import retry_if_replaced
 from ..history.rows import DAY_S
 from ..history.selection import Selection
 from ..insights import cures
+from ..insights.alerts import recovery
 from ..insights.deploys import origins, timeline
 from ..insights.deploys.report import Report
 from ..insights.failure_groups import failure_groups
@@ -21,6 +22,7 @@ from .sources import DataSource
 MAX_FAILURES = MAX_ADVICE = 5
 MAX_CHANGES = 20
 DETAILS_WAIT_S = 7
+_MAX_FUNCTIONS = 200
 
 log = logging.getLogger("gpu_dash")
 
@@ -35,6 +37,8 @@ async def answer(source: DataSource, role: Role, with_details: bool) -> dict[str
     else:
         verdict = source.engine.verdict()
         found |= {"verdict": verdict.word, "reason": verdict.reason}
+        failing, unproven, is_working = recovery.evidence(source.engine.health_state())
+        found["evidence"] = failing[:_MAX_FUNCTIONS], unproven[:_MAX_FUNCTIONS], is_working
     if with_details and role is Role.MAINTAINER:
         try:
             reading = asyncio.to_thread(retry_if_replaced, lambda: details(source))

@@ -75,7 +75,10 @@ class View:
     @cached_property
     def deploy_marks(self) -> list[tuple[float, str]]:
         """The time and id of the last deploy in each step. A public viewer gets no ids."""
-        found = timeline.times_in(self.store, self.selection)
+        since, until = self.selection.since, self.selection.until
+        found = [
+            (each.started_at, each.id) for each in self.deploys[::-1] if since <= each.started_at < until
+        ]
         marks = {at // self.steps.step_s: (at, deploy if self.is_maintainer else "") for at, deploy in found}
         return list(marks.values())
 

@@ -38,7 +38,7 @@ class Verdict(NamedTuple):
     reason: str
     last_success_at: float | None
     functions: tuple[str, ...] = ()
-    """The functions whose calls make the app fail."""
+    """The functions that are failing, each by its own calls."""
 
 
 class State(NamedTuple):
@@ -105,11 +105,9 @@ def _call_findings(ended: Snapshot, recent: Sequence[EndedCall], since: float) -
     overall = []
     # Only a success ends a streak of failures. Idle time does not.
     if len(streak := failure_streak(ended.counted)) >= FAILING_STREAK:
-        names = tuple({call.function: None for call in streak})
+        covered = [finding for call in streak for finding in by_function.pop(call.function, ())]
         reason = f"The last {len(streak):,} calls failed, {_main_cause(streak)}."
-        overall.append(Finding("failing", reason, names))
-        for name in names:
-            by_function.pop(name, None)
+        overall.append(Finding("failing", reason, tuple(name for each in covered for name in each.functions)))
     else:
         faults = [call for call in recent if call.outcome != "ok" and not by_function.get(call.function)]
         if are_many(len(faults), len(recent)):

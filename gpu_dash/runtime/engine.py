@@ -175,7 +175,9 @@ class Engine:
             from ..insights.alerts import outbox, watcher
 
             self.outbox = outbox.Outbox(self.settings.webhook_url, self.history.events)
-            watcher.Watcher(self.outbox, self.history, _weakly(self._health), _weakly(self._alerts)).start()
+            watcher.Watcher(
+                self.outbox, self.history, _weakly(self.health_state), _weakly(self._alerts)
+            ).start()
 
     def _gpu_names(self) -> list[str]:
         return [self.gpu_model] if self.on_zerogpu else [self._names[device] for device in self.gpus]
@@ -260,9 +262,9 @@ class Engine:
         """Return the app's health. This uses no disk or GPU driver, so it works even if they hang."""
         if self.settings.disable:
             return health.Verdict("idle", "Calls are not watched, because the setting disable is on.", None)
-        return self._health().verdict()
+        return self.health_state().verdict()
 
-    def _health(self) -> health.State:
+    def health_state(self) -> health.State:
         ended = self.ended_calls.snapshot(
             lambda name: per_function.overrides_for(self.settings.functions, name).get("in_verdict") is False
         )

@@ -75,7 +75,8 @@ def test_too_few_calls_an_empty_history_a_wrong_link_and_markup_are_all_shown_as
 
     page = draw(manager, "page=deploys")["page"]
 
-    assert "1 s → 9 s too few calls to tell" in words(page) and "none found" in page
+    assert "1 s → 9 s too few calls to tell" in words(page) and "none found" not in page
+    assert '<span class="quiet">too few calls</span>' in page
     assert not any(tag in page for tag in ("<i>", "<u>")) and "&lt;b&gt;" in page
     assert all(
         "No stored deploy" in draw(manager, f"page=deploys&deploy={key}")["page"] for key in ("x", "x-y")

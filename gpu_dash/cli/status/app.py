@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ...core import http
 from ...dashboard.routes import PREFIX
+from ...insights.alerts.recovery import Evidence
 from ...insights.health import VerdictWord
 from .result import Status
 
@@ -64,7 +65,8 @@ class App(NamedTuple):
             details = {
                 "note": "Its history did not answer." if is_maintainer else f"More needs its token. {hint}"
             }
-        return self._status(answer["verdict"], str(answer.get("reason")))._replace(details=details)
+        status = self._status(answer["verdict"], str(answer.get("reason")))
+        return status._replace(details=details, evidence=_evidence_in(answer))
 
     def _ask_health(self, reason: str) -> Status | None:
         word = self._get(f"{PREFIX}/health").text
@@ -92,4 +94,11 @@ def _our_answer(reply: http.Reply) -> dict[str, Any] | None:
         answer = json.loads(reply.text)
         if isinstance(answer, dict) and answer.get("role") in ("stranger", "viewer", "maintainer"):
             return answer
+    return None
+
+
+def _evidence_in(answer: dict[str, Any]) -> Evidence | None:
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        failing, unproven, is_working = answer["evidence"]
+        return Evidence([*map(str, failing)], [*map(str, unproven)], is_working is True)
     return None

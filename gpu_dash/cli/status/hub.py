@@ -48,7 +48,7 @@ class HubFailed(Exception):
 class Hub:
     def __init__(self, dashboard_token: str | None) -> None:
         self._api, self._dashboard_token = huggingface_hub.HfApi(), dashboard_token
-        self._accounts: set[str] | None = None
+        self._accounts: set[str] | HubFailed | None = None
         self._accounts_lock = threading.Lock()
 
     def spaces_of(self, owner: str) -> list[str]:
@@ -65,22 +65,20 @@ class Hub:
             huggingface_hub.utils.hf_raise_for_status(answer)
             return str(answer.json()["id"])
 
-    def status(self, target: str, name: str, with_details: bool) -> Status:
-        page = f"{self._api.endpoint}/spaces/{name}"
+    def status(self, name: str, path: str, with_details: bool) -> Status:
+        target, page = name + path, f"{self._api.endpoint}/spaces/{name}"
         with _asking():
             try:
                 space = self._api.space_info(name, timeout=app.TIMEOUT_S)
             except RepositoryNotFoundError:
-                return Status(
-                    target,
-                    "down",
-                    "The Hub has no such Space. If it is private, log in or set HF_TOKEN.",
-                    page,
-                )
+                if self.own_accounts():
+                    return Status(target, "down", "The Hub has no such Space that your token may read.", page)
+                why = "The Hub has no such public Space. If it is private, log in or set HF_TOKEN."
+                return Status(target, "unknown", why, page)
             runtime = space.runtime or self._api.get_space_runtime(name)
         stage = str(getattr(runtime.stage, "value", runtime.stage))
         if stage in _SERVING:
-            return self._ask_app(target, space, with_details)._replace(stage=stage)
+            return self._ask_app(target, space, path, with_details)._replace(stage=stage)
         verdict, reason = _STAGES.get(
             stage, ("unknown", "The Hub gives it a stage that gpu_dash does not know.")
         )
@@ -91,7 +89,7 @@ class Hub:
             else status
         )
 
-    def _ask_app(self, target: str, space: Any, with_details: bool) -> Status:
+    def _ask_app(self, target: str, space: Any, path: str, with_details: bool) -> Status:
         if space.sdk == "static":
             return Status(
                 target, "running", "It is a static Space.", f"{self._api.endpoint}/spaces/{space.id}"
@@ -102,7 +100,7 @@ class Hub:
                 target, "running", "It was not asked, as the Hub gave no address under hf.space for it."
             )
         hub_token = huggingface_hub.get_token() if space.private else None
-        return app.App(target, url, lambda: self._token_for(space), hub_token).ask(with_details)
+        return app.App(target, url + path, lambda: self._token_for(space), hub_token).ask(with_details)
 
     def _is_a_space_address(self, url: str) -> bool:
         """Return whether tokens may go to `url`. Another HF_ENDPOINT may serve Spaces on its own host."""
@@ -115,19 +113,26 @@ class Hub:
         """Return the dashboard's token if the Space is the user's own. A stranger's app could keep it."""
         if self._dashboard_token is None:
             return Token(None)
-        if space.private or str(space.id).partition("/")[0].lower() in self._own_accounts():
-            return Token(self._dashboard_token)
+        with contextlib.suppress(HubFailed):
+            if space.private or str(space.id).partition("/")[0].lower() in self.own_accounts():
+                return Token(self._dashboard_token)
         return Token(
             None, "GPU_DASH_TOKEN goes only to your own Spaces, so log in as its owner or set HF_TOKEN."
         )
 
-    def _own_accounts(self) -> set[str]:
+    def own_accounts(self) -> set[str]:
+        """Return the user's name and organisations, or none if there is no token. It asks the Hub once."""
         with self._accounts_lock:
             if self._accounts is None:
-                self._accounts = set()
-                with contextlib.suppress(HubFailed), _asking():
-                    user = self._api.whoami()
-                    self._accounts = {account["name"].lower() for account in (user, *user.get("orgs", ()))}
+                try:
+                    with _asking():
+                        user = self._api.whoami() if huggingface_hub.get_token() else None
+                        accounts = (user, *user.get("orgs", ())) if user else ()
+                        self._accounts = {account["name"].lower() for account in accounts}
+                except HubFailed as error:
+                    self._accounts = error
+            if isinstance(self._accounts, HubFailed):
+                raise self._accounts
             return self._accounts
 
     def _explain_crash(self, status: Status, name: str, message: object) -> Status:
@@ -172,6 +177,8 @@ def _asking() -> Iterator[None]:
     hub_session.refuse_redirects()
     try:
         yield
+    except HubFailed:
+        raise
     except HfHubHTTPError as error:
         code = getattr(error.response, "status_code", None)
         raise HubFailed(f"The Hub answered {code}.{' Check HF_TOKEN.' * (code in (401, 403))}") from None

@@ -40,7 +40,7 @@ def find_status(arguments: argparse.Namespace, settings: Settings) -> Status:
         return app.App(target, served.url, lambda: app.Token(_token(settings))).ask(with_details=True)
     with common.open_history(arguments) as (_, stored):
         details = status.details(StoredHistory(stored, settings, arguments.emulated))
-        if served is not None:
+        if served is not None and served.at >= stored.store.last_start():
             return Status(target, "down", f"It is no longer running at {served.url}.", details=details)
         verdict = _last_verdict(stored.store, settings)
     return Status(target, verdict.word, f"By its stored history: {verdict.reason}", details=details)

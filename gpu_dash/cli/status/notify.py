@@ -17,25 +17,28 @@ from ...errors import GPUDashError
 from ...insights.alerts import webhook
 from ...insights.alerts.messages import Alert
 from .. import common
-from .result import BROKEN, Status
+from .result import Status
 
 FILE_NAME = "status.json"
 _DEGRADED_QUIET_S = 6 * 3600
 """It is longer than the app's own quiet time, as this command may run only once an hour."""
-_ENDS = {"down": ("healthy", "degraded", "idle", "running"), "failing": ("healthy",)}
-"""The verdicts that end each reported state. A failing app that was only restarted has not recovered."""
+_RUNNING = ("healthy", "degraded", "idle", "running")
 
 
 class _Reported(NamedTuple):
-    event: str = "recovered"
-    """The last of "failing", "down" and "recovered" that was posted about a target."""
+    """What has been posted about a target, and has not been taken back."""
+
+    is_down: bool = False
+    is_failing: bool = False
+    functions: tuple[str, ...] = ()
+    """The functions that were failing."""
     degraded_at: float = 0
     """When the target was last seen to be degraded."""
 
 
 def post_changes(statuses: Sequence[Status], settings: Settings, url: str) -> bool:
     """Post what has changed since the last run. Return whether the webhook took all of it."""
-    path = settings.home / FILE_NAME
+    path, has_all_arrived = settings.home / FILE_NAME, True
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
@@ -43,41 +46,62 @@ def post_changes(statuses: Sequence[Status], settings: Settings, url: str) -> bo
             _write(path, reported)  # If it cannot be written, every run would post the same again.
             for status in statuses:
                 before = reported.get(status.target, _Reported())
-                event, reported[status.target] = _next(before, status.verdict, "degraded" in settings.alerts)
-                if event and not _post(url, event, status):
-                    return False
+                event, after = _next(before, status, "degraded" in settings.alerts)
+                if event and not (delivery := _post(url, event, status)).has_arrived:
+                    has_all_arrived = False
+                    if (
+                        delivery.is_worth_retrying
+                    ):  # It is unreachable or busy, so the rest would wait in vain.
+                        break
+                    after = after if delivery.may_have_arrived else before
+                reported[status.target] = after
                 _write(path, reported)
     except OSError as error:
         raise GPUDashError(
             f"--notify cannot keep its state in {path}: {error.strerror}. Give --home."
         ) from None
-    return True
+    return has_all_arrived
 
 
-def _next(before: _Reported, verdict: str, reports_degraded: bool) -> tuple[str | None, _Reported]:
+def _next(before: _Reported, status: Status, reports_degraded: bool) -> tuple[str | None, _Reported]:
     """Return the event to post, if any, and what has been reported once it is posted."""
-    if verdict in BROKEN and verdict != before.event:
-        return verdict, before._replace(event=verdict)
-    if before.event in BROKEN:
-        has_ended = verdict in _ENDS[before.event]
-        return ("recovered", before._replace(event="recovered")) if has_ended else (None, before)
-    if verdict == "degraded" and reports_degraded:
+    verdict, evidence = status.verdict, status.evidence
+    if verdict == "down":
+        return None if before.is_down else "down", before._replace(is_down=True)
+    if verdict == "failing":
+        functions = tuple(sorted({*before.functions, *(evidence.failing if evidence else ())}))
+        is_news = before.is_down or not before.is_failing or 0 < len(before.functions) < len(functions)
+        return "failing" if is_news else None, _Reported(False, True, functions, before.degraded_at)
+    if verdict not in _RUNNING:
+        return None, before
+    if before.is_failing:
+        has_recovered = evidence.shows_recovery_of(before.functions) if evidence else verdict == "healthy"
+    else:
+        has_recovered = before.is_down and verdict != "degraded"
+    if has_recovered:
+        return "recovered", _Reported(degraded_at=before.degraded_at)
+    if before.is_down:
+        return "up", before._replace(is_down=False)
+    if verdict == "degraded" and reports_degraded and not before.is_failing:
         is_new = time.time() - before.degraded_at >= _DEGRADED_QUIET_S
         return "degraded" if is_new else None, before._replace(degraded_at=time.time())
     return None, before
 
 
-def _post(url: str, event: str, status: Status) -> bool:
+def _post(url: str, event: str, status: Status) -> webhook.Delivery:
     alert = Alert(event, status.verdict, failures.clip(status.reason, 500), status.target, status.url)
     if not (delivery := webhook.deliver(url, alert)).has_arrived:
-        common.say(f"The change of {status.target} could not be sent. {delivery.describe()}")
-    return delivery.has_arrived
+        result = "may not have arrived" if delivery.may_have_arrived else "could not be sent"
+        common.say(f"The change of {status.target} {result}. {delivery.describe()}")
+    return delivery
 
 
 def _read(path: Path) -> dict[str, _Reported]:
     with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
-        stored = dict(json.loads(path.read_text())).items()
-        return {target: _Reported(str(event), float(at)) for target, (event, at, *_) in stored}
+        return {
+            target: _Reported(bool(is_down), bool(is_failing), tuple(map(str, functions)), float(at))
+            for target, (is_down, is_failing, functions, at, *_) in dict(json.loads(path.read_text())).items()
+        }
     return {}
 
 

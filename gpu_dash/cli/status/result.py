@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ...core import failures
 from ...core.text import without_tokens
+from ...insights.alerts.recovery import Evidence
 
 BROKEN = ("failing", "down")
 _MAX_TEXT = 500
@@ -20,6 +21,8 @@ class Status(NamedTuple):
     stage: str | None = None
     """The Space's stage on the Hub."""
     details: dict[str, Any] | None = None
+    evidence: Evidence | None = None
+    """What the app's calls show of a recovery, if it has said more than its verdict."""
 
     def as_json(self, with_details: bool) -> dict[str, Any]:
         fields = (self.details or {}) | self._asdict()

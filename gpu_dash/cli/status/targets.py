@@ -34,6 +34,8 @@ class Target(NamedTuple):
     name: str
     token: str | None = None
     """The dashboard's token, if the target is a maintainer's link."""
+    path: str = ""
+    """Where the app is mounted in a Space."""
 
 
 def parse(text: str) -> Target:
@@ -74,10 +76,11 @@ def _parse_name(url: SplitResult) -> Target | None:
 def _parse_url(url: SplitResult) -> Target | None:
     if url.scheme not in ("http", "https") or not url.hostname or url.port == 0 or url.username:
         return None
+    path = url.path.partition(PREFIX)[0].rstrip("/")
     if (host := url.hostname.rstrip(".")).endswith(SPACE_DOMAIN):
-        return Target("space_host", host)
+        return Target("space_host", host, path=path)
     token = dict(parse_qsl(url.fragment)).get("gpu-dash-token")
-    return Target("url", f"{url.scheme}://{url.netloc}{url.path.partition(PREFIX)[0].rstrip('/')}", token)
+    return Target("url", f"{url.scheme}://{url.netloc}{path}", token)
 
 
 def _is_address(text: str) -> bool:
@@ -92,6 +95,7 @@ def check(targets: Sequence[Target], token: str | None, with_details: bool) -> l
     owners = {
         each.name: _begin(partial(hub.spaces_of, each.name)) for each in targets if each.kind == "owner"
     }
+    login = _begin(hub.own_accounts) if owners else None
     until, problems, expanded = time.monotonic() + DEADLINE_S, [], []
     for target in targets:
         if target.kind != "owner":
@@ -104,8 +108,13 @@ def check(targets: Sequence[Target], token: str | None, with_details: bool) -> l
             if len(names) > MAX_SPACES:
                 common.say(f"Only the {MAX_SPACES} Spaces of {target.name} that changed last are checked.")
             expanded += [Target("space", name) for name in names[:MAX_SPACES]]
+    if login is not None and isinstance(accounts := _result("(private Spaces)", login, until), Status):
+        problems.append(accounts)
+    elif login is not None and not accounts:
+        common.say("Private Spaces are not listed. For those, log in or set HF_TOKEN.")
     checks = {
-        each.name: _begin(partial(_check, each, hub, token, with_details)) for each in dict.fromkeys(expanded)
+        each.name + each.path: _begin(partial(_check, each, hub, token, with_details))
+        for each in dict.fromkeys(expanded)
     }
     until = time.monotonic() + DEADLINE_S
     return [*(_result(name, future, until) for name, future in checks.items()), *problems]
@@ -115,7 +124,7 @@ def _check(target: Target, hub: Hub, token: str | None, with_details: bool) -> S
     if target.kind == "url":
         return app.App(target.name, target.name, lambda: app.Token(target.token or token)).ask(with_details)
     name = hub.space_at(target.name) if target.kind == "space_host" else target.name
-    return hub.status(name, name, with_details)
+    return hub.status(name, target.path, with_details)
 
 
 def _begin(work: Callable[[], T]) -> Future[T]:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from ...core.records import TURNED_AWAY
-from ...devices.base import Reading
 from ...history.rows import DAY_S
 from .. import health
 from ..ended_calls import EndedCall
-from ..function_health import RECOVERED_AFTER, are_many, ended_since
+from ..function_health import FAILING_STREAK, are_many, ended_since, failure_streak
+from . import recovery
 from .outbox import Outbox
 
 QUIET_S = 3600
@@ -30,10 +30,10 @@ class HealthAlerts:
         self._was_failing = False
 
     def check(self, state: health.State, chosen: Collection[str]) -> None:
-        verdict = state.verdict()
+        verdict, has_recovered = state.verdict(), self._note_repairs(state)
         if verdict.word == "failing":
             self._report_failing(state, verdict)
-        elif self._failing is not None and _has_recovered(state, self._failed_functions, self._failing.at):
+        elif has_recovered:
             if self._outbox.send("recovered", self._outbox.alert("recovered", verdict.word, verdict.reason)):
                 self._failing = None
         elif verdict.word == "degraded" and "degraded" in chosen and not self._is_known_to_fail(state.now):
@@ -44,46 +44,53 @@ class HealthAlerts:
             alert = self._outbox.alert("turned_away", verdict.word, reason, page="failures")
             self._outbox.send_once("turned_away", alert, QUIET_S)
 
-    @property
-    def _failed_functions(self) -> list[str]:
-        return [] if self._failing is None else list(self._failing.fields().get("functions", ()))
+    def _functions(self, kind: str) -> set[str]:
+        """Return the open alert's "broken" functions, or those that it "covers", which need no other."""
+        return set() if self._failing is None else set(self._failing.fields().get(kind, ()))
+
+    def _store_functions(self, broken: set[str], covers: set[str]) -> None:
+        if self._failing is not None and (broken, covers) != (
+            self._functions("broken"),
+            self._functions("covers"),
+        ):
+            self._failing = self._outbox.amend(self._failing, broken=sorted(broken), covers=sorted(covers))
+
+    def _note_repairs(self, state: health.State) -> bool:
+        """Take the functions that work again out of the open alert. Return whether the app has recovered."""
+        if self._failing is None:
+            return False
+        evidence = recovery.evidence(state, self._failing.at)
+        repaired = {*state.watched} - {*evidence.unproven}
+        self._store_functions(self._functions("broken") - repaired, self._functions("covers") - repaired)
+        return evidence.shows_recovery_of(self._functions("broken"))
 
     def _is_known_to_fail(self, now: float) -> bool:
         return self._failing is not None and now < self._failing.at + _REMIND_AFTER_S
 
     def _report_failing(self, state: health.State, verdict: health.Verdict) -> None:
-        known = self._failed_functions
-        is_another_function = bool(verdict.functions) and set(known).isdisjoint(verdict.functions)
-        if self._was_failing or (self._is_known_to_fail(state.now) and not is_another_function):
+        broken, covers = self._functions("broken") | {*verdict.functions}, self._functions("covers")
+        untold = sorted({*verdict.functions} - covers)
+        is_open = self._was_failing or self._is_known_to_fail(state.now)
+        if is_open and not untold:
+            self._store_functions(broken, covers)
             return
-        faults = (call for call in _calls_of(state, verdict.functions) if call.outcome != "ok")
-        call = next(faults, None) if verdict.functions else None
-        alert = self._outbox.alert("failing", verdict.word, verdict.reason, call=call and call.id)
-        functions = sorted({*known, *verdict.functions})
-        self._failing = self._outbox.send("failing", alert, functions=functions) or self._failing
+        # In an outage, the functions reach their own five failures one after another.
+        covers |= broken | {
+            each.name for each in state.ended.functions if len(failure_streak(each.counted)) > 1
+        }
+        reason = f"Now failing: {', '.join(untold[:5])}. " * is_open + verdict.reason
+        call = _last_failure(state, untold or verdict.functions)
+        alert = self._outbox.alert("failing", verdict.word, reason, call=call and call.id)
+        sent = self._outbox.send("failing", alert, broken=sorted(broken), covers=sorted(covers))
+        self._failing = sent or self._failing
 
 
-def _calls_of(state: health.State, functions: Collection[str]) -> list[EndedCall]:
-    """Return the counted calls of these functions, newest first."""
-    own = (call for each in state.ended.functions if each.name in functions for call in each.counted)
-    return sorted(own, key=lambda call: -call.number)
-
-
-def _has_recovered(state: health.State, functions: Sequence[str], failed_at: float) -> bool:
-    """Return whether the app is healthy, and what had failed has been seen to work again.
-
-    A restart or a quiet quarter of an hour also ends the verdict "failing", but shows nothing.
-    """
-    without_ram = state._replace(ram=Reading("cpu", ""))  # Some apps always fill their RAM.
-    if (verdict := without_ram.verdict()).word != "healthy":
-        return False
-    if not (functions := [name for name in functions if name in state.watched]):
-        return (verdict.last_success_at or 0) >= failed_at
-    calls = _calls_of(state, functions)
-    last_of_each = {call.function: call for call in reversed(calls)}
-    shown = [*calls[:RECOVERED_AFTER], *last_of_each.values()]
-    has_enough = len(calls) >= RECOVERED_AFTER and len(last_of_each) == len(functions)
-    return has_enough and all(call.outcome == "ok" for call in shown)
+def _last_failure(state: health.State, functions: Collection[str]) -> EndedCall | None:
+    """Return the newest failure of these functions, or else of a streak in the whole app."""
+    own = [call for each in state.ended.functions if each.name in functions for call in each.counted]
+    if not functions and len(streak := failure_streak(state.ended.counted)) >= FAILING_STREAK:
+        own = streak
+    return max((call for call in own if call.outcome != "ok"), key=lambda call: call.number, default=None)
 
 
 def _turned_away(state: health.State) -> str | None:

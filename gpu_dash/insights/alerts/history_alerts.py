@@ -26,11 +26,11 @@ def report_new_failures(outbox: Outbox, store: Store, verdict: str, functions: C
     since = time.time() - _HOUR_S
     recent = call_table.select(store, _FIRST_OF_NEW_KINDS, since=since)
     firsts = origins.first_calls(store, (call for call in recent if call.function in functions))
-    for identity, call in sorted(firsts.items(), key=lambda pair: pair[1].started_at):
+    for call in sorted(firsts.values(), key=lambda call: call.started_at):
         if call.started_at >= since and outbox.count_sent("new_failure", since) < NEW_FAILURES_PER_HOUR:
             reason = f"{call.function} failed in a way that it had not before ({describe_failure(call)})."
             alert = outbox.alert("new_failure", verdict, reason, call=call.id)
-            outbox.send_once(f"new_failure {identity}", alert)
+            outbox.send_once(f"new_failure {origins.identity(call)}", alert)
 
 
 def report_regressions(
@@ -39,8 +39,9 @@ def report_regressions(
     """Send an alert for each regression of these functions in the running deploy."""
     if (deploy := timeline.find(timeline.read(store), deploy_id)) is None or deploy.previous is None:
         return
-    for function, kind, reason in Report(deploy).regressions:
+    for function, kind, reason in (report := Report(deploy)).regressions:
         if function in functions:
-            reason += f" It began with deploy {deploy.id}: {deploy.summary}."
+            earlier, _, later = report.baseline(function)
+            reason += f" It began with deploy {deploy.id}: {deploy.summary}." * (later is deploy)
             alert = outbox.alert("regression", verdict, reason, deploy=deploy.key)
-            outbox.send_once(f"regression {deploy.previous.id} {deploy.id} {kind} {function}", alert)
+            outbox.send_once(f"regression {earlier.id} {later.id} {kind} {function}", alert)

@@ -17,6 +17,7 @@ _HEADLINES = {
     "regression": "has a regression",
     "turned_away": "is turning visitors away",
     "down": "is down",
+    "up": "is running again",
     "test": "can send alerts here",
 }
 _MAX_CHARS = 1200

@@ -90,6 +90,11 @@ class Outbox:
         self.has_news.set()
         return sent
 
+    def amend(self, sent: Event, **facts: Any) -> Event:
+        """Replace the facts that are stored with an alert."""
+        self._remember(amended := sent._replace(until=time.time(), data=json.dumps(facts)))
+        return amended
+
     def send_test(self, verdict: str) -> Delivery:
         return self._note(
             webhook.post(self._url, self.alert("test", verdict, "A maintainer sent this test."))

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .fingerprint import Facts, deploy_id
+from .fingerprint import Facts, digest, may_have_same_models
 from .packages import FROM_GIT
 
 REQUIREMENTS = "requirements.txt"
@@ -63,6 +63,8 @@ def between(before: Facts, after: Facts) -> list[Change]:
             changes.append(Change(kind, subject or kind, old, new, *_pin(kind, subject, old, new)))
     if files:
         changes.append(Change("code", "code", _code_hash(before), _code_hash(after), files=files))
+    elif may_have_same_models(before, after):
+        changes = [change for change in changes if change.kind != "model"]
     return sorted(changes, key=lambda each: (_rank(each.kind, _KINDS), _rank(each.what, _MAIN_PACKAGES)))
 
 
@@ -104,7 +106,7 @@ def _pin(kind: str, subject: str, old: str | None, new: str | None) -> tuple[str
 
 
 def _code_hash(facts: Facts) -> str:
-    return deploy_id({name: value for name, value in facts.items() if name.startswith("file ")})
+    return digest({name: value for name, value in facts.items() if name.startswith("file ")})
 
 
 def _rank(name: str, order: Sequence[str]) -> int:

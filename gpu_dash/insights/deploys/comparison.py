@@ -29,6 +29,7 @@ _STANDARD_ERRORS = 3.1
 _MORE_FAILURES_P, _NEW_FAILURE_P = 0.001, 0.005
 _FAILURE_DISTANCE = 2
 """Inputs that change the chance of a failure count this much more than those that change the time."""
+_COLD = " cold"
 
 
 class Measure(NamedTuple):
@@ -62,6 +63,10 @@ class Comparison(NamedTuple):
     run_s: Measure
     memory_mb: Measure
     cold_start_s: Measure
+
+    @property
+    def has_enough_calls(self) -> bool:
+        return self.failures.verdict != "too_few"
 
     @property
     def regressions(self) -> list[str]:
@@ -105,7 +110,8 @@ def compare(
     run_s, run_effects = _measure(_RUN, calls, inputs)
     memory_mb, memory_effects = _measure(_MEMORY, calls, inputs)
     cold_start_s, _ = _measure(_COLD_START, calls, Inputs([{}] * len(before), [{}] * len(after)))
-    failures, new_failures = _failures(calls, inputs, [run_effects, memory_effects], new)
+    # On ZeroGPU a failure ends the worker. So a cold start is the result of a failure, not its cause.
+    failures, new_failures = _failures(calls, inputs.without(_COLD), [run_effects, memory_effects], new)
     return Comparison(
         after[0].function, len(before), len(after), failures, new_failures, run_s, memory_mb, cold_start_s
     )
@@ -120,7 +126,7 @@ def _features(before: Sequence[StoredCall], after: Sequence[StoredCall], same_co
         shared = set.intersection(*({name for call in side for name in call} for side in sides))
         features = [{name: value for name, value in call.items() if name in shared} for call in features]
     return [
-        {" cold": bool(call.cold), " overlapped": call.memory_shared} | own
+        {_COLD: bool(call.cold), " overlapped": call.memory_shared} | own
         for call, own in zip([*before, *after], features, strict=True)
     ]
 
@@ -133,7 +139,7 @@ def _measure(figure: _Figure, calls: Sequence[StoredCall], inputs: Inputs) -> tu
         return Measure("too_few", _median(before), _median(after), 0), None
     logs = np.log(np.where(is_known, values, np.nan) + figure.noise / 10)
     effects = inputs.effects_on(logs)
-    pairs = Pairs(effects.distances, is_known)
+    pairs = Pairs(inputs.distances(effects), is_known)
     if min(pairs.later_calls, pairs.earlier_calls + 1e-6) < MIN_CALLS:
         return Measure("too_few", _median(before), _median(after), pairs.later_calls), effects
     change, error = inputs.shift(logs, effects, pairs)
@@ -191,11 +197,11 @@ def _failures(
 
 
 def _pairs_for_failures(failed: Any, inputs: Inputs, effects: Sequence[Effects | None]) -> Pairs:
-    distances = [each.distances for each in effects if each is not None]
+    distances = [inputs.distances(each) for each in effects if each is not None]
     if failed[~inputs.is_later].any():
         # Only the earlier calls are fitted. What makes the later ones fail may be just what has broken.
         earlier = np.where(inputs.is_later, np.nan, failed)
-        distances.append(_FAILURE_DISTANCE * inputs.effects_on(earlier, is_robust=False).distances)
+        distances.append(_FAILURE_DISTANCE * inputs.distances(inputs.effects_on(earlier, is_robust=False)))
     is_usable = np.ones(len(failed), bool)
     is_usable[inputs.is_later] = inputs.is_in_earlier_range()
     nothing = np.zeros((inputs.is_later.sum(), (~inputs.is_later).sum()))

@@ -10,6 +10,7 @@ As in durations/fitting.py, and for its reason, NumPy's BLAS and LAPACK routines
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -39,10 +40,7 @@ class Shift(NamedTuple):
 
 
 class Effects(NamedTuple):
-    distances: Any
-    """The distance from each later call (the rows) to each earlier call (the columns)."""
-    explained: Any
-    """The part of each call's value that its inputs explain."""
+    weights: Any
     covariance: Any
 
 
@@ -52,8 +50,8 @@ class Inputs:
     def __init__(self, before: Sequence[Features], after: Sequence[Features]) -> None:
         calls = [*before, *after]
         self.is_later = np.arange(len(calls)) >= len(before)
-        self._values: list[Any] = []
-        self._columns_of_feature: list[slice] = []
+        self._values: dict[str, Any] = {}
+        self._columns_of_feature: dict[str, slice] = {}
         columns: list[Any] = []
         priors: list[float] = []
         for name in list(dict.fromkeys(name for call in calls for name in call))[: 2 * MAX_FEATURES]:
@@ -62,30 +60,40 @@ class Inputs:
                 offset = 0 if levels[0] > 0 else (levels[1] - levels[0]) - levels[0]
                 own = [np.log(np.maximum(values + offset, 1e-300))]
                 own += [values == level for level in levels] if 2 < len(levels) <= _MAX_LEVELS else []
-                self._values.append(values)
-                self._columns_of_feature.append(slice(len(columns), len(columns) + len(own)))
+                self._values[name] = values
+                self._columns_of_feature[name] = slice(len(columns), len(columns) + len(own))
                 columns += own
                 priors += [_PRIOR_OF_POWER, *[_PRIOR_OF_LEVEL] * (len(own) - 1)]
         design = np.array(columns, float).reshape(len(columns), len(calls)).T
         self._design, self._priors = design - design.mean(axis=0), np.array(priors)
 
-    def effects_on(self, values: Any, is_robust: bool = True) -> Effects:
-        """Fit the inputs' effects on `values`, which has one for each call. A value of NaN is left out."""
-        weights, covariance = self._fit(values, is_robust)
+    def without(self, name: str) -> Inputs:
+        """Return these inputs as if every call had the same value of one feature."""
+        others = copy.copy(self)
+        others._values = {each: values for each, values in self._values.items() if each != name}
+        others._design = self._design.copy()
+        others._design[:, self._columns_of_feature.get(name, slice(0))] = 0
+        return others
+
+    def distances(self, effects: Effects) -> Any:
+        """Return the distance from each later call (the rows) to each earlier call (the columns)."""
+        weights, covariance = effects
         later, earlier = self._design[self.is_later], self._design[~self.is_later]
         distances = np.zeros((len(later), len(earlier)))
-        for columns in self._columns_of_feature:
+        for columns in self._columns_of_feature.values():
             effect = np.einsum("ij,j", self._design[:, columns], weights[columns])
             distances += abs(effect[self.is_later, None] - effect[~self.is_later])
         # An effect that the calls do not show may be large, so the uncertainty adds to the distance.
         of_later, of_earlier = (np.einsum("ij,jk->ik", side, covariance) for side in (later, earlier))
         variances = (of_later * later).sum(axis=1)[:, None] + (of_earlier * earlier).sum(axis=1)
         variances -= 2 * np.einsum("ij,kj->ik", of_later, earlier)
-        distances += np.sqrt(np.maximum(variances, 0))
-        return Effects(distances, np.einsum("ij,j", self._design, weights), covariance)
+        return distances + np.sqrt(np.maximum(variances, 0))
 
-    def _fit(self, values: Any, is_robust: bool) -> tuple[Any, Any]:
-        """Run a ridge regression with an intercept for each set. Return the weights and their covariance."""
+    def effects_on(self, values: Any, is_robust: bool = True) -> Effects:
+        """Fit the inputs' effects on `values`, which has one for each call. A value of NaN is left out.
+
+        It is a ridge regression, with an intercept for each set of calls.
+        """
         known = ~np.isnan(values)
         design = np.column_stack([self._design, self.is_later, ~self.is_later])[known]
         target, count = values[known], len(self._priors)
@@ -102,19 +110,20 @@ class Inputs:
                 noise = max(_MIN_NOISE, spread * math.sqrt(len(target) / spare))
             if is_robust:
                 trust = _OUTLIER * noise / np.maximum(abs(residuals), _OUTLIER * noise)
-        return matrix[:count, -1], -matrix[:count, :count]
+        return Effects(matrix[:count, -1], -matrix[:count, :count])
 
     def is_in_earlier_range(self) -> Any:
         """Return, for each later call, whether each of its features is within the earlier calls' range."""
         inside = np.ones(len(self.is_later), bool)
-        for values in self._values:
+        for values in self._values.values():
             earlier = values[~self.is_later]
             inside &= (values >= earlier.min()) & (values <= earlier.max())
         return inside[self.is_later]
 
     def shift(self, values: Any, effects: Effects, pairs: Pairs) -> Shift:
         """Return the mean change of `values` from the earlier calls to the later calls that are near them."""
-        residuals = values - effects.explained
+        explained = np.einsum("ij,j", self._design, effects.weights)
+        residuals = values - explained
         is_used = pairs.earlier_shares > 0
         before, after = residuals[~self.is_later][is_used], residuals[self.is_later][pairs.is_matched]
         reach = _OUTLIER * max(_MIN_NOISE, _spread(before), _spread(after))
@@ -125,7 +134,7 @@ class Inputs:
         shares = np.concatenate([-pairs.earlier_shares, pairs.is_matched / len(after)])
         imbalance = np.einsum("i,ij", shares, self._design)
         variance += np.einsum("i,ij,j", imbalance, effects.covariance, imbalance)
-        variance += (_CORRECTION_ERROR * (shares * effects.explained).sum()) ** 2
+        variance += (_CORRECTION_ERROR * (shares * explained).sum()) ** 2
         return Shift(float(differences.mean()), math.sqrt(max(0, variance)))
 
 

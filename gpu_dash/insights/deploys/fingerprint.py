@@ -29,6 +29,7 @@ Facts = dict[str, str]
 
 _FOLDER_SETTINGS = ("home", "archive_dir")
 """These say where history is kept, which may differ between the replicas of one deploy."""
+_DIGITS_WITHOUT_MODELS = 8
 
 log = logging.getLogger("gpu_dash")
 
@@ -47,7 +48,27 @@ def record_soon(events: EventRecorder, settings: Settings, gpu_names: Callable[[
 
 
 def deploy_id(facts: Facts) -> str:
+    """Return 12 digits. The last 4 stand for the models, and the others for the rest of the facts."""
+    models = models_in(facts)
+    return digest(dict(facts.items() - models.items()))[:_DIGITS_WITHOUT_MODELS] + digest(models)[:4]
+
+
+def digest(facts: Facts) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def differ_only_in_models(one_id: str, other_id: str) -> bool:
+    return one_id[:_DIGITS_WITHOUT_MODELS] == other_id[:_DIGITS_WITHOUT_MODELS]
+
+
+def models_in(facts: Facts) -> Facts:
+    return {name: value for name, value in facts.items() if name.startswith("model ")}
+
+
+def may_have_same_models(one: Facts, other: Facts) -> bool:
+    """Return whether one start has all the models of the other. That one may have loaded the rest later."""
+    fewer, more = sorted((models_in(one), models_in(other)), key=len)
+    return fewer.items() <= more.items()
 
 
 def take(modules: Sequence[object], settings: Settings, gpu_names: Callable[[], list[str] | None]) -> Facts:

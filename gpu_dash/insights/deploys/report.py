@@ -15,7 +15,7 @@ from ...history.kinds import error_place
 from ..explain.functions import profiled_calls
 from ..explain.lines import time_by_line
 from . import changes, origins
-from .comparison import NOT_COMPARED, Comparison, Measure, NewFailure, compare
+from .comparison import MIN_CALLS, NOT_COMPARED, Comparison, Measure, NewFailure, compare
 from .timeline import Deploy
 
 CALLS_BEFORE, CALLS_AFTER = 300, 200
@@ -23,6 +23,7 @@ CALLS_BEFORE, CALLS_AFTER = 300, 200
 _MAX_FUNCTIONS = 50
 _MAX_CALLS_SEARCHED = 5000
 _MIN_PROFILES = 3
+_MAX_DEPLOYS_BACK = 10
 
 
 class Regression(NamedTuple):
@@ -38,9 +39,18 @@ class GrownLine(NamedTuple):
     after_s: float
 
 
+class Baseline(NamedTuple):
+    """The deploy with which a function's calls are compared."""
+
+    deploy: Deploy
+    calls: list[StoredCall]
+    replaced_by: Deploy
+
+
 class Report:
     def __init__(self, deploy: Deploy) -> None:
         self.deploy, self._store = deploy, deploy.store
+        self._baselines: dict[str, Baseline] = {}
 
     @cached_property
     def functions(self) -> list[Comparison]:
@@ -51,31 +61,50 @@ class Report:
     @property
     def regressions(self) -> list[Regression]:
         return [
-            Regression(each.function, kind, _reason(each, kind))
+            Regression(each.function, kind, _reason(each, kind) + self._about_baseline(each.function))
             for each in self.functions
             for kind in each.regressions
         ]
+
+    @property
+    def regressions_if_known(self) -> list[Regression] | None:
+        """The regressions, or `None` if there is none and no function has enough calls to tell."""
+        return self.regressions or ([] if any(each.has_enough_calls for each in self.functions) else None)
+
+    def baseline(self, function: str) -> Baseline:
+        """Return the baseline of one of `functions`."""
+        return self._baselines[function]
+
+    def _about_baseline(self, function: str) -> str:
+        if (earlier := self.baseline(function).deploy) is self.deploy.previous:
+            return ""
+        since = self.deploy.changes_since(earlier)
+        return f" That is against deploy {earlier.id}, the last with enough calls." + (
+            f" Since then: {changes.summarize(since)}." if since else ""
+        )
 
     def _compare(self, function: str) -> Comparison | None:
         deploy = self.deploy
         if deploy.previous is None or not (after := _calls(deploy, function, CALLS_AFTER, "ASC")):
             return None
-        before = _calls(deploy.previous, function, CALLS_BEFORE, "DESC")
+        baseline = self._baselines[function] = _find_baseline(deploy, deploy.previous, function)
         firsts = origins.first_calls(self._store, (call for call in after if call.outcome != "ok"))
         new = {
             key
             for key, call in firsts.items()
-            if call.deploy == deploy.id and call.started_at >= deploy.started_at
+            if call.deploy not in baseline.deploy.ids and call.started_at >= baseline.replaced_by.started_at
         }
-        return compare(before, after, new, changes.has_same_code(deploy.changes))
+        return compare(
+            baseline.calls, after, new, changes.has_same_code(deploy.changes_since(baseline.deploy))
+        )
 
     def grown_line(self, comparison: Comparison) -> GrownLine | None:
         """Return the line of a slower function whose time grew the most, if both sides have profiles.
 
         Each line's share of the profiles is applied to the run time at equal inputs, so it is an estimate.
         """
-        run, previous = comparison.run_s, self.deploy.previous
-        if run.verdict != "worse" or previous is None or run.before is None or run.after is None:
+        run, previous = comparison.run_s, self.baseline(comparison.function).deploy
+        if run.verdict != "worse" or run.before is None or run.after is None:
             return None
         before, after = (_line_shares(each, comparison.function) for each in (previous, self.deploy))
         if not (before and after):
@@ -104,6 +133,7 @@ class Report:
         fields, grown = comparison._asdict(), self.grown_line(comparison)
         fields |= {name: value._asdict() for name, value in fields.items() if isinstance(value, Measure)}
         fields["new_failures"] = [*map(_failure_as_json, comparison.new_failures)]
+        fields["compared_with"] = self.baseline(comparison.function).deploy.id
         line = grown and {"file": grown.frame.file, "line": grown.frame.line, "source": grown.frame.source}
         return fields | {
             "grown_line": grown and line and line | {"before_s": grown.before_s, "after_s": grown.after_s}
@@ -147,6 +177,21 @@ def _functions_called(store: Store, deploy: Deploy) -> list[str]:
     return sorted(name for (name,) in rows)[:_MAX_FUNCTIONS]
 
 
+def _find_baseline(deploy: Deploy, previous: Deploy, function: str) -> Baseline:
+    """Return the last deploy in which a function had enough calls, or else the previous one.
+
+    Otherwise two quick pushes would hide what the first one broke.
+    """
+    later = deploy
+    for _ in range(_MAX_DEPLOYS_BACK):
+        if (earlier := later.previous) is None or earlier.id in deploy.ids:
+            break
+        if len(calls := _calls(earlier, function, CALLS_BEFORE, "DESC")) >= MIN_CALLS:
+            return Baseline(earlier, calls, later)
+        later = earlier
+    return Baseline(previous, _calls(previous, function, CALLS_BEFORE, "DESC"), deploy)
+
+
 def _end_of_calls(deploy: Deploy) -> float:
     """Return the time before which a deploy's calls are read. It may serve on while the next one starts."""
     return min(deploy.returned_at, deploy.replaced_at + 600)
@@ -159,8 +204,9 @@ def _calls(deploy: Deploy, function: str, limit: int, order: str) -> list[Stored
         f" AND started_at < :until ORDER BY started_at {order} LIMIT {_MAX_CALLS_SEARCHED}"
     )
     compared = (
-        f"(SELECT * FROM ({nearest}) WHERE deploy = :deploy AND fallback_reason IS NULL"
-        f" AND outcome NOT IN (SELECT value FROM json_each(:left_out)) LIMIT {limit})"
+        f"(SELECT * FROM ({nearest}) WHERE deploy IN (SELECT value FROM json_each(:ids))"
+        " AND fallback_reason IS NULL AND outcome NOT IN (SELECT value FROM json_each(:left_out))"
+        f" LIMIT {limit})"
     )
     calls = call_table.select(
         deploy.store,
@@ -168,7 +214,7 @@ def _calls(deploy: Deploy, function: str, limit: int, order: str) -> list[Stored
         function=function,
         since=deploy.started_at,
         until=_end_of_calls(deploy),
-        deploy=deploy.id,
+        ids=json.dumps(deploy.ids),
         left_out=json.dumps(NOT_COMPARED),
     )
     return sorted(calls, key=lambda call: call.started_at)

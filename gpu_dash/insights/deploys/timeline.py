@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,8 +9,7 @@ from typing import NamedTuple
 
 from ...history import Store
 from ...history.events import table as events
-from ...history.selection import Selection
-from . import changes
+from . import changes, fingerprint
 from .fingerprint import Facts
 
 
@@ -28,7 +26,8 @@ class Deploy:
     """Consecutive runs with one fingerprint. Going back to an earlier fingerprint is a deploy with its id."""
 
     store: Store = field(repr=False)
-    id: str
+    ids: list[str]
+    """It has several if its starts had loaded fewer or more of its models when the fingerprint was taken."""
     started_at: float
     starts: int
     """How many times the app started. Restarts and replicas both count."""
@@ -39,20 +38,24 @@ class Deploy:
     """When the next deploy with this id began. Until then, a call with the id is this deploy's."""
 
     @property
+    def id(self) -> str:
+        return self.ids[0]
+
+    @property
     def key(self) -> str:
         """Tells this deploy from others with its id, in a link."""
         return f"{self.id}-{math.ceil(self.started_at)}"
 
     @cached_property
     def facts(self) -> Facts:
-        stored = events.select(self.store, events.FINGERPRINT, self.id)
-        return {name: str(value) for each in stored for name, value in each.fields().items()}
+        return _facts(self.store, self.ids)
+
+    def changes_since(self, earlier: Deploy) -> list[changes.Change]:
+        return changes.between(earlier.facts, self.facts) if earlier.facts and self.facts else []
 
     @cached_property
     def changes(self) -> list[changes.Change]:
-        if self.previous is None or not (self.previous.facts and self.facts):
-            return []
-        return changes.between(self.previous.facts, self.facts)
+        return [] if self.previous is None else self.changes_since(self.previous)
 
     @property
     def summary(self) -> str:
@@ -67,25 +70,36 @@ def read(store: Store) -> list[Deploy]:
     """Return the stored deploys, newest first."""
     deploys: list[Deploy] = []
     last_with_id: dict[str, Deploy] = {}
-    for deploy_id, group in itertools.groupby(events.select(store, events.RUN), key=lambda run: run.key):
-        runs, previous = list(group), deploys[-1] if deploys else None
-        deploy = Deploy(store, deploy_id, runs[0].at, len(runs), previous, deploy_id in last_with_id)
-        if previous is not None:
-            previous.replaced_at = deploy.started_at
-        if deploy.is_rollback:
-            last_with_id[deploy_id].returned_at = deploy.started_at
-        deploys.append(deploy)
-        last_with_id[deploy_id] = deploy
+    for run in events.select(store, events.RUN):
+        deploy = previous = deploys[-1] if deploys else None
+        if deploy is None or not _is_restart(deploy, run.key):
+            deploys.append(deploy := Deploy(store, [], run.at, 0, previous, run.key in last_with_id))
+            if previous is not None:
+                previous.replaced_at = run.at
+        deploy.starts += 1
+        if run.key not in deploy.ids:
+            deploy.ids.append(run.key)
+            if (earlier := last_with_id.get(run.key)) is not None:
+                earlier.returned_at = min(earlier.returned_at, run.at)
+            last_with_id[run.key] = deploy
     return deploys[::-1]
+
+
+def _is_restart(deploy: Deploy, run_id: str) -> bool:
+    if run_id in deploy.ids:
+        return True
+    if not fingerprint.differ_only_in_models(deploy.id, run_id):
+        return False
+    known, own = _facts(deploy.store, deploy.ids), _facts(deploy.store, [run_id])
+    return bool(known and own) and fingerprint.may_have_same_models(known, own)
+
+
+def _facts(store: Store, ids: list[str]) -> Facts:
+    stored = (each for own in ids for each in events.select(store, events.FINGERPRINT, own))
+    return {name: str(value) for each in stored for name, value in each.fields().items()}
 
 
 def find(deploys: list[Deploy], deploy_id: str | None, at: float = math.inf) -> Deploy | None:
     """Return the deploy that had this id at time `at`, or else the oldest one with the id."""
-    with_id = [deploy for deploy in deploys if deploy.id == deploy_id]
+    with_id = [deploy for deploy in deploys if deploy_id in deploy.ids]
     return next((deploy for deploy in with_id if deploy.started_at <= at), with_id[-1] if with_id else None)
-
-
-def times_in(store: Store, selection: Selection) -> list[tuple[float, str]]:
-    """Return the time and id of each deploy that began in the selected range, oldest first."""
-    query = f"SELECT at, key FROM {events.DEPLOYS} WHERE at >= :since AND at < :until ORDER BY at"
-    return store.query(query, since=selection.since, until=selection.until)

@@ -93,6 +93,7 @@ def test_without_the_token_it_shows_only_what_the_app_shows_anyone(serve, capsys
         "role",
         "verdict",
         "reason",
+        "evidence",
     }
     monkeypatch.setenv("GPU_DASH_TOKEN", "wrong")
     assert "refused the token" in one(capsys, public)[1]["note"]
@@ -182,6 +183,7 @@ def test_the_json_is_bounded_whatever_an_app_sends(capsys, filler):
         "verdict": "healthy",
         "reason": filler,
         "details": details | {"verdict": "x"},
+        "evidence": [filler] * 3,
     }
 
     with loopback(lambda request: (200, answer)) as app:
@@ -208,6 +210,8 @@ def test_with_no_target_it_finds_the_app_in_this_folder_and_says_when_it_has_die
 
     assert (running["verdict"], running["failures"][0]["calls"]) == ("failing", 5)
     assert (exit_status, dead["verdict"], dead["failures"][0]["calls"]) == (1, "down", 5)
+    python(FAILS.format(False))
+    assert one(capsys)[1]["verdict"] == "idle"
 
 
 def test_a_program_that_serves_nothing_is_judged_by_its_last_run(capsys):

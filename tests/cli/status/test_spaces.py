@@ -1,6 +1,7 @@
 """`gpu-dash status` on Spaces, through the real `huggingface_hub`, and `--notify`."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,10 @@ from support.profiles import command
 from support.servers import loopback
 from support.stats import TOKEN
 
+from gpu_dash import zerogpu_decorator
 from gpu_dash.cli.status import hub as hub_module
+from gpu_dash.devices import host
+from gpu_dash.devices.base import Reading
 from gpu_dash.insights.alerts import webhook
 
 OURS = {"role": "stranger"}
@@ -204,6 +208,11 @@ def test_notify_posts_each_change_once(notify):
         ("failing", ""),
         ("healthy", "recovered"),
         ("healthy", ""),
+        ("failing", "failing"),
+        ("RUNTIME_ERROR", "down"),
+        ("degraded", "up"),
+        ("idle", ""),
+        ("healthy", "recovered"),
     ]
 
     assert [(state, notify(state)) for state, _ in steps] == steps
@@ -225,3 +234,64 @@ def test_notify_says_what_it_lacks(hub, capsys, monkeypatch):
         text = command(capsys, "status", "me/demo", "--notify", "--home=file")[1]
 
     assert "cannot keep its state" in text and receiver.requests == []
+
+
+def test_notify_waits_until_what_failed_has_worked_even_across_a_restart(serve, hub, capsys, monkeypatch):
+    def after(texts, name="parse"):
+        for text in texts:
+            with suppress(ValueError):
+                zerogpu_decorator(lambda text: int(text), name=name, manager=manager)(text)
+        hub.add("me/demo", host=url)
+        receiver.requests.clear()
+        command(capsys, "status", "me/demo", "--notify")
+        return [request.json["event"] for request in receiver.requests]
+
+    url, manager = serve(public=True)
+    with loopback() as receiver:
+        monkeypatch.setenv("GPU_DASH_WEBHOOK_URL", receiver.url)
+        assert [after("xxxxx"), after("xxxxx", "other")] == [["failing"]] * 2
+        url, manager = serve(public=True)
+        assert [after("1"), after("11111", "other")] == [[], []]
+        monkeypatch.setattr(host, "read", lambda: Reading("cpu", "", total_mb=100, used_mb=99))
+        assert after("1111") == ["recovered"] and receiver.requests[0].json["verdict"] == "degraded"
+
+
+def test_notify_repeats_nothing_and_drops_nothing_for_a_slow_webhook(hub, capsys, monkeypatch):
+    def answer(request):
+        if request.json["space"] == "me/slow":
+            receiver.closing.wait()
+        return (400 if request.json["space"] == "me/refused" else 200,)
+
+    monkeypatch.setattr(webhook, "_TIMEOUT_S", 3)
+    for name in ("slow", "refused", "fine"):
+        hub.add(f"me/{name}", "NO_APP_FILE")
+    with loopback(answer) as receiver:
+        monkeypatch.setenv("GPU_DASH_WEBHOOK_URL", receiver.url)
+        for _ in range(2):
+            command(capsys, "status", "me", "--notify")
+
+    posted = [request.json["space"] for request in receiver.requests]
+    assert posted == ["me/slow", "me/refused", "me/fine", "me/refused"]
+
+
+def test_without_a_good_hub_token_a_private_space_is_not_called_down_or_silently_left_out(
+    hub, capsys, monkeypatch
+):
+    hub.add("me/private", "RUNTIME_ERROR", private=True)
+    hub.add("me/public", "SLEEPING")
+    monkeypatch.setenv("HF_TOKEN", "hf_expired")
+    assert verdicts(capsys, "me/private") == (3, {"me/private": "unknown"})
+    assert verdicts(capsys, "me") == (3, {"me/public": "sleeping", "(private Spaces)": "unknown"})
+
+    monkeypatch.delenv("HF_TOKEN")
+
+    assert verdicts(capsys, "me/private") == (3, {"me/private": "unknown"})
+    assert "Private Spaces are not listed" in command(capsys, "status", "me")[1]
+
+
+def test_an_app_that_is_mounted_in_a_space_is_asked_at_its_path(hub, capsys):
+    ours = 200, {"role": "viewer", "verdict": "failing"}
+    with loopback(lambda request: ours if request.path.startswith("/ui/") else (404,)) as space:
+        hub.add("me/demo", host=space.url)
+
+        assert verdicts(capsys, "me-demo.hf.space/ui/") == (1, {"me/demo/ui": "failing"})

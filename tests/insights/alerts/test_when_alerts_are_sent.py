@@ -2,12 +2,15 @@
 
 import time
 
+import fastapi
+import gradio as gr
 import pytest
+from fastapi.testclient import TestClient
 from support.deploys import FACTS, add_deploy, made_call
 from support.history import record
 from support.stats import draw, words
 
-from gpu_dash import Settings, SettingsError
+from gpu_dash import Settings, SettingsError, stats_tab
 from gpu_dash.core.records import CallDetails
 from gpu_dash.insights.alerts import health_alerts, history_alerts, outbox
 
@@ -192,3 +195,51 @@ def test_the_setting_is_read_as_people_write_it(given, chosen):
 def test_an_unknown_alert_is_refused_with_the_choices():
     with pytest.raises(SettingsError, match="alerts must be all, none, or some of degraded, new_failure"):
         Settings(alerts="regresion")
+
+
+def test_a_stray_failure_of_a_rare_function_holds_back_neither_the_recovery_nor_the_next_alert(start):
+    app = start().calls("xx").calls("x", name="rare").calls("xx")
+    assert app.sent() == ["failing"] and app.calls("xxx").sent() == []
+
+    assert app.calls("11111").sent() == ["recovered"]
+    assert app.calls("xxxxx").sent() == ["failing"]
+
+
+def test_each_function_that_breaks_is_reported_and_must_work_again(start, receiver):
+    app = start()
+    assert app.calls("xxxxx").sent() == ["failing"]
+    assert app.calls("xxxxx", name="other").sent() == ["failing"]
+    assert receiver.last[0]["reason"].startswith("Now failing: other. ")
+    assert app.calls("11111").sent() == [] and app.calls("xxxxx").sent() == ["failing"]
+    app.stop()
+
+    app = start().calls("1", name="other").calls("11111")
+
+    assert app.sent() == [] and app.calls("1111", name="other").sent() == ["recovered"]
+
+
+def test_an_outage_of_two_functions_is_one_alert(start, receiver):
+    app = start().calls("xxx").calls("xx", name="other")
+    assert app.sent() == ["failing"] and receiver.last[0]["call"] == app.manager.recent_calls()[0].id
+
+    assert app.calls("xxxxx").calls("xxxxx", name="other").sent() == []
+
+
+@pytest.mark.parametrize(
+    ("variables", "options", "url"),
+    [
+        ({"SPACE_ID": "me/demo", "SPACE_HOST": "me-demo.hf.space"}, {}, "https://me-demo.hf.space/ui"),
+        ({}, {"root_path": "https://example.invalid/a/ui/"}, "https://example.invalid/a/ui"),
+    ],
+)
+def test_the_link_of_a_mounted_app_has_its_path(start, receiver, monkeypatch, variables, options, url):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    app = start()
+    with gr.Blocks() as demo:
+        stats_tab(manager=app.manager)
+
+    with TestClient(gr.mount_gradio_app(fastapi.FastAPI(), demo, "/ui", **options)):
+        assert app.calls("xxxxx").sent() == ["failing"]
+
+    assert receiver.last[0]["link"].startswith(f"{url}/gradio_api/gpu-dash/?call=")

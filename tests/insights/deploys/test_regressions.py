@@ -202,3 +202,63 @@ def test_a_short_run_of_the_benchmark(scenario):
     share = benchmark.share_flagged(benchmark.WORKLOADS, scenario, 21)
 
     assert share >= 0.9 if "slower" in scenario else share == 0
+
+
+@pytest.mark.parametrize("cold_before", [0, 1, 30])
+def test_a_deploy_that_breaks_every_call_is_found_though_each_failure_makes_the_next_call_cold(
+    report, cold_before
+):
+    before = [made_call(3, cold=True)] * cold_before + [made_call(1, cold=False)] * (30 - cold_before)
+
+    assert kinds(report(before, [error_at(5, cold=True)] * 4)) == ["new_failure"]
+
+
+def test_a_deploy_with_too_few_calls_hides_nothing_from_the_next(store):
+    now = time.time()
+    (first, *_) = add_deploy(store, FACTS, now - 900, [made_call(1)] * 30)
+    add_deploy(store, UPGRADED, now - 600, [made_call(2), error_at(5)])
+    add_deploy(store, UPGRADED | {"file app.py": "b"}, now - 300, [made_call(2), error_at(5)] * 15)
+
+    last, brief, _ = map(Report, timeline.read(store))
+
+    assert brief.regressions_if_known is None and kinds(last) == ["new_failure", "slower"]
+    assert last.as_json()["functions"][0]["compared_with"] == first.deploy
+    assert last.regressions[1].reason.endswith(
+        f"up from 1 s. That is against deploy {first.deploy}, the last with enough calls."
+        " Since then: code changed in app.py; transformers 5.26 to 5.27."
+    )
+
+
+TYPO, CORRECTED = 'raise ValueError("the promt is empty")', 'raise ValueError("The prompt is empty.")'
+
+
+@pytest.mark.parametrize(
+    ("later", "found"),
+    [
+        ([made_call()] * 4 + [error_at(5, CORRECTED)], []),
+        ([error_at(5, CORRECTED)] * 5, ["more_failures"]),
+        ([made_call(), made_call(), error_at(5, TYPO), error_at(7, CORRECTED)], ["new_failure"]),
+        ([made_call()] * 4 + [error_at(5, "x = table[key]")], ["new_failure"]),
+    ],
+    ids=["edited", "edited and broken", "another line like it", "another line"],
+)
+def test_an_edit_to_a_line_that_already_failed_is_no_new_failure(report, later, found):
+    assert kinds(report(([made_call()] * 4 + [error_at(5, TYPO)]) * 20, later * 20, EDITED)) == found
+
+
+def test_a_model_that_a_start_had_not_loaded_yet_is_no_change(store):
+    one, both = {"model me/a": "1"}, {"model me/a": "1", "model me/b": "1"}
+    starts = [{}, both, one, {}, {"model me/a": "2"}, {}, {"model me/c": "1"}]
+    for number, models in enumerate(starts):
+        add_deploy(store, FACTS | models, time.time() - 900 + 50 * number, [made_call()] * 5)
+    add_deploy(store, UPGRADED, time.time() - 100)
+
+    deploys = timeline.read(store)
+
+    assert [(each.starts, each.summary) for each in deploys] == [
+        (1, "same code; transformers 5.26 to 5.27"),
+        (1, "same code; me/a 2 removed; me/c 1 added"),
+        (2, "same code; me/a 1 to 2; me/b 1 removed"),
+        (4, "the first deploy on record"),
+    ]
+    assert Report(deploys[2]).functions[0][1:3] == (20, 10)
