@@ -18,6 +18,7 @@ from ...dashboard.sources import StoredHistory
 from ...devices.base import Reading
 from ...history import Store, paths
 from ...insights import health
+from ...insights.alerts import recovery
 from ...insights.ended_calls import MAX_CALLS, EndedCalls
 from .. import common
 from . import app
@@ -42,8 +43,10 @@ def find_status(arguments: argparse.Namespace, settings: Settings) -> Status:
         details = status.details(StoredHistory(stored, settings, arguments.emulated))
         if served is not None and served.at >= stored.store.last_start():
             return Status(target, "down", f"It is no longer running at {served.url}.", details=details)
-        verdict = _last_verdict(stored.store, settings)
-    return Status(target, verdict.word, f"By its stored history: {verdict.reason}", details=details)
+        state = _last_state(stored.store, settings)
+    verdict = state.verdict()
+    reason = f"By its stored history: {verdict.reason}"
+    return Status(target, verdict.word, reason, details=details, evidence=recovery.evidence(state))
 
 
 def _token(settings: Settings) -> str | None:
@@ -52,8 +55,8 @@ def _token(settings: Settings) -> str | None:
     return None
 
 
-def _last_verdict(store: Store, settings: Settings) -> health.Verdict:
-    """Return the verdict that the calls since the app's last start give."""
+def _last_state(store: Store, settings: Settings) -> health.State:
+    """Return what the calls since the app's last start show. Any stored function may still exist."""
     ended = EndedCalls()
     for call in reversed(store.latest_calls(MAX_CALLS, since=store.last_start())):
         details = CallDetails()
@@ -62,4 +65,5 @@ def _last_verdict(store: Store, settings: Settings) -> health.Verdict:
     snapshot = ended.snapshot(
         lambda name: per_function.overrides_for(settings.functions, name).get("in_verdict") is False
     )
-    return health.verdict_for(snapshot, [], math.inf, Reading("cpu", ""), time.time())
+    functions = [name for (name,) in store.query("SELECT DISTINCT function FROM kinds")]
+    return health.State(snapshot, [], math.inf, Reading("cpu", ""), time.time(), functions)

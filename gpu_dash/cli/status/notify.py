@@ -31,7 +31,7 @@ class _Reported(NamedTuple):
     is_down: bool = False
     is_failing: bool = False
     functions: tuple[str, ...] = ()
-    """The functions that were failing."""
+    """The functions that were failing, and have not been seen to work since."""
     degraded_at: float = 0
     """When the target was last seen to be degraded."""
 
@@ -68,9 +68,13 @@ def _next(before: _Reported, status: Status, reports_degraded: bool) -> tuple[st
     verdict, evidence = status.verdict, status.evidence
     if verdict == "down":
         return None if before.is_down else "down", before._replace(is_down=True)
+    if evidence is not None:
+        before = before._replace(
+            functions=tuple(name for name in before.functions if name in evidence.unproven)
+        )
     if verdict == "failing":
         functions = tuple(sorted({*before.functions, *(evidence.failing if evidence else ())}))
-        is_news = before.is_down or not before.is_failing or 0 < len(before.functions) < len(functions)
+        is_news = before.is_down or not before.is_failing or len(functions) > len(before.functions)
         return "failing" if is_news else None, _Reported(False, True, functions, before.degraded_at)
     if verdict not in _RUNNING:
         return None, before

@@ -28,6 +28,8 @@ class HealthAlerts:
         self._failing = failing if failing and not (recovered and recovered.at >= failing.at) else None
         """The `failing` alert that no `recovered` has followed yet."""
         self._was_failing = False
+        self._covered: set[str] = set()
+        """The functions that have been failing since before the last alert. An outage needs only one."""
 
     def check(self, state: health.State, chosen: Collection[str]) -> None:
         verdict, has_recovered = state.verdict(), self._note_repairs(state)
@@ -44,45 +46,44 @@ class HealthAlerts:
             alert = self._outbox.alert("turned_away", verdict.word, reason, page="failures")
             self._outbox.send_once("turned_away", alert, QUIET_S)
 
-    def _functions(self, kind: str) -> set[str]:
-        """Return the open alert's "broken" functions, or those that it "covers", which need no other."""
-        return set() if self._failing is None else set(self._failing.fields().get(kind, ()))
+    @property
+    def _broken(self) -> set[str]:
+        """The functions that must work again before the open alert ends."""
+        return set() if self._failing is None else set(self._failing.fields().get("functions", ()))
 
-    def _store_functions(self, broken: set[str], covers: set[str]) -> None:
-        if self._failing is not None and (broken, covers) != (
-            self._functions("broken"),
-            self._functions("covers"),
-        ):
-            self._failing = self._outbox.amend(self._failing, broken=sorted(broken), covers=sorted(covers))
+    def _store_broken(self, broken: set[str]) -> None:
+        if self._failing is not None and broken != self._broken:
+            self._failing = self._outbox.amend(self._failing, functions=sorted(broken))
 
     def _note_repairs(self, state: health.State) -> bool:
         """Take the functions that work again out of the open alert. Return whether the app has recovered."""
         if self._failing is None:
             return False
         evidence = recovery.evidence(state, self._failing.at)
-        repaired = {*state.watched} - {*evidence.unproven}
-        self._store_functions(self._functions("broken") - repaired, self._functions("covers") - repaired)
-        return evidence.shows_recovery_of(self._functions("broken"))
+        self._covered &= _failing_repeatedly(state)
+        # A function that is not declared now may be declared later.
+        self._store_broken(self._broken - ({*state.watched} - {*evidence.unproven}))
+        return evidence.shows_recovery_of(self._broken)
 
     def _is_known_to_fail(self, now: float) -> bool:
         return self._failing is not None and now < self._failing.at + _REMIND_AFTER_S
 
     def _report_failing(self, state: health.State, verdict: health.Verdict) -> None:
-        broken, covers = self._functions("broken") | {*verdict.functions}, self._functions("covers")
-        untold = sorted({*verdict.functions} - covers)
+        broken = self._broken | {*verdict.functions}
+        untold = sorted(broken - self._broken - self._covered)
         is_open = self._was_failing or self._is_known_to_fail(state.now)
         if is_open and not untold:
-            self._store_functions(broken, covers)
+            self._store_broken(broken)
             return
-        # In an outage, the functions reach their own five failures one after another.
-        covers |= broken | {
-            each.name for each in state.ended.functions if len(failure_streak(each.counted)) > 1
-        }
         reason = f"Now failing: {', '.join(untold[:5])}. " * is_open + verdict.reason
         call = _last_failure(state, untold or verdict.functions)
         alert = self._outbox.alert("failing", verdict.word, reason, call=call and call.id)
-        sent = self._outbox.send("failing", alert, broken=sorted(broken), covers=sorted(covers))
-        self._failing = sent or self._failing
+        if sent := self._outbox.send("failing", alert, functions=sorted(broken)):
+            self._failing, self._covered = sent, _failing_repeatedly(state)
+
+
+def _failing_repeatedly(state: health.State) -> set[str]:
+    return {each.name for each in state.ended.functions if len(failure_streak(each.counted)) > 1}
 
 
 def _last_failure(state: health.State, functions: Collection[str]) -> EndedCall | None:

@@ -44,7 +44,9 @@ class Change(NamedTuple):
     def describe(self) -> str:
         if self.kind == "code":
             return f"code changed in {_first_few(self.files, ', ')}"
-        if self.kind in ("package", "model") and None in (self.before, self.after):
+        if self.kind == "model" and None in (self.before, self.after):  # The app may load it later.
+            return f"{self.what} {'no longer' if self.before else 'now'} loaded at the start"
+        if self.kind == "package" and None in (self.before, self.after):
             return (
                 f"{self.what} {self.shown(self.before or self.after)} {'removed' if self.before else 'added'}"
             )

@@ -15,18 +15,17 @@ from typing import NamedTuple
 
 from ...history import Store, StoredCall, call_table
 from ...history.kinds import error_place
+from ...history.rows import DAY_S
 from ...history.selection import NOT_FAULTS
 from . import timeline
 
-_ENDS_OF_KINDS = """calls WHERE rowid IN (
-    WITH alike AS (
-        SELECT number FROM kinds
-        WHERE json_array(function, outcome, error_type, cause) IN (SELECT json(value) FROM json_each(:alike))
-    )
-    SELECT (SELECT rowid FROM calls WHERE kind = number ORDER BY started_at LIMIT 1) FROM alike
-    UNION SELECT (SELECT rowid FROM calls WHERE kind = number ORDER BY started_at DESC LIMIT 1) FROM alike
+_FIRST_OF_KINDS = """calls WHERE rowid IN (
+    SELECT (SELECT rowid FROM calls WHERE kind = number {only} ORDER BY started_at LIMIT 1) FROM kinds
+    WHERE json_array(function, outcome, error_type, cause) IN (SELECT json(value) FROM json_each(:alike))
 )"""
-_EDITED_LIKENESS = 0.85
+_IN_DEPLOY = f"AND deploy = :deploy AND started_at BETWEEN :at - {DAY_S} AND :at + {DAY_S}"
+_EDITED_LIKENESS, _EDITED_IN_PLACE_LIKENESS = 0.8, 0.5
+"""How much of a line's text an edit keeps, if the line has moved and if it has not."""
 _PLACE = re.compile(r"(.*):(\d+) in (.*)")
 
 
@@ -38,13 +37,6 @@ class _Fault(NamedTuple):
     @property
     def identity(self) -> str:
         return hashlib.sha256(json.dumps(self).encode()).hexdigest()[:12]
-
-    def is_like(self, other: _Fault) -> bool:
-        return (
-            self.where == other.where
-            and difflib.SequenceMatcher(None, self.source[:200], other.source[:200]).ratio()
-            >= _EDITED_LIKENESS
-        )
 
 
 def identity(call: StoredCall) -> str:
@@ -64,22 +56,37 @@ def _fault(call: StoredCall) -> _Fault:
 def first_calls(store: Store, failed: Iterable[StoredCall]) -> dict[str, StoredCall]:
     """Return the oldest stored call that failed as each of these did, by `identity`.
 
-    If a failure stopped before a deploy, and one on a line with nearly its text began, that line was edited.
+    A failure on a line that was edited counts as the one on the line before the edit.
     """
     calls = list(failed)
-    alike = json.dumps(list({_without_place(call) for call in calls}), ensure_ascii=False)
-    calls += call_table.select(store, _ENDS_OF_KINDS, alike=alike) if calls else []
-    oldest_first = [(_fault(call), call) for call in sorted(calls, key=lambda call: call.started_at)]
-    lasts, firsts = dict(oldest_first), dict[_Fault, StoredCall]()
-    for fault, call in oldest_first:
-        if fault not in firsts:
-            ended = (
-                old
-                for old in firsts
-                if lasts[old].started_at < call.started_at and lasts[old].deploy != call.deploy
-            )
-            firsts[fault] = next((firsts[old] for old in ended if fault.is_like(old)), call)
+    calls += _first_of_kinds(store, calls) if calls else []
+    own: dict[_Fault, StoredCall] = {}
+    firsts: dict[_Fault, StoredCall] = {}
+    for call in sorted(calls, key=lambda call: call.started_at):
+        if (fault := _fault(call)) not in own:
+            alike = (old for old in own if old.where == fault.where)
+            firsts[fault] = next((firsts[old] for old in alike if _was_edited(store, own[old], call)), call)
+            own[fault] = call
     return {fault.identity: call for fault, call in firsts.items()}
+
+
+def _first_of_kinds(
+    store: Store, calls: list[StoredCall], only: str = "", **values: object
+) -> list[StoredCall]:
+    alike = json.dumps(list({_without_place(call) for call in calls}), ensure_ascii=False)
+    return call_table.select(store, _FIRST_OF_KINDS.format(only=only), alike=alike, **values)
+
+
+def _was_edited(store: Store, old: StoredCall, new: StoredCall) -> bool:
+    """Return whether the two lines are much alike, and the old one does not fail in the new one's deploy."""
+    likeness = difflib.SequenceMatcher(None, _fault(old).source[:200], _fault(new).source[:200]).ratio()
+    is_in_place = error_place(old) == error_place(new)
+    if old.deploy == new.deploy or likeness < (
+        _EDITED_IN_PLACE_LIKENESS if is_in_place else _EDITED_LIKENESS
+    ):
+        return False
+    beside = _first_of_kinds(store, [new], _IN_DEPLOY, deploy=new.deploy, at=new.started_at)
+    return _fault(old) not in map(_fault, beside)
 
 
 def began_in(store: Store, failed: Iterable[StoredCall]) -> dict[str, timeline.Mention]:

@@ -184,9 +184,10 @@ def _find_baseline(deploy: Deploy, previous: Deploy, function: str) -> Baseline:
     """
     later = deploy
     for _ in range(_MAX_DEPLOYS_BACK):
-        if (earlier := later.previous) is None or earlier.id in deploy.ids:
+        if (earlier := later.previous) is None:
             break
-        if len(calls := _calls(earlier, function, CALLS_BEFORE, "DESC")) >= MIN_CALLS:
+        calls = [] if earlier.id in deploy.ids else _calls(earlier, function, CALLS_BEFORE, "DESC")
+        if len(calls) >= MIN_CALLS:
             return Baseline(earlier, calls, later)
         later = earlier
     return Baseline(previous, _calls(previous, function, CALLS_BEFORE, "DESC"), deploy)

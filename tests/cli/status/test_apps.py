@@ -252,3 +252,17 @@ def test_anything_else_is_refused_before_any_request(typed, capsys):
     exit_status, text = command(capsys, "status", typed)
 
     assert exit_status == 1 and "is not an owner, a Space" in text and "pw@" not in text
+
+
+def test_by_stored_history_a_restart_and_another_functions_success_are_no_recovery(capsys, monkeypatch):
+    works = "from gpu_dash import zerogpu_decorator\nfor _ in range(5): zerogpu_decorator(int, name='{}')()"
+    posted = []
+    with loopback() as receiver:
+        for program in (FAILS.format(True), works.format("other"), works.format("parse")):
+            python(program)
+            with monkeypatch.context() as patch:
+                patch.setenv("GPU_DASH_WEBHOOK_URL", receiver.url)
+                command(capsys, "status", "--notify")
+            posted.append([request.json["event"] for request in receiver.requests])
+
+    assert posted == [["failing"], ["failing"], ["failing", "recovered"]]

@@ -249,9 +249,11 @@ def test_notify_waits_until_what_failed_has_worked_even_across_a_restart(serve, 
     url, manager = serve(public=True)
     with loopback() as receiver:
         monkeypatch.setenv("GPU_DASH_WEBHOOK_URL", receiver.url)
-        assert [after("xxxxx"), after("xxxxx", "other")] == [["failing"]] * 2
+        assert [after("xxx"), after("xx", "other"), after("xxxxx", "other")] == [[], ["failing"], ["failing"]]
+        assert [after("xxxxx"), after("11111"), after("xxxxx")] == [["failing"], [], ["failing"]]
+        assert after("11111", "other") == []
         url, manager = serve(public=True)
-        assert [after("1"), after("11111", "other")] == [[], []]
+        assert [after("1"), after("11111", "third")] == [[], []]
         monkeypatch.setattr(host, "read", lambda: Reading("cpu", "", total_mb=100, used_mb=99))
         assert after("1111") == ["recovered"] and receiver.requests[0].json["verdict"] == "degraded"
 

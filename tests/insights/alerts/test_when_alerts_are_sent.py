@@ -243,3 +243,16 @@ def test_the_link_of_a_mounted_app_has_its_path(start, receiver, monkeypatch, va
         assert app.calls("xxxxx").sent() == ["failing"]
 
     assert receiver.last[0]["link"].startswith(f"{url}/gradio_api/gpu-dash/?call=")
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_function_that_failed_twice_during_an_alert_is_reported_when_it_breaks_later(start, restarts):
+    app = start().calls("xx", name="other").calls("xxxxx")
+    assert app.sent() == ["failing"]
+    if restarts:
+        app.stop()
+        app = start()
+    else:
+        assert app.calls("1", name="other").sent() == []
+
+    assert app.calls("xxxxx", name="other").sent() == ["failing"]

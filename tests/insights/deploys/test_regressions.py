@@ -257,8 +257,24 @@ def test_a_model_that_a_start_had_not_loaded_yet_is_no_change(store):
 
     assert [(each.starts, each.summary) for each in deploys] == [
         (1, "same code; transformers 5.26 to 5.27"),
-        (1, "same code; me/a 2 removed; me/c 1 added"),
-        (2, "same code; me/a 1 to 2; me/b 1 removed"),
+        (1, "same code; me/a no longer loaded at the start; me/c now loaded at the start"),
+        (2, "same code; me/a 1 to 2; me/b no longer loaded at the start"),
         (4, "the first deploy on record"),
     ]
     assert Report(deploys[2]).functions[0][1:3] == (20, 10)
+
+
+def test_an_edited_line_stays_an_old_failure_after_a_rollback(store):
+    longer = 'raise ValueError("The prompt is empty, so type at least one word.")'
+    for number, (facts, source) in enumerate([(FACTS, TYPO), (EDITED, longer), (FACTS, TYPO)]):
+        add_deploy(store, facts, time.time() - 900 + 200 * number, [made_call(), error_at(5, source)] * 30)
+
+    assert [Report(each).regressions for each in timeline.read(store)] == [[], [], []]
+
+
+def test_a_brief_rollback_hides_no_slowdown(store):
+    deploys = [(FACTS, 1, 25), (UPGRADED, 9, 2), (FACTS, 1, 2), (UPGRADED, 9, 25)]
+    for number, (facts, run_s, count) in enumerate(deploys):
+        add_deploy(store, facts, time.time() - 900 + 200 * number, [made_call(run_s)] * count)
+
+    assert kinds(Report(timeline.read(store)[0])) == ["slower"]
