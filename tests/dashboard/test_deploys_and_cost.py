@@ -138,3 +138,13 @@ def test_only_a_maintainer_of_priced_dedicated_hardware_sees_the_cost(manager, s
 def test_a_price_that_is_no_amount_is_refused(price):
     with pytest.raises(SettingsError, match="price_per_hour must be a number above 0"):
         Settings(price_per_hour=price)
+
+
+def test_a_deploy_names_the_earlier_one_that_it_is_compared_with(manager, store):
+    (first, *_) = add_deploy(store, FACTS, time.time() - 900, [made_call()] * 30)
+    add_deploy(store, UPGRADED, time.time() - 600, [error_at(5)])
+    add_deploy(store, UPGRADED | {"file app.py": "b"}, time.time() - 300, [error_at(5)] * 5)
+
+    text = words(draw(manager, "page=deploys")["page"])
+
+    assert f"f against {first.deploy}" in text and f"First seen after deploy {first.deploy}" in text
