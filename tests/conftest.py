@@ -85,6 +85,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("kernels") and stand_in.is_active():
         pytest.skip("the stand-in CUDA runtime runs no kernels")
+    if item.get_closest_marker("gpu") or item.get_closest_marker("fake_gpu"):
+        gc.collect()  # Earlier tests' garbage, if freed during this one, would change what it measures.
 
 
 @pytest.hookimpl(wrapper=True)

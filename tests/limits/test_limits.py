@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import gc
 import inspect
 import math
 import threading
@@ -253,7 +252,6 @@ def test_equal_calls_measure_alike_though_malloc_keeps_freed_pages(manager, deco
         wait_for_watchdogs()
         return bytearray(len(held) * 20)  # Allocated last, so that it pins the top of the heap.
 
-    gc.collect()  # Earlier tests' garbage, if freed during a call, would be credited to it.
     kept = [small_pieces() for _ in range(3)]
 
     assert len(kept) == 3
@@ -268,7 +266,6 @@ def test_a_call_is_charged_for_pages_that_the_result_of_the_last_one_freed(manag
         wait_for_watchdogs()
         return held
 
-    gc.collect()
     kept = [small_pieces()[-1] for _ in range(3)]  # The last piece pins the top of the heap.
 
     assert len(kept) == 3
