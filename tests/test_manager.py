@@ -3,6 +3,7 @@ import gc
 import json
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -215,5 +216,13 @@ def test_a_dropped_manager_leaves_no_thread():
     with manager.acquire_resources():
         (writer,) = (t for t in set(threading.enumerate()) - before if t.name == "gpu-dash-history")
 
+    engine = weakref.ref(manager._engine)
+
+    def engine_is_freed():
+        gc.collect()
+        return engine() is None
+
     del manager
-    eventually(lambda: gc.collect() is None or not writer.is_alive())
+    eventually(engine_is_freed)
+    # A collection can hold the GIL for seconds, so none may run while the thread saves and ends.
+    eventually(lambda: not writer.is_alive())
