@@ -78,15 +78,13 @@ def start_the_longest_first(items, workers):
         start += (total - start) // max(1, workers - number)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Or each full collection walks all of Gradio and torch.
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("kernels") and stand_in.is_active():
         pytest.skip("the stand-in CUDA runtime runs no kernels")
-    if item.get_closest_marker("gpu") or item.get_closest_marker("fake_gpu"):
-        gc.collect()  # Earlier tests' garbage, if freed during this one, would change what it measures.
+    # A collection during this test must see only this test's objects. Freeing earlier tests' garbage would
+    # change the memory that it measures, and walking their objects would pause it for seconds.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)
