@@ -22,6 +22,8 @@ QUIET_S = 1.0
 """A script is ready once it has not changed for this many seconds, and no process has it open for writing."""
 _HEAD_BYTES = 8192
 _HEADER = re.compile(r"\s*#+\s*gpu[-_ ]?dash(?:\s*:|\s(?=[\w\s-]*?\w\s*=))([^#]*)", re.IGNORECASE)
+_DOCTOR_COMMENT = re.compile(r"ignore\s*(\[|$)", re.IGNORECASE)
+"""Matches the rest of `# gpu-dash: ignore[rule]`, which looks like a header but is for `gpu-dash doctor`."""
 _PAIR = re.compile(r"""([\w-]+)\s*=\s*(.*?)[\s,;]*(?=\s[\w-]+\s*=|[,;]\s*[\w-]+\s*=|$)[\s,;]*""")
 _TEMPORARY_SUFFIXES = ("~", ".tmp", ".part", ".partial", ".swp", ".crdownload")
 _SHELLS = ("sh", "ash", "bash", "dash", "ksh", "zsh")
@@ -44,6 +46,8 @@ def read_header(path: Path) -> Header:
         lines = file.read(_HEAD_BYTES).decode("utf-8-sig", errors="replace").splitlines()
     values: dict[str, Any] = {}
     for text in (found[1].strip() for line in lines if (found := _HEADER.match(line))):
+        if _DOCTOR_COMMENT.match(text):
+            continue
         if _PAIR.sub("", text):
             raise ValueError(f"its header should read key=value, not {text!r}")
         for raw_key, value in _PAIR.findall(text):

@@ -283,6 +283,8 @@ def test_it_says_what_keeps_it_from_starting(machine):
         "#!/bin/sh\n# gpu-dash: memory_mb=4096 priority=high time_limit=120\n",
         "\ufeff#GPU_DASH : Memory-MB = 4 GB, priority='HIGH';\r\n#\r\n## gpu-dash: time_limit=2m\r\n",
         "# gpu-dash runs this.\n# gpu-dash memory_mb=4G priority=high time_limit=120s  # A remark.\n",
+        "# gpu-dash: ignore[torch-compile] as mode=fast needs it\n# gpu-dash: ignore\n"
+        "# gpu-dash: memory_mb=4G priority=high time_limit=120\n",
     ],
 )
 def test_a_header_is_read_as_people_write_it(text):
@@ -292,7 +294,12 @@ def test_a_header_is_read_as_people_write_it(text):
 
 @pytest.mark.parametrize(
     ("header", "message"),
-    [("4GB", "key=value"), ("memory_mb=1,5GB", "number of MB"), ("time_limit=", "seconds")],
+    [
+        ("4GB", "key=value"),
+        ("memory_mb=1,5GB", "number of MB"),
+        ("time_limit=", "seconds"),
+        ("ignore=1", "has ignore"),
+    ],
 )
 def test_a_bad_header_names_the_cause(header, message):
     drop("job.sh", header)
