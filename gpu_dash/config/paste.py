@@ -12,7 +12,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..core import failures
+from ..core.text import clip
 from ..errors import SettingsError
 from . import per_function, settings_file, sources
 from .per_function import Edits
@@ -46,7 +46,7 @@ def lines_for(settings: Settings) -> PasteLines | None:
     shell = "".join(f"export {variable}={shlex.quote(value)}\n" for variable, value in variables)
     file, notes = _file_lines(settings, changed)
     notes += _notes_on_what_wins(settings, changed)
-    return PasteLines(file, failures.clip(" ".join(notes)), shell, variables)
+    return PasteLines(file, clip(" ".join(notes)), shell, variables)
 
 
 def as_text(value: object) -> str:

@@ -6,7 +6,7 @@ import os
 from typing import Literal
 
 EMULATOR_VARIABLE = "_GPU_DASH_EMULATOR"
-REAL_GPU_VARIABLE = "_GPU_DASH_EMULATOR_CARD"
+REAL_GPU_VARIABLE = "_GPU_DASH_EMULATOR_REAL_GPU"
 REPLAY_VARIABLE = "_GPU_DASH_REPLAY"
 
 Platform = Literal["zerogpu", "space", "local"]

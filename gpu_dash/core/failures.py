@@ -5,29 +5,13 @@ A `Failure` is plain data, so a worker process can send it to its parent.
 
 from __future__ import annotations
 
-import itertools
-import os
-import re
 import signal
-import traceback
-from collections.abc import Iterator
-from types import FrameType
 from typing import Literal, NamedTuple
 
 from .. import errors
 from . import call_ids
 from .records import Outcome
-
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARY = re.compile(r"-packages[/\\]|[/\\]lib[/\\]python3|^<frozen")
-LED_TO = "\n\nwhich led to:\n\n"
-"""What stands between a cause's frames and its error's, in a stored traceback."""
-_MAX_MESSAGE = 2000
-_MAX_FRAMES = 30
-_MAX_TRACEBACKS = 3
-_MAX_CAUSES = 5
-_MAX_CHAINED = 1500
-"""The most characters that the messages of an error's causes have together."""
+from .tracebacks import format_causes, format_traceback, message_of
 
 _ERROR_CLASSES: dict[Outcome, tuple[type[errors.GPUDashError], str]] = {
     "time_limit": (errors.TimeLimitExceeded, "Time limit"),
@@ -46,13 +30,13 @@ _CAUSE_OF_SIGNAL: dict[int, str] = {signal.SIGABRT: "aborted"} | {
 }
 """The slug of the known error for each signal that a crash raises. Any other signal came from outside."""
 
-Subtype = Literal["budget", "container", "card"]
+Subtype = Literal["budget", "container", "gpu"]
 """The cause, for an outcome with several causes: `max_memory_gb`, the container's RAM, or a faulty GPU."""
 
 _RECORDED_TYPES: dict[Subtype | None, str] = {
     "budget": "MemoryLimitExceeded (budget)",
     "container": "MemoryLimitExceeded (container)",
-    "card": "ResourcesUnavailable (card)",
+    "gpu": "ResourcesUnavailable (card)",
 }
 """The `error_type` text that is stored for each subtype. Stored history and users' programs rely on it."""
 
@@ -92,33 +76,32 @@ def subtype_of(recorded_type: str | None) -> Subtype | None:
     return next((subtype for subtype, text in _RECORDED_TYPES.items() if text == recorded_type), None)
 
 
-def _make_failure(outcome: Outcome, message: str, toast: str, frames: str | None = None) -> Failure:
+def _make_failure(outcome: Outcome, message: str, toast: str) -> Failure:
     """Return a failure for which the caller gets one of gpu_dash's own errors."""
-    return Failure(outcome, _ERROR_CLASSES[outcome][0].__name__, message, frames, toast)
+    return Failure(outcome, _ERROR_CLASSES[outcome][0].__name__, message, toast=toast)
 
 
-def time_limit(name: str, seconds: float, advice: str, frames: str | None = None) -> Failure:
+def time_limit(name: str, seconds: float, advice: str) -> Failure:
     fact = f"ran past its {seconds:g} s time limit and was stopped."
-    return _make_failure("time_limit", f"{name} {fact} {advice}", f"This request {fact}", frames)
+    return _make_failure("time_limit", f"{name} {fact} {advice}", f"This request {fact}")
 
 
-def memory_limit(name: str, limit_mb: float, advice: str, frames: str | None = None) -> Failure:
+def memory_limit(name: str, limit_mb: float, advice: str) -> Failure:
     fact = f"went over its {limit_mb:g} MB memory limit and was stopped."
-    return _make_failure("memory_limit", f"{name} {fact} {advice}", f"This request {fact}", frames)
+    return _make_failure("memory_limit", f"{name} {fact} {advice}", f"This request {fact}")
 
 
-def over_budget(name: str, budget_mb: float, frames: str | None) -> Failure:
+def over_budget(name: str, budget_mb: float) -> Failure:
     return _make_failure(
         "memory_limit",
         f"{name} was stopped, as the process would have exceeded its budget of {budget_mb / 1024:g} GB, "
         "weights and other calls included. Raise it with the setting max_memory_gb.",
         "This request was stopped, as the app was running out of memory.",
-        frames,
     )._replace(subtype="budget")
 
 
 def gpu_failed(name: str, device: str, problem: str) -> Failure:
-    return busy(f"{device} is skipped for {name}: {problem}")._replace(subtype="card")
+    return busy(f"{device} is skipped for {name}: {problem}")._replace(subtype="gpu")
 
 
 def container_full(name: str, limit_mb: float, free_mb: float) -> Failure:
@@ -179,66 +162,3 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
     return isinstance(error, RuntimeError) and any(s in message_of(error) for s in _OUT_OF_MEMORY)
-
-
-def message_of(error: BaseException) -> str:
-    try:
-        message = getattr(error, "message", None)  # str() of a gr.Error adds quotes.
-        return clip(str(message if isinstance(message, str) else error))
-    except Exception:
-        return "(the error's message could not be read)"
-
-
-def clip(text: str, limit: int = _MAX_MESSAGE) -> str:
-    """Truncate a long text, and escape lone surrogates, which UTF-8 cannot encode."""
-    text = text if len(text) <= limit else text[:limit] + "…"
-    return text.encode(errors="backslashreplace").decode()
-
-
-def format_traceback(error: BaseException) -> str | None:
-    """Format the frames of an error and its causes, oldest first, without their messages."""
-    parts = [
-        _format(traceback.extract_tb(link.__traceback__)) + type(link).__name__
-        for link in itertools.islice(chain_of(error), _MAX_TRACEBACKS)
-    ]
-    return LED_TO.join(reversed(parts))
-
-
-def format_causes(error: BaseException) -> str | None:
-    """Format the types and messages of an error's causes, one a line, from the outermost cause inwards."""
-    causes = list(itertools.islice(chain_of(error), 1, 1 + _MAX_CAUSES))
-    lines = (f"{type(cause).__name__}: {' '.join(message_of(cause).split())}" for cause in causes)
-    return "\n".join(clip(line.removesuffix(": "), _MAX_CHAINED // len(causes)) for line in lines) or None
-
-
-def chain_of(error: BaseException) -> Iterator[BaseException]:
-    """Yield an error and then its causes, as Python's own traceback finds them."""
-    seen: set[int] = set()
-    link: BaseException | None = error
-    while link is not None and id(link) not in seen:
-        seen.add(id(link))
-        yield link
-        link = link.__cause__ if link.__cause__ is not None or link.__suppress_context__ else link.__context__
-
-
-def format_stack(frames: list[FrameType]) -> str | None:
-    """Format the stack of a running function, without gpu_dash's own frames."""
-    return (
-        _format(traceback.StackSummary.extract((frame, frame.f_lineno) for frame in frames)).rstrip() or None
-    )
-
-
-def is_gpu_dash_file(filename: str) -> bool:
-    return filename.startswith(_PACKAGE)
-
-
-def is_library_file(filename: str) -> bool:
-    return _LIBRARY.search(filename) is not None
-
-
-def _format(frames: list[traceback.FrameSummary]) -> str:
-    user_frames = [frame for frame in frames if not is_gpu_dash_file(frame.filename)]
-    kept = user_frames[-_MAX_FRAMES:]
-    if all(is_library_file(frame.filename) for frame in kept):  # Failures are grouped by the app's own line.
-        kept[:0] = [frame for frame in user_frames if not is_library_file(frame.filename)][-1:]
-    return "".join(traceback.format_list(kept)).encode(errors="backslashreplace").decode()

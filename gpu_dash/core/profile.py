@@ -6,6 +6,8 @@ import json
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .source_files import without_folder
+
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -22,7 +24,7 @@ class Frame(NamedTuple):
     @property
     def place(self) -> str:
         """The file's name, without its folder, and the line's number, as in "app.py:41"."""
-        return f"{self.file.replace(chr(92), '/').rpartition('/')[2]}:{self.line}"
+        return f"{without_folder(self.file)}:{self.line}"
 
 
 class Stack(NamedTuple):

@@ -19,6 +19,16 @@ def without_tokens(text: str) -> str:
     return _TOKEN.sub("[token removed]", text)
 
 
+def storable(text: str) -> str:
+    """Escape lone surrogates, which UTF-8 cannot encode."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def clip(text: str, limit: int = 2000) -> str:
+    """Truncate a long text, and make it `storable`."""
+    return storable(text if len(text) <= limit else text[:limit] + "…")
+
+
 def printable(text: str) -> str:
     """Escape control characters, so that a name from disk cannot control a terminal or forge a log line."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

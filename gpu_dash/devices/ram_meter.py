@@ -103,11 +103,9 @@ class RamMeter:
         with self._tracker.lock:
             self._tracker.update()
 
-    def hit_cap(self, error: BaseException) -> bool:
-        """Return whether an out-of-memory error counts as exceeding `hard_limit_mb`.
-
-        Every such error counts, if this meter has set RLIMIT_DATA.
-        """
+    @property
+    def is_capped(self) -> bool:
+        """Whether this meter has set RLIMIT_DATA. Any out-of-memory error then counts as over the limit."""
         return self._previous_rlimit is not None
 
     def close(self) -> None:

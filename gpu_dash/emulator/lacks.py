@@ -5,7 +5,7 @@ from __future__ import annotations
 import dis
 import re
 
-from ..core import environment, failures
+from ..core import environment, failures, tracebacks
 from ..core.failures import Failure
 from . import notices
 
@@ -42,13 +42,13 @@ class EmulatorLimit(RuntimeError):
 
 def is_behind(error: BaseException) -> bool:
     """Return whether the fake GPU is what caused this error, or one that led to it."""
-    return environment.has_fake_gpu() and any(map(_is_lack, failures.chain_of(error)))
+    return environment.has_fake_gpu() and any(map(_is_lack, tracebacks.chain_of(error)))
 
 
 def _is_lack(error: BaseException) -> bool:
     if isinstance(error, EmulatorLimit):
         return True
-    text = failures.message_of(error)
+    text = tracebacks.message_of(error)
     return bool(NEEDS_GPU.search(text) or _NEEDS_CUDA_TENSOR.search(text)) and not _is_raised_by_app(error)
 
 

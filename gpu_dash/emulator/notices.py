@@ -7,7 +7,7 @@ import os
 import sys
 import traceback
 
-from ..core import failures
+from ..core.source_files import is_gpu_dash_file, is_library_file
 from ..core.text import printable
 
 _said: set[str] = set()
@@ -31,7 +31,7 @@ def app_line() -> str:
 
 
 def is_app_file(path: str) -> bool:
-    return not (failures.is_library_file(path) or failures.is_gpu_dash_file(path))
+    return not (is_library_file(path) or is_gpu_dash_file(path))
 
 
 def is_called_by_app() -> bool:

@@ -12,7 +12,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..core.failures import LED_TO, is_library_file
+from ..core.source_files import is_library_file
+from ..core.tracebacks import LED_TO
 from .database import Database
 from .rows import StoredCall
 from .selection import Selection

@@ -10,6 +10,7 @@ import json
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from ..core.text import storable
 from . import call_table, message_filters, message_numbers, visitor_days
 from .kinds import Kind, kind_of, selected_kinds
 from .message_filters import WEEK_S
@@ -75,19 +76,14 @@ def calls_with_id(store: Store, prefix: str, limit: int = 25) -> list[StoredCall
     """Return up to `limit` calls whose ids begin with `prefix`, newest first."""
     first = "(SELECT * FROM calls WHERE id >= :prefix AND id < :prefix || char(1114111) LIMIT :limit)"
     return call_table.select_exactly(
-        store, f"{first} ORDER BY started_at DESC", prefix=_storable(prefix), limit=limit
+        store, f"{first} ORDER BY started_at DESC", prefix=storable(prefix), limit=limit
     )
-
-
-def _storable(text: str) -> str:
-    """Escape lone surrogates, as they are in stored text."""
-    return text.encode(errors="backslashreplace").decode()
 
 
 class _Search:
     def __init__(self, store: Store, filter: CallFilter, reader: PageReader) -> None:
         self._store, self._filter, self._reader = store, filter, reader
-        self._text = _storable(filter.text).casefold()
+        self._text = storable(filter.text).casefold()
         self._of_visitor = "1" if filter.visitor is None else "visitor = :visitor"
         selected, parameters = filter.selection.filters_as_sql()
         self._plain_filters = f"{selected} AND (:source IS NULL OR source = :source) AND {self._of_visitor}"

@@ -14,10 +14,11 @@ from typing import Any
 
 import psutil
 
-from ..core import clock, environment, failures
+from ..core import clock, environment, failures, tracebacks
 from ..core.call_state import CallSpec, Status, Tuning
 from ..core.context import GPUContext
 from ..core.failures import Failure
+from ..core.text import clip
 from ..devices import block_owners, cuda, retained_memory
 from ..emulator import lacks
 from ..profiling import Profiler, follow, vram
@@ -224,7 +225,7 @@ class Guard:
         elif now >= self._deadline:
             failure = self._time_limit_failure()
         elif marked is not None:
-            failure = Failure("error", "mark_failed", failures.clip(marked))
+            failure = Failure("error", "mark_failed", clip(marked))
             failure = self._blame_memory_limit(failure, None, keeps_error=True) or failure
         else:
             return
@@ -276,7 +277,7 @@ class Guard:
         return can_wait_s
 
     def _stop(self, failure: Failure, now: float) -> None:
-        failure = failure._replace(traceback=failures.format_stack(self.interrupter.frames()))
+        failure = failure._replace(traceback=tracebacks.format_stack(self.interrupter.frames()))
         with self._failure_lock:
             if self._status.stopping or self._ended:
                 return
@@ -351,4 +352,4 @@ class Guard:
             message += f" After the refusal it failed with {failure.error_type}: {failure.message}"
         toast = None if keeps_error else refusal.toast
         refusal = refusal._replace(traceback=failure.traceback, chained_error=failure.chained_error)
-        return refusal._replace(message=failures.clip(message), toast=toast)
+        return refusal._replace(message=clip(message), toast=toast)

@@ -18,8 +18,8 @@ from types import FunctionType
 from typing import Any
 
 from ..compat import threading_internals
-from ..core import failures, thread_stacks
-from ..profiling.stacks import is_app_file
+from ..core import thread_stacks, tracebacks
+from ..core.source_files import is_app_file
 from . import watchdog
 from .interrupt import Interrupt, Interrupter
 
@@ -121,7 +121,7 @@ class HelperThreads:
 def _apps_current_line() -> str | None:
     frames = thread_stacks.outwards_from(sys._getframe(1))
     line = next((frame for frame in frames if is_app_file(frame.f_code.co_filename)), None)
-    return line and failures.format_stack([line])
+    return line and tracebacks.format_stack([line])
 
 
 def _bound_values(target: Any) -> Iterator[object]:

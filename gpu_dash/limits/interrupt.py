@@ -18,7 +18,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from ..core import clock, failures, thread_stacks
+from ..core import clock, thread_stacks
+from ..core.source_files import is_gpu_dash_file
 from ..devices.block_owners import call
 from . import safe_points
 from .line_hooks import LineHook
@@ -154,7 +155,7 @@ class Interrupter:
 
     def _before_line(self, frame: FrameType) -> None:
         """Raise the pending exception if this is a safe point. This runs on the target thread."""
-        if not self.armed or failures.is_gpu_dash_file(frame.f_code.co_filename):
+        if not self.armed or is_gpu_dash_file(frame.f_code.co_filename):
             return
         now = clock.now()
         if self._pending is not None:

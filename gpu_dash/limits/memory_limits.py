@@ -54,9 +54,9 @@ class MemoryLimit:
             return
         status.shared, status.loaded_mb, status.total_mb = meter.shared, meter.loaded_mb, meter.total_mb
 
-    def exceeded(self, frames: str | None = None) -> Failure:
+    def exceeded(self) -> Failure:
         spec = self._spec
-        return failures.memory_limit(spec.name, spec.memory_mb or 0, spec.memory_advice, frames)
+        return failures.memory_limit(spec.name, spec.memory_mb or 0, spec.memory_advice)
 
     def _read(self, at_once: bool) -> tuple[float | None, float | None]:
         raise NotImplementedError
@@ -114,7 +114,7 @@ class RamLimit(MemoryLimit):
         return ((self._spec.memory_mb or math.inf) - used_mb) / FASTEST_MB_PER_S
 
     def refusal(self, out_of_memory: BaseException | None) -> Failure | None:
-        return self.exceeded() if out_of_memory is not None and self.meter.hit_cap(out_of_memory) else None
+        return self.exceeded() if out_of_memory is not None and self.meter.is_capped else None
 
 
 class VramLimit(MemoryLimit):
@@ -186,7 +186,7 @@ class VramLimit(MemoryLimit):
         if self._has_refused or self.meter.hit_cap(out_of_memory):
             return self.exceeded()
         if self._budget_mb and self.meter.hit_budget(out_of_memory):
-            return failures.over_budget(self._spec.name, self._budget_mb, None)
+            return failures.over_budget(self._spec.name, self._budget_mb)
         return None
 
     def _is_in_convolution(self) -> bool:

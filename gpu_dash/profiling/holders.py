@@ -8,6 +8,7 @@ from collections.abc import Collection
 from typing import Any
 
 from ..core.profile import Frame, Holder
+from ..core.source_files import is_app_file
 from ..devices import block_owners
 from ..devices.base import MB
 from ..devices.block_owners import Tag
@@ -64,4 +65,4 @@ def _line_of(frames: list[dict[str, Any]], default: Frame | None) -> _Line:
 @functools.lru_cache(maxsize=4096)
 def _is_app_file(filename: str) -> bool:
     # If the app records stacks itself, they may have C++ frames too.
-    return (filename.endswith(".py") or filename.startswith("<")) and stacks.is_app_file(filename)
+    return (filename.endswith(".py") or filename.startswith("<")) and is_app_file(filename)

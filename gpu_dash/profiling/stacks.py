@@ -8,14 +8,11 @@ import re
 from collections.abc import Iterable
 from types import FrameType
 
-from ..core import failures
 from ..core.profile import Frame, Profile, Stack
+from ..core.source_files import is_app_file, is_gpu_dash_file
+from ..core.text import clip
 from . import phase_rules
 
-_GENERATED_FILE = re.compile(
-    r"^<(eval_with_key|template)|torchinductor_|(transformers|diffusers)_modules[/\\]"
-)
-"""Matches code that a library has compiled or downloaded, and keeps outside its own folder."""
 _PLUMBING_MODULES = {"threading", "concurrent.futures.thread", "contextlib", "asyncio.events", "runpy"}
 _PLUMBING_NAMES = re.compile(r"_call_impl|decorate_context|^(inner|wrapped|wrapper|wrapped_\w+|new_forward)$")
 _WAITS = {
@@ -39,22 +36,14 @@ _ROOM_FOR_LINES = 1.5
 """Past those bounds, a new stack is cut down to its line. That goes on up to this many times the bounds."""
 
 
-def is_app_file(filename: str) -> bool:
-    return not (
-        failures.is_gpu_dash_file(filename)
-        or failures.is_library_file(filename)
-        or _GENERATED_FILE.search(filename)
-    )
-
-
 def line_frame(filename: str, line: int, name: str) -> Frame:
     """Return a line of code with its source. The source is kept because the next deploy changes the file."""
     source = linecache.getline(filename, line).strip()
-    return Frame(failures.clip(filename, 3 * _MAX_TEXT), line, _clip(name), _clip(source))
+    return Frame(clip(filename, 3 * _MAX_TEXT), line, _clip(name), _clip(source))
 
 
 def _clip(text: str) -> str:
-    return failures.clip(text, _MAX_TEXT)
+    return clip(text, _MAX_TEXT)
 
 
 class Function:
@@ -73,7 +62,7 @@ class Function:
         self.tag = None if self.is_app else phase_rules.tag_of_function(module, code.co_name, frame.f_globals)
         is_plumbing = module in _PLUMBING_MODULES or _PLUMBING_NAMES.search(code.co_name)
         self.is_shown = self.is_app or not (
-            failures.is_gpu_dash_file(code.co_filename) or (is_plumbing and not self.is_waiting)
+            is_gpu_dash_file(code.co_filename) or (is_plumbing and not self.is_waiting)
         )
 
 

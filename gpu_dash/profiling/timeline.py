@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..core import failures
 from ..core.profile import Phase, Profile
+from ..core.text import clip
 
 MAX_PHASES = 40
 _MAX_NAME = 60
@@ -41,7 +41,7 @@ class NamedPhases:
 
     def change(self, name: str, change: int, at_s: float) -> None:
         """Count a phase up to `at_s`, and then change the number of blocks that are in it."""
-        name = failures.clip(name[:_MAX_NAME])
+        name = clip(name[:_MAX_NAME])
         blocks, counted_s = self._open.pop(name, (0, at_s))
         add_phase_time(self._profile, name, counted_s, max(counted_s, at_s), is_sampled=False)
         if blocks + change > 0:

@@ -12,11 +12,12 @@ from ..config.options import Options
 from ..config.origins import Origins
 from ..config.per_function import MAX_NAME
 from ..config.settings import Settings
-from ..core import clock, failures
+from ..core import clock
 from ..core.call import Call, CallResult
 from ..core.call_state import CallSpec, ReservationPlan, Status
 from ..core.context import GPUContext, enclosing_context
 from ..core.signature import Args, Kwargs, UserFunction
+from ..core.text import clip
 from ..durations import features
 from ..errors import SettingsError
 from ..history.details import input_files
@@ -40,7 +41,7 @@ class DecoratedFunction:
 
     def __init__(self, function: UserFunction, given: Options, engine: Engine) -> None:
         self.function = function
-        self._name = failures.clip((given.name or function.name)[:MAX_NAME])
+        self._name = clip((given.name or function.name)[:MAX_NAME])
         self._given, self._options = given, given.with_overrides(engine.settings, self._name)
         self._engine = engine
         self.check(engine.settings)

@@ -101,7 +101,7 @@ class Lifecycle:
         failure, attempt = result.failure, self._attempt
         if failure is None or failure.outcome not in fallback.REASONS or failure.cause == lacks.CAUSE:
             self.end(result)
-        elif failure.subtype == "card" and attempt is not None and not self._call.has_result:
+        elif failure.subtype == "gpu" and attempt is not None and not self._call.has_result:
             self._skip_gpu(failure)
             self._place_again(attempt)
         else:

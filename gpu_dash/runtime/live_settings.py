@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 
 from ..config import device_checks, per_function
 from ..config.sources import CHANGED
-from ..core import failures
+from ..core.text import clip
 from ..devices import cuda
 from ..errors import SettingsError
 from .engine import Engine
@@ -45,7 +45,7 @@ def _readable_errors() -> Iterator[None]:
     try:
         yield
     except SettingsError as error:
-        raise SettingsError(failures.clip(str(error))) from None
+        raise SettingsError(clip(str(error))) from None
 
 
 def _require_plain_values(values: Mapping[str, object]) -> None:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from ..compat import gradio_queue
 from ..config.per_function import MAX_NAME
-from ..core import failures
 from ..core.records import Priority
+from ..core.text import clip
 
 _MAX_LAYERS = 20
 
@@ -105,7 +105,7 @@ def _identify(function: object) -> tuple[Handler, QueueWatch | None]:
             name = str(getattr(layer, "__name__", type(layer).__name__))
             if isinstance(layer, types.FunctionType) and (decorated := _decorated.get(layer)) is not None:
                 return decorated.handler, decorated.watch()
-    return Handler(failures.clip(name[:MAX_NAME])), None
+    return Handler(clip(name[:MAX_NAME])), None
 
 
 def _layers(function: object) -> Iterator[object]:

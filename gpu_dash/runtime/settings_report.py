@@ -10,8 +10,8 @@ from ..config import paste, per_function, sources
 from ..config.options import Options
 from ..config.origins import DECORATOR, Origins
 from ..config.paste import PasteLines
-from ..core import failures
 from ..core.quota import COLD_START_S, PLATFORM_DURATION_S
+from ..core.text import clip
 from .engine import Engine
 from .lockouts import lockout_warnings
 
@@ -42,9 +42,7 @@ def setting_rows(engine: Engine) -> list[SettingRow]:
         elif name == "device_id" and engine.gpus and not engine.on_zerogpu:
             value = value or 0
         if name != "functions":
-            rows.append(
-                SettingRow(name, failures.clip(paste.as_text(value)), source, settings._is_live(name))
-            )
+            rows.append(SettingRow(name, clip(paste.as_text(value)), source, settings._is_live(name)))
     return sorted(rows, key=lambda row: not row.is_live)
 
 

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from gpu_dash import GPUResourceManager, Settings, zerogpu_decorator
-from gpu_dash.core import failures
+from gpu_dash.core import failures, tracebacks
 from gpu_dash.runners.workers import shared_status
 
 CAUSES = "OSError: two lines\nKeyError: 'x'"
@@ -69,9 +69,9 @@ def test_a_check_and_a_fallback_record_their_causes():
 def test_a_suppressed_cause_is_left_out_and_a_cycle_ends():
     first, second = ValueError("first"), KeyError()
     first.__context__, second.__context__ = second, first
-    assert failures.format_causes(first) == "KeyError"
+    assert tracebacks.format_causes(first) == "KeyError"
     first.__suppress_context__ = True
-    assert failures.format_causes(first) is None
+    assert tracebacks.format_causes(first) is None
 
 
 @pytest.mark.parametrize("letter", ["\x00", "\ud800", "😀"], ids=ascii)

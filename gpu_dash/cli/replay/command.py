@@ -9,7 +9,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ...core import environment, failures
+from ...core import environment
+from ...core.source_files import is_library_file
 from ...errors import GPUDashError
 from ...history import StoredCall, paths
 from ...history.details import input_files
@@ -84,9 +85,7 @@ def _find_app(given: str | None, stored: input_files.InputFile) -> Path:
             raise GPUDashError(f"There is no file {given}.")
         return Path(given).absolute()
     with stored.reading():
-        scripts = [
-            Path(script) for script in stored.listing["scripts"] if not failures.is_library_file(script)
-        ]
+        scripts = [Path(script) for script in stored.listing["scripts"] if not is_library_file(script)]
     here = Path.cwd()
     for script in scripts:
         for path in (script, here / script.name)[:: 1 if script.is_relative_to(here) else -1]:

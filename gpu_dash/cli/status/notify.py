@@ -12,7 +12,7 @@ from typing import NamedTuple
 from filelock import FileLock
 
 from ...config.settings import Settings
-from ...core import failures
+from ...core.text import clip
 from ...errors import GPUDashError
 from ...insights.alerts import webhook
 from ...insights.alerts.messages import Alert
@@ -93,7 +93,7 @@ def _next(before: _Reported, status: Status, reports_degraded: bool) -> tuple[st
 
 
 def _post(url: str, event: str, status: Status) -> webhook.Delivery:
-    alert = Alert(event, status.verdict, failures.clip(status.reason, 500), status.target, status.url)
+    alert = Alert(event, status.verdict, clip(status.reason, 500), status.target, status.url)
     if not (delivery := webhook.deliver(url, alert)).has_arrived:
         result = "may not have arrived" if delivery.may_have_arrived else "could not be sent"
         common.say(f"The change of {status.target} {result}. {delivery.describe()}")

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ...core import failures
-from ...core.text import without_tokens
+from ...core.text import clip, without_tokens
 from ...insights.alerts.recovery import Evidence
 
 BROKEN = ("failing", "down")
@@ -71,5 +70,5 @@ def _bounded(value: object, shape: object) -> Any:
             else None
         )
     if isinstance(value, str):
-        return failures.clip(without_tokens(value), _MAX_TEXT)
+        return clip(without_tokens(value), _MAX_TEXT)
     return value if isinstance(value, int | float) and abs(value) < 1e15 else None

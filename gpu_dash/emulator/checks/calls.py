@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ...core import failures
+from ...core.source_files import is_gpu_dash_file
 from .. import lacks
 from .lost_writes import LostWrites
 
@@ -27,7 +27,7 @@ def watch_spaces_functions() -> None:
 
 
 def _wrap_watched(wrap: Function, task: Function, *args: Any, **kwargs: Any) -> Any:
-    if inspect.isfunction(task) and failures.is_gpu_dash_file(task.__code__.co_filename):
+    if inspect.isfunction(task) and is_gpu_dash_file(task.__code__.co_filename):
         return wrap(task, *args, **kwargs)
     run = stream if inspect.isgeneratorfunction(task) else call
 

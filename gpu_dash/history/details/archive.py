@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ...core import failures
+from ...core.text import clip, storable
 from ..archive import table_files
 from ..database import Database
 from ..rows import DAY_S
@@ -48,11 +48,11 @@ class ProfileArchive(table_files.TableFiles[Row]):
 
     def _from_json(self, found: Any) -> Row:
         return Row(
-            failures.clip(found["id"]),
-            failures.clip(found["function"]),
-            failures.clip(found["outcome"]),
+            clip(found["id"]),
+            clip(found["function"]),
+            clip(found["outcome"]),
             float(found["started_at"]),
             None if found["run_s"] is None else float(found["run_s"]),
-            None if found["output"] is None else failures.clip(found["output"], len(found["output"])),
+            None if found["output"] is None else storable(found["output"]),
             None if found["profile"] is None else zlib.compress(str(found["profile"]).encode()),
         )

@@ -17,9 +17,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ...core import failures, uploads
-from ...core.text import without_tokens
-from ...profiling.stacks import is_app_file
+from ...core import uploads
+from ...core.source_files import is_app_file
+from ...core.text import clip, without_tokens
 
 MAX_BYTES = 48 * 2**20
 """The most that one call's arguments may take. It has room for the pixels of a 12-megapixel photo."""
@@ -262,7 +262,7 @@ def describe(value: Any) -> Any:
         more = [f"<{len(value) - _MAX_SHOWN_ITEMS:,} more>"] if len(value) > _MAX_SHOWN_ITEMS else []
         return [*map(describe, value[:_MAX_SHOWN_ITEMS]), *more]
     if isinstance(value, str):
-        return failures.clip(value, _MAX_SHOWN_CHARS)
+        return clip(value, _MAX_SHOWN_CHARS)
     if not isinstance(value, dict):
         return str(value) if isinstance(value, float) and not math.isfinite(value) else value
     if value["is"] == "dict":
@@ -270,5 +270,5 @@ def describe(value: Any) -> Any:
     if value["is"] in _COLLECTIONS:
         return describe(value["items"])
     if value.get("global"):
-        return failures.clip(f"<{value['type']}, the app's global {value['global'][1]}>")
-    return failures.clip(_DESCRIPTIONS.get(value["is"], "<a newer gpu_dash kept this>").format_map(value))
+        return clip(f"<{value['type']}, the app's global {value['global'][1]}>")
+    return clip(_DESCRIPTIONS.get(value["is"], "<a newer gpu_dash kept this>").format_map(value))

@@ -8,10 +8,9 @@ import zlib
 from collections import OrderedDict, deque
 from pathlib import Path
 
-from ...core import failures
 from ...core.profile import Profile, SharedProfile
 from ...core.records import CAUSED_BY_VISITOR, TURNED_AWAY, CallRecord
-from ...core.text import without_terminal_codes, without_tokens
+from ...core.text import storable, without_terminal_codes, without_tokens
 from ..database import Database
 from . import input_files, table
 from .input_files import Inputs
@@ -106,4 +105,4 @@ def _row(record: CallRecord, profile: SharedProfile | None, output: str | None) 
 
 def _plain(output: str | None) -> str | None:
     """Return output without tokens and terminal codes, as text that can be stored."""
-    return output and failures.clip(without_tokens(without_terminal_codes(output)), len(output))
+    return output and storable(without_tokens(without_terminal_codes(output)))

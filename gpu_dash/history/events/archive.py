@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ...core import failures
+from ...core.text import clip, storable
 from ..archive import table_files
 from ..database import Database
 from . import table
@@ -41,5 +41,5 @@ class EventArchive(table_files.TableFiles[Event]):
         at, until = float(found["at"]), float(found["until"])
         if not (math.isfinite(at) and math.isfinite(until)):
             raise ValueError("an event has no time")
-        data = failures.clip(found["data"], len(found["data"]))
-        return Event(failures.clip(found["kind"]), failures.clip(found["key"]), at, until, data)
+        data = storable(found["data"])
+        return Event(clip(found["kind"]), clip(found["key"]), at, until, data)

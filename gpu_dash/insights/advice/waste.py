@@ -7,6 +7,7 @@ import itertools
 import statistics
 from collections.abc import Iterator
 
+from ...core.source_files import without_folder
 from ...history import StoredCall
 from ...history.kinds import error_place
 from ...history.rows import held_s
@@ -49,7 +50,7 @@ def _late_checks(usage: Usage) -> Advice | None:
     if len(errors) < 3 or not finished:
         return None
     ((kind, place), _), *_ = collections.Counter(
-        (c.error_type, error_place(c).replace("\\", "/").rpartition("/")[2]) for c in errors
+        (c.error_type, without_folder(error_place(c))) for c in errors
     ).most_common()
     evidence = (
         f"{len(errors)} of its last {len(latest)} calls failed as soon as they had their device, which "

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ...profiling.stacks import is_app_file
+from ...core.source_files import is_app_file
 
 _MAX_FILES = 1000
 _IMPORT = re.compile(

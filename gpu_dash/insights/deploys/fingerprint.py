@@ -20,8 +20,7 @@ from pathlib import Path
 
 from ...config import paste, per_function, sources
 from ...config.settings import Settings, parse_value
-from ...core import failures
-from ...core.text import without_tokens
+from ...core.text import clip, without_tokens
 from ...history.events.recorder import EventRecorder
 from . import app_code, hub_models, packages
 
@@ -90,7 +89,7 @@ def take(modules: Sequence[object], settings: Settings, gpu_names: Callable[[], 
         try:
             for subject, value in read().items():
                 if value:
-                    facts[failures.clip(f"{kind} {subject}".strip())] = failures.clip(without_tokens(value))
+                    facts[clip(f"{kind} {subject}".strip())] = clip(without_tokens(value))
         except Exception:
             log.debug("The fingerprint lacks its facts of the kind %r.", kind, exc_info=True)
     return facts

@@ -13,6 +13,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from ...core.source_files import without_folder
 from ...history import Store, StoredCall, call_table
 from ...history.kinds import error_place
 from ...history.rows import DAY_S
@@ -50,7 +51,7 @@ def _fault(call: StoredCall) -> _Fault:
     file, number, name = place.groups()
     after_frame = (call.traceback or "").rpartition(f'"{file}", line {number}, in {name}\n')[2]
     source = after_frame.partition("\n")[0] if after_frame.startswith("    ") else ""
-    return _Fault((*_without_place(call), re.split(r"[/\\]", file)[-1], name), source.strip())
+    return _Fault((*_without_place(call), without_folder(file), name), source.strip())
 
 
 def first_calls(store: Store, failed: Iterable[StoredCall]) -> dict[str, StoredCall]:

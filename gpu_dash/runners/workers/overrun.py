@@ -15,7 +15,7 @@ from collections.abc import Iterator
 
 import psutil
 
-from ...core import failures
+from ...core import tracebacks
 from ...core.call_state import Status
 from ...limits import descendants, watchdog
 from ...limits.interrupt import Interrupter
@@ -57,7 +57,7 @@ class _StackSaver:
         if (wait_s := _wait_s(self._status, now)) > 0:
             return wait_s
         frames = self._interrupter.frames()
-        stack = failures.format_stack(frames) if self._interrupter.armed else None
+        stack = tracebacks.format_stack(frames) if self._interrupter.armed else None
         with self._lock, contextlib.suppress(OSError):
             if stack is not None and stack != self._written and not self._closed:
                 self._written = stack

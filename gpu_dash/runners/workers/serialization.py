@@ -17,7 +17,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ...compat import gradio_internals
-from ...core import failures
+from ...core import tracebacks
 
 _ATOMIC_BYTES = 2048
 """A pipe writes up to 4,096 bytes atomically. The rest is left for what `spaces` adds to the message."""
@@ -57,7 +57,7 @@ def dumps_error(error: BaseException) -> bytes:
             copy = pickle.loads(data := dumps(form))
             if isinstance(copy, BaseException) and _text_of(copy) == _text_of(error):
                 return data
-    return dumps(RuntimeError(f"{type(error).__name__}: {failures.message_of(error)}"))
+    return dumps(RuntimeError(f"{type(error).__name__}: {tracebacks.message_of(error)}"))
 
 
 def loads_error(data: bytes, text: str) -> BaseException:
