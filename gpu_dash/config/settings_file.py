@@ -6,14 +6,13 @@ A key may be set once. To set it again, as lines pasted at the end of the file h
 
 from __future__ import annotations
 
-import codecs
 import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ..errors import SettingsError
-from . import per_function, sources
+from . import per_function, small_files, sources
 from .sources import CHANGES_BLOCK, FILE_NAME, RawValue
 
 _MAX_FILE_BYTES = 2**20
@@ -28,15 +27,10 @@ def find() -> Path | None:
 
 def read_text(path: Path) -> str:
     try:
-        if path.exists() and not (path.is_file() or path.is_dir()):  # Opening a FIFO would wait for a writer.
-            raise SettingsError(f"{path} is not a regular file.")
-        with path.open("rb") as file:
-            data = file.read(_MAX_FILE_BYTES + 1)
-        if len(data) > _MAX_FILE_BYTES:
-            raise SettingsError(f"{path} is over 1 MB, too large for a settings file.")
-        return data.decode(
-            "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        )
+        data = small_files.read_bytes(path, _MAX_FILE_BYTES)
+        return data.decode(small_files.encoding_of(data))
+    except small_files.TooLarge:
+        raise SettingsError(f"{path} is over 1 MB, too large for a settings file.") from None
     except OSError as error:
         raise SettingsError(f"{path} cannot be read: {error.strerror}.") from None
     except UnicodeError:

@@ -1,12 +1,17 @@
 """`gpu-dash doctor` and its checks. Each check yields `Finding` objects."""
 
+from __future__ import annotations
+
 from typing import Literal, NamedTuple
+
+Level = Literal["problem", "warning", "note"]
+"""The levels of findings, the most serious first."""
 
 
 class Finding(NamedTuple):
     """One thing that a check found, and how to fix it. The field names are keys in the `--json` output."""
 
-    level: Literal["problem", "warning", "note"]
+    level: Level
     """Only the level "problem" makes the command fail."""
     text: str
     cure: str
@@ -16,3 +21,7 @@ class Finding(NamedTuple):
     file: str | None = None
     """The file at fault, relative to the Space's folder."""
     line: int | None = None
+
+    def at_most_warning(self) -> Finding:
+        """Return this finding at a level that does not make the command fail."""
+        return self._replace(level="warning") if self.level == "problem" else self

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import codecs
-import stat
 from pathlib import Path
 
+from ...config import small_files
 from . import Finding
 
 
@@ -21,18 +20,15 @@ class Refused(Exception):
 def read_text(folder: Path, file: str, max_mb: int) -> str:
     """Return a file's text, or "" if it is missing. Like pip, accept UTF-16, which PowerShell writes."""
     try:
-        status = (folder / file).stat()
-        if not stat.S_ISREG(status.st_mode):  # Opening a FIFO would wait for a writer.
-            raise Refused(file, "is not a regular file", "Replace it with a text file.")
-        if status.st_size > max_mb * 2**20:
-            raise Refused(file, f"is over {max_mb} MB", "Make it smaller.")
-        data = (folder / file).read_bytes()
+        data = small_files.read_bytes(folder / file, max_mb * 2**20)
+    except small_files.TooLarge:
+        raise Refused(file, f"is over {max_mb} MB", "Make it smaller.") from None
     except FileNotFoundError:
         return ""
     except OSError as error:
-        raise Refused(file, f"cannot be read ({error.strerror})", "Make it a readable file.") from None
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    return data.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+        raise Refused(file, f"cannot be read ({error.strerror})", "Make it a readable text file.") from None
+    text = data.decode(small_files.encoding_of(data), errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def shorten(text: str) -> str:

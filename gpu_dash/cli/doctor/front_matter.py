@@ -75,9 +75,11 @@ def _parse(text: str, first_line: int, front: FrontMatter) -> None:
         root = yaml.compose(text, yaml.SafeLoader)
     except (yaml.YAMLError, ValueError, OverflowError) as error:  # An escape such as \UFFFFFFFF overflows.
         mark, reason = getattr(error, "problem_mark", None), getattr(error, "problem", None) or str(error)
-        return front.findings.append(_not_yaml(reason, first_line + (mark.line if mark else 0)))
+        front.findings.append(_not_yaml(reason, first_line + (mark.line if mark else 0)))
+        return
     if not isinstance(root, yaml.MappingNode):
-        return front.findings.append(_not_yaml("it does not hold `key: value` lines", first_line))
+        front.findings.append(_not_yaml("it does not hold `key: value` lines", first_line))
+        return
     for key, value in root.value:
         if isinstance(key, yaml.ScalarNode):
             _add(front, key.value, value, first_line + key.start_mark.line)
@@ -119,11 +121,10 @@ def _check_size(text: str, first_line: int) -> None:
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, count_before = opened.pop()
             sizes[anchor] = count - count_before
-        count += (
-            sizes.get(event.anchor, 1)
-            if isinstance(event, yaml.AliasEvent)
-            else isinstance(event, yaml.NodeEvent)
-        )
+        if isinstance(event, yaml.AliasEvent):
+            count += sizes.get(event.anchor, 1)
+        elif isinstance(event, yaml.NodeEvent):
+            count += 1
         if len(opened) > _MAX_DEPTH:
             raise refuse(f"that is nested over {_MAX_DEPTH} levels deep", event.start_mark.line)
         if count > _MAX_VALUES:

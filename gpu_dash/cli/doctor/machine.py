@@ -13,8 +13,7 @@ from ...devices import inventory, nvml
 from ...devices.base import Reading
 from . import Finding
 
-# This script runs in a subprocess, because a broken CUDA installation can crash or hang the process that uses
-# it.
+# This runs in a subprocess, because a broken CUDA installation can crash or hang the process that uses it.
 _TORCH_SCRIPT = """
 import json, torch
 seen = {"version": str(torch.__version__), "cuda": torch.version.cuda, "gpus": 0, "errors": {}}

@@ -38,7 +38,7 @@ def app_file(front: FrontMatter) -> str:
     return front.text("app_file") or "app.py"
 
 
-def of_space(front: FrontMatter) -> Runtime:
+def versions_for(front: FrontMatter) -> Runtime:
     known, text = releases.versions("gradio"), front.text("sdk_version")
     chosen = Version(text) if _VERSION.fullmatch(text) else None
     older = [version for version in known if chosen is None or Version(version) <= chosen]
@@ -62,7 +62,7 @@ def check(front: FrontMatter, folder: Path) -> Iterator[Finding]:
         text = f"ZeroGPU runs only Gradio Spaces, and sdk is {shorten(sdk) or 'not set'}."
         yield front.problem("unsupported-sdk", "sdk", text, "Set sdk: gradio.")
         return
-    yield from _check_gradio(front, of_space(front))
+    yield from _check_gradio(front, versions_for(front))
     yield from _check_python(front)
     app = app_file(front)
     if not os.path.isfile(folder / app) or os.path.normpath(app).startswith(("../", "/")):
@@ -71,11 +71,8 @@ def check(front: FrontMatter, folder: Path) -> Iterator[Finding]:
 
 
 def _check_gradio(front: FrontMatter, runtime: Runtime) -> Iterator[Finding]:
-    text, chosen, newest = (
-        shorten(front.text("sdk_version")),
-        runtime.sdk_version,
-        releases.versions("gradio")[-1],
-    )
+    text, chosen = shorten(front.text("sdk_version")), runtime.sdk_version
+    newest = releases.versions("gradio")[-1]
     if text and chosen is None:
         fault = f"sdk_version is `{text}`, which is not a version, so the Space cannot be built."
         yield front.problem("gradio-version", "sdk_version", fault, f"Name one release, such as {newest}.")
@@ -87,7 +84,7 @@ def _check_gradio(front: FrontMatter, runtime: Runtime) -> Iterator[Finding]:
     elif chosen and not (runtime.is_gradio_known or chosen.is_prerelease or chosen > Version(newest)):
         fault = f"Gradio {text} is not a known release. If it does not exist, the Space cannot be built."
         cure = f"The nearest release is {runtime.gradio}."
-        yield front.problem("gradio-version", "sdk_version", fault, cure)._replace(level="warning")
+        yield front.problem("gradio-version", "sdk_version", fault, cure).at_most_warning()
 
 
 def _check_python(front: FrontMatter) -> Iterator[Finding]:

@@ -62,7 +62,7 @@ def from_python(file: str, source: str) -> Iterator[Ignore]:
 
 
 def apply(findings: Sequence[Finding], ignores: Sequence[Ignore]) -> tuple[list[Finding], int]:
-    """Return the findings that stand, and how many were silenced. An idle comment adds a warning."""
+    """Return the findings that stand, and how many were silenced. An unused comment adds a warning."""
     units = {(ignore.file, ignore.covers) for ignore in ignores}
     unit_at = {(file, line): covers for file, covers in units for line in covers}
     places = [(found.file, unit_at.get((found.file or "", found.line or 0))) for found in findings]
@@ -72,15 +72,15 @@ def apply(findings: Sequence[Finding], ignores: Sequence[Ignore]) -> tuple[list[
         rules_at.setdefault(place, set()).add(finding.rule or "")
         if (*place, finding.rule) not in silenced:
             standing.append(finding)
-    idle = [
-        _warn_of_idle(ignore, rules)
+    unused = [
+        _unused_ignore(ignore, rules)
         for ignore in ignores
         if ignore.rule not in (rules := rules_at.get((ignore.file, ignore.covers), set()))
     ]
-    return standing + idle, len(findings) - len(standing)
+    return standing + unused, len(findings) - len(standing)
 
 
-def _warn_of_idle(ignore: Ignore, rules_here: set[str]) -> Finding:
+def _unused_ignore(ignore: Ignore, rules_here: set[str]) -> Finding:
     rule = shorten(ignore.rule)
     reason = f"no finding here has the rule {rule}" if rule else "it names no rule"
     if rules_here:

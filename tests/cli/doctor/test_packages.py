@@ -159,6 +159,23 @@ def test_an_import_that_something_may_install_passes(code, requirements):
     assert places(app=APP + code, requirements=requirements) == []
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "git+https://h/me/gpu_dash.git@v1",
+        "git+https://h/me/any-name",
+        "git+https://user:${TOKEN}@h/spaces/me/any-name.git@release/1#subdirectory=src",
+        "-e git+ssh://git@h/me/decorator.git#egg=gpu_dash",
+        "gpu-dash @ git+https://h/me/decorator",
+        "gpu_dash@git+https://h/me/any-name",
+        "https://h/files/gpu_dash-1.0-py3-none-any.whl?download=true",
+        "https://h/me/any-name/archive/main.zip",
+    ],
+)
+def test_gpu_dash_may_be_installed_from_a_repository_of_any_name_or_from_a_wheel(line):
+    assert places(app=f"{APP}import gpu_dash", requirements=line) == []
+
+
 def test_an_app_that_installs_something_else_itself_gets_only_a_note():
     (found,) = findings(app=f"{APP}import os\nos.system('pip install flash-attn')\nimport einops, timm")
     assert found.level == "note" and "timm" in found.cure and "a command in app.py" in found.text

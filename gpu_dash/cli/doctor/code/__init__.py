@@ -6,14 +6,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import get_args
 
-from .. import Finding
+from .. import Finding, Level
 from . import tracing
 from .project import Project
 from .rules import boundary, reservations, sharing, startup, weights, worker
 from .rules.wording import finding, first_of_each
 
-_LEVELS = ("problem", "warning", "note")
 _TRY_THE_EMULATOR = "Run the app under `gpu-dash emulate`, which shows most of the same faults."
 
 
@@ -26,7 +26,7 @@ def check(project: Project) -> Iterator[Finding]:
     except Exception as error:  # No code, however odd, may keep doctor from reporting its other findings.
         text = f"doctor failed to follow the app's code ({type(error).__name__}), so it was not checked."
         findings = [Finding("note", text, _TRY_THE_EMULATOR, "code-not-checked", project.app_file, 1)]
-    findings.sort(key=lambda found: (found.file, found.line, _LEVELS.index(found.level)))
+    findings.sort(key=lambda found: (found.file, found.line, get_args(Level).index(found.level)))
     yield from first_of_each(findings, lambda found: (found.file, found.line, found.rule))
 
 

@@ -7,7 +7,6 @@ import codecs
 import importlib.util
 import io
 import re
-import stat
 import symtable
 import sys
 import time
@@ -16,15 +15,17 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
+from ....config import small_files
 from .. import Finding
 
-MAX_FILE_BYTES = 500_000
-MAX_DEPTH = 300
+_MAX_FILE_BYTES = 500_000
+_MAX_DEPTH = 300
 MAX_FILES = 500
 MAX_TOTAL_BYTES = 4_000_000
 MAX_TOTAL_NODES = 400_000
-MAX_CPU_S = 3
+_MAX_CPU_S = 3
 INSTALL_THEM = "If you copied libraries into the Space, install them from requirements.txt instead."
+_MOVE_THE_DATA = "Move its data to a file of another kind."
 _MAX_BRACES = 10_000
 _MAX_IMPORT_DOTS = 1000
 _SLOW_ENCODINGS = ("punycode", "idna")
@@ -53,18 +54,22 @@ class Parser:
         self._folder = folder
         self._files = self._bytes = self._nodes = 0
         self._is_full = False
-        self._deadline = time.thread_time() + MAX_CPU_S
+        self._deadline = time.thread_time() + _MAX_CPU_S
 
     def parse(self, file: str) -> Module | None:
         if not self._has_room(file):
             return None
         try:
-            source = _decode(self._read(file))
+            data = small_files.read_bytes(self._folder / file, _MAX_FILE_BYTES)
+            self._bytes += len(data)
+            source = _decode(data)
             return Module(file, source, self._parse(source))
-        except _TooLarge as error:
-            self._skip(file, str(error), "Move its data to a file of another kind.")
+        except small_files.TooLarge:
+            self._skip(file, f"is over {_MAX_FILE_BYTES:,} bytes", _MOVE_THE_DATA)
+        except _TooSlow as error:
+            self._skip(file, str(error), _MOVE_THE_DATA)
         except (RecursionError, MemoryError):
-            self._skip(file, f"nests over {MAX_DEPTH} levels deep", "Split its longest expression.")
+            self._skip(file, f"nests over {_MAX_DEPTH} levels deep", "Split its longest expression.")
         except OSError as error:
             self._skip(
                 file, f"cannot be opened ({error.strerror})", "Make it a regular file that you can read."
@@ -78,7 +83,7 @@ class Parser:
             f"{MAX_FILES} files": self._files >= MAX_FILES,
             f"{MAX_TOTAL_BYTES:,} bytes": self._bytes > MAX_TOTAL_BYTES,
             f"{MAX_TOTAL_NODES:,} syntax nodes": self._nodes > MAX_TOTAL_NODES,
-            f"{MAX_CPU_S} s of parsing": time.thread_time() > self._deadline,
+            f"{_MAX_CPU_S} s of parsing": time.thread_time() > self._deadline,
         }
         if not self._is_full and (limit := next((name for name, is_used in used.items() if is_used), None)):
             self._is_full = True
@@ -87,16 +92,6 @@ class Parser:
         self._files += 1
         return not self._is_full
 
-    def _read(self, file: str) -> bytes:
-        if not stat.S_ISREG((self._folder / file).stat().st_mode):  # Opening a FIFO would wait for a writer.
-            raise OSError(0, "it is not a regular file")
-        with (self._folder / file).open("rb") as stream:
-            data = stream.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise _TooLarge(f"is over {MAX_FILE_BYTES:,} bytes")
-        self._bytes += len(data)
-        return data
-
     def _parse(self, source: str) -> ast.Module:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -104,7 +99,7 @@ class Parser:
                 symtable.symtable(source, "<app>", "exec")
             tree = ast.parse(source)
         level: list[ast.AST] = [tree]
-        for _ in range(MAX_DEPTH):
+        for _ in range(_MAX_DEPTH):
             self._nodes += len(level)
             if not (level := [child for node in level for child in ast.iter_child_nodes(node)]):
                 return tree
@@ -115,18 +110,30 @@ class Parser:
         self.findings.append(Finding("warning", text, cure, "code-not-checked", file))
 
 
-class _TooLarge(Exception):
-    pass
+def dotted_name(node: ast.expr) -> str:
+    """Return a short name for what an expression refers to, such as "self.history"."""
+    match node:
+        case ast.Name(name):
+            return name
+        case ast.Attribute(owner, name):
+            return f"{dotted_name(owner)}.{name}"[-80:]
+        case ast.Subscript(owner) | ast.Call(owner):
+            return dotted_name(owner)
+    return ""
+
+
+class _TooSlow(Exception):
+    """Parsing a file would take too long. The message continues a sentence that begins with its name."""
 
 
 def _decode(data: bytes) -> str:
     """Return the text of a file, unless it has something on which Python's parser takes quadratic time."""
     encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
     if codecs.lookup(encoding).name in _SLOW_ENCODINGS:
-        raise _TooLarge(f"has the encoding {encoding}")
+        raise _TooSlow(f"has the encoding {encoding}")
     source = importlib.util.decode_source(data)
     if source.count("{") > _MAX_BRACES:
-        raise _TooLarge(f"has over {_MAX_BRACES:,} opening braces")
+        raise _TooSlow(f"has over {_MAX_BRACES:,} opening braces")
     lines = source.replace("\\\n", "").split("\n")
     if any(line.count(".") > _MAX_IMPORT_DOTS and re.search(r"\bimport\b", line) for line in lines):
         raise RecursionError

@@ -15,8 +15,6 @@ from .. import Finding
 from . import imports
 from .parsing import INSTALL_THEM, Module, Parser
 
-__all__ = ["Import", "Module", "Project", "load"]
-
 LIBRARIES = ("gpu_dash", "spaces")
 """These packages are never read, even if the app's folder has a copy."""
 _MAX_ROOTS = 16
@@ -48,7 +46,10 @@ class _Statement(NamedTuple):
 
 
 class Project:
-    """The app's file, and the app's own modules that it imports directly or indirectly."""
+    """The app's file, and the app's own modules that it imports directly or indirectly.
+
+    If `app_file` is not a regular file, the project has no modules and no findings.
+    """
 
     def __init__(self, folder: Path, app_file: str) -> None:
         self.app_file = posixpath.normpath(app_file)
@@ -59,8 +60,6 @@ class Project:
         self.has_unknown_paths = False
         """Whether `sys.path` gets a folder that is not here, so an "external" import may come from it."""
         self.folder = folder
-        self.parse_s = 0.0
-        """The CPU seconds that reading took."""
         self._roots = list(dict.fromkeys([posixpath.dirname(self.app_file) or ".", "."]))
         self._parser = Parser(folder)
         self._parsed: dict[str, Module | None] = {}
@@ -69,6 +68,12 @@ class Project:
         self._paths: set[str] = set()
         self._statements: list[_Statement] = []
         self._certain_files = {self.app_file}
+        """The files that are surely imported when the app starts."""
+        started_s = time.thread_time()
+        if os.path.isfile(folder / app_file):
+            self._read_all()
+        self.parse_s = time.thread_time() - started_s
+        """The CPU seconds that reading took."""
 
     def external_imports(self) -> Iterator[Import]:
         for statement in self._statements:
@@ -151,7 +156,10 @@ class Project:
             if roots == len(self._roots):
                 break
         self._find_certain_files()
-        self.findings += map(self._soften, self._parser.findings)
+        self.findings += [
+            found if found.file in self._certain_files else found.at_most_warning()
+            for found in self._parser.findings
+        ]
 
     def _read(self, file: str) -> None:
         if file in self._parsed:
@@ -165,7 +173,8 @@ class Project:
             self._add_root(folder)
         for statement in _import_statements(module, is_main=file == self.app_file):
             if len(self._statements) == _MAX_IMPORTS:
-                return self._refuse_more_imports(statement)
+                self._refuse_more_imports(statement)
+                break
             self._statements.append(statement)
 
     def _refuse_more_imports(self, statement: _Statement) -> None:
@@ -193,11 +202,6 @@ class Project:
             self._certain_files.update(files)
             pending += files
 
-    def _soften(self, finding: Finding) -> Finding:
-        """Make a problem a warning if the app may never import the file."""
-        is_doubtful = finding.level == "problem" and finding.file not in self._certain_files
-        return finding._replace(level="warning") if is_doubtful else finding
-
 
 def _import_statements(module: Module, is_main: bool) -> Iterator[_Statement]:
     for node, is_certain in imports.statements(module.tree.body, is_main):
@@ -206,15 +210,5 @@ def _import_statements(module: Module, is_main: bool) -> Iterator[_Statement]:
                 _Statement(alias.name, 0, [], module, node.lineno, is_certain) for alias in node.names
             )
         elif isinstance(node, ast.ImportFrom):
-            members = list({alias.name: None for alias in node.names})
+            members = list(dict.fromkeys(alias.name for alias in node.names))
             yield _Statement(node.module or "", node.level, members, module, node.lineno, is_certain)
-
-
-def load(folder: Path, app_file: str) -> Project:
-    """Parse the app. If `app_file` is not a regular file, the project has no modules and no findings."""
-    project = Project(folder, app_file)
-    if os.path.isfile(folder / app_file):
-        started_s = time.thread_time()
-        project._read_all()
-        project.parse_s = time.thread_time() - started_s
-    return project

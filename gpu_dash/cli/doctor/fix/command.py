@@ -11,7 +11,6 @@ from ....core.text import printable
 from ....errors import GPUDashError
 from ... import common
 from .. import front_matter, runtime
-from ..code import project as projects
 from ..code.project import Project
 from ..packages import imports
 from . import patch
@@ -21,7 +20,7 @@ from .plan import Plan
 def run(arguments: argparse.Namespace) -> int:
     folder = Path.cwd()
     app = runtime.app_file(front_matter.read(folder))
-    project = projects.load(folder, app)
+    project = Project(folder, app)
     if not project.modules:
         reason = project.findings[0].text if project.findings else f"{app} is not here."
         raise GPUDashError(printable(f"{reason} Run this in the folder of a Space whose app can be parsed."))
@@ -57,9 +56,8 @@ def _show(arguments: argparse.Namespace, changes: list[patch.Change], to_do: lis
     text = diff.decode(errors="backslashreplace")
     if arguments.json:
         written = bool(arguments.write and files)
-        return common.print_result(
-            arguments, {"files": files, "written": written, "diff": text, "to_do": to_do}, ""
-        )
+        common.print_result(arguments, {"files": files, "written": written, "diff": text, "to_do": to_do}, "")
+        return
     if sys.stdout.isatty():
         for line in text.splitlines():
             common.print_text(printable(line.expandtabs()))

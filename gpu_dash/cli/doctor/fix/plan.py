@@ -8,7 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..code.project import Module, Project
+from ..code.parsing import Module
+from ..code.project import Project
 from .names import Names
 from .patch import Change
 from .swap import Swap
@@ -43,9 +44,8 @@ class Plan:
             swap = Swap(before := path.read_bytes(), exported)
             after = swap.apply(imported_aliases)
         except (OSError, SyntaxError, ValueError, RecursionError) as error:
-            return self.remarks.append(
-                f"{file}:1: Swap this file by hand. It could not be rewritten: {error}."
-            )
+            self.remarks.append(f"{file}:1: Swap this file by hand. It could not be rewritten: {error}.")
+            return
         origins = swap.origins()
         if after != before:
             target = path.relative_to(self._folder).as_posix()  # A link stays a link.

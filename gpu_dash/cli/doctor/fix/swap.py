@@ -96,11 +96,11 @@ class Swap:
             rest = copy.copy(statement)
             rest.names = [alias for alias in statement.names if (alias.asname or alias.name) not in unused]
             if not rest.names:
-                return (
+                if is_imported:
                     self._source.remove(statement)
-                    if is_imported
-                    else self._source.replace(statement, _IMPORT)
-                )
+                else:
+                    self._source.replace(statement, _IMPORT)
+                return
             if rest.names != statement.names and statement.lineno == statement.end_lineno:
                 self._source.replace(statement, ast.unparse(rest))
         if not is_imported:

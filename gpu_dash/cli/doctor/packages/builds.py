@@ -75,7 +75,7 @@ def _check_torchaudio(entries: Sequence[Entry], common: set[int]) -> Iterator[Fi
         and all(_allowed(e) >= {newest, max(common)} and not e.url for e in entries)
     ):
         fault = f"so pip takes the newest torchaudio, which fails to load with torch {_TORCH[max(common)]}"
-        yield entries[0].problem("torch-mismatch", fault, _pin(entries[0], common))._replace(level="warning")
+        yield entries[0].problem("torch-mismatch", fault, _pin(entries[0], common)).at_most_warning()
 
 
 def _pin(entry: Entry, common: set[int]) -> str:
@@ -96,4 +96,4 @@ def _check_wheel(entry: Entry, wheel: re.Match[str], python: str) -> Iterator[Fi
     elif built_for:
         fault = f"a wheel for torch 2.{built_for[1]}, which will probably fail to load with ZeroGPU's torch"
         cure = f"Use a wheel for one of torch {', '.join(_TORCH)}, and pin that torch."
-        yield entry.problem("wrong-wheel", fault, cure)._replace(level="warning")
+        yield entry.problem("wrong-wheel", fault, cure).at_most_warning()

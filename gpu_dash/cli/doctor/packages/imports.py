@@ -42,17 +42,17 @@ def check(project: Project, folder: Path, entries: Sequence[Entry], runtime: Run
         first_imports.setdefault(each.name.partition(".")[0], each)
     if (ours := first_imports.pop("gpu_dash", None)) and not _installs_gpu_dash(folder, entries):
         text = f"{ours.file} imports gpu_dash, but requirements.txt does not install it, so the import fails."
-        cure = "Add its repository's git URL, or copy the gpu_dash folder here."
+        cure = "Add its git URL, as in `gpu-dash @ git+https://…`, or copy the gpu_dash folder here."
         yield Finding("problem", text, cure, _RULE, ours.file, ours.line)
     environment = _Environment(entries, runtime, project)
     yield from _check_copy_of_gpu_dash(project, folder, environment)
     deferred = _imports_in_functions(project)
     for module, each in first_imports.items():
-        finding = environment.judge(module, each)
+        finding = environment.check_import(module, each)
         if finding and each.is_certain:
             yield finding
         elif finding and finding.level == "problem" and (each.file, each.line) in deferred:
-            yield finding._replace(level="warning")
+            yield finding.at_most_warning()
 
 
 def _imports_in_functions(project: Project) -> set[tuple[str, int]]:
@@ -119,7 +119,7 @@ class _Environment:
                 self._unknown.append(f"a command in {module.file}")
                 self.installed |= catalog.with_dependencies(_words_in_strings(module.tree))
 
-    def judge(self, module: str, where: Import) -> Finding | None:
+    def check_import(self, module: str, where: Import) -> Finding | None:
         """Return a finding if a module that the app imports may not be installed."""
         fails = "the app fails at its start" if where.is_certain else "this function fails when it is called"
         packages, start = catalog.providers(module), f"{where.file} imports {shorten(module)}"

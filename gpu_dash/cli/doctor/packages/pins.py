@@ -44,13 +44,15 @@ def check(entries: Sequence[Entry], runtime: Runtime) -> Iterator[Finding]:
             yield from _check_preinstalled(entry, runtime)
         elif conflict := _conflict(entry.specifier, needs[entry.name]):
             yield _report(entry, f"but {conflict.origin}", conflict, runtime)
-        elif (
-            sum(len(need.specifier) + 1 for need in needs[entry.name]) + len(entry.specifier) <= _MAX_CLAUSES
-        ):
+        elif _count_clauses(needs[entry.name]) + len(entry.specifier) <= _MAX_CLAUSES:
             origin = f"line {entry.line} has `{shorten(entry.text)}`"
             needs[entry.name].append(_Need(entry.specifier, origin, entry))
     for package in releases.packages():
         yield from _check_requirements_of(package, needs, runtime)
+
+
+def _count_clauses(needs: Sequence[_Need]) -> int:
+    return sum(len(need.specifier) + 1 for need in needs)  # A line with no pin takes time too.
 
 
 def _platform_needs(runtime: Runtime) -> _Needs:
@@ -105,7 +107,7 @@ def _check_requirements_of(package: str, needs: _Needs, runtime: Runtime) -> Ite
 def _release_conflict(
     package: str, version: str, needs: _Needs, runtime: Runtime, may_be_older: bool
 ) -> tuple[str, _Need] | None:
-    """Return what a release requires in vain, and the need that rules it out.
+    """Return a requirement of a release that cannot be met, and the need that rules it out.
 
     A release older than the table may fit an old pin. So if one is allowed, only the platform's needs count.
     """
@@ -129,7 +131,7 @@ def _report(entry: Entry, fault: str, other: _Need, runtime: Runtime) -> Finding
     if runtime.is_gradio_known:
         return entry.problem("gradio-conflict", f"{fault}, {_FAILS}", cure)
     fault += f". If Gradio {runtime.sdk_version} does too, the build fails"
-    return entry.problem("gradio-conflict", fault, cure)._replace(level="warning")
+    return entry.problem("gradio-conflict", fault, cure).at_most_warning()
 
 
 def _check_preinstalled(entry: Entry, runtime: Runtime) -> Iterator[Finding]:
@@ -138,7 +140,7 @@ def _check_preinstalled(entry: Entry, runtime: Runtime) -> Iterator[Finding]:
         yield entry.problem("gradio-conflict", f"{fault}, {chosen}, {_FAILS}", "Remove the line.")
     elif any(clause.operator not in (">", ">=") for clause in entry.specifier):
         fault += ", so the build fails whenever the two differ"
-        yield entry.problem("platform-pin", fault, "Remove the line.")._replace(level="warning")
+        yield entry.problem("platform-pin", fault, "Remove the line.").at_most_warning()
 
 
 def _spell(requirement: Requirement) -> str:

@@ -86,10 +86,8 @@ class Requirements:
             try:
                 self.entries += self._parse(text, line)
             except (ValueError, KeyError, RecursionError):  # The last two come from odd markers.
-                fault, cure = (
-                    "which pip cannot read, so the build fails",
-                    "Write it as name, or as name==version.",
-                )
+                fault = "which pip cannot read, so the build fails"
+                cure = "Write it as name, or as name==version."
                 self.findings.append(_problem(text, line, "invalid-requirement", fault, cure))
 
     def _parse(self, text: str, line: int) -> Iterator[Entry]:

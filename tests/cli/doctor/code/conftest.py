@@ -4,7 +4,7 @@ import textwrap
 import pytest
 
 from gpu_dash.cli.doctor import code
-from gpu_dash.cli.doctor.code import project
+from gpu_dash.cli.doctor.code.project import Project
 
 HEADER = "import spaces, torch, gradio as gr; from gpu_dash import zerogpu_decorator\n"
 
@@ -18,7 +18,7 @@ def load(tmp_path):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             data = content if isinstance(content, bytes) else textwrap.dedent(content).encode()
             (tmp_path / name).write_bytes(data)
-        return project.load(tmp_path, app_file)
+        return Project(tmp_path, app_file)
 
     return load
 

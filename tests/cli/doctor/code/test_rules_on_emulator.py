@@ -14,7 +14,7 @@ import pytest
 from support.processes import EMULATE, NO_TORCH, run
 
 from gpu_dash.cli.doctor import code
-from gpu_dash.cli.doctor.code import project
+from gpu_dash.cli.doctor.code.project import Project
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the emulator needs Linux")
 
@@ -155,7 +155,7 @@ def check_and_emulate(app, is_cured=False, **variables):
     source = re.sub(r"<<(.*?)\|(.*?)>>", lambda found: found[1 + is_cured], textwrap.dedent(app))
     Path("app.py").write_text(source.replace("HANDLERS", wiring))
     Path("visit.txt").write_text(VISIT)
-    rules = [found.rule for found in code.check(project.load(Path.cwd(), "app.py"))]
+    rules = [found.rule for found in code.check(Project(Path.cwd(), "app.py"))]
     return rules, run([*EMULATE, "--cold-start=0", "app.py"], **variables)[1]
 
 

@@ -41,11 +41,7 @@ def _arguments(call: GpuCall) -> Iterator[Finding]:
             cure = (
                 "Call it from a handler without the decorator, which passes plain values such as event.index."
             )
-        place = (
-            call.place
-            if call.place.file
-            else call.place._replace(file=call.function.file, line=call.function.line)
-        )
+        place = call.place if call.place.file else call.at_decorator  # Gradio calls a handler from no line.
         yield failure("unpicklable-argument", place, text, cure)
 
 
@@ -60,7 +56,7 @@ def _results(call: GpuCall) -> Iterator[Finding]:
     if what := next(filter(None, map(_unpicklable, made_there)), None):
         text = f"{name} returns {what}, which cannot be pickled for the web process, so the call fails."
         cure = "Return plain values. To stream, make the decorated function itself yield each item."
-        place = call.place._replace(file=call.function.file, line=call.function.line, reach=Reach.SOMETIMES)
+        place = call.at_decorator._replace(reach=Reach.SOMETIMES)
         yield failure("unpicklable-result", place, text, cure)
 
 

@@ -14,11 +14,11 @@ from .....config.sources import FILE_NAME
 from .....core import quota
 from .....errors import SettingsError
 from .....insights.advice.items import TIER_NAMES
-from ... import Finding
+from ... import Finding, Level
 from ..project import Project
 from ..tracing.records import GpuCall, Trace
-from ..tracing.values import NONE, Constant, Function, GpuFunction, Value, constant, options, unwrap
-from .wording import Level, failure, finding
+from ..tracing.values import NONE, Constant, Function, GpuFunction, Value, alternatives, constant, unwrap
+from .wording import failure, finding
 
 DURATION_FACTOR = 1.5
 """The `spaces` client multiplies `duration` by this on ZeroGPU's current GPU, unless the size is xlarge."""
@@ -32,7 +32,7 @@ def check(trace: Trace, project: Project) -> Iterator[Finding]:
             yield from _in_a_loop(call)
         yield from _duration_signature(call)
     for function, calls in by_function.items():
-        values = {option for call in calls for option in options(call.duration or NONE)}
+        values = {each for call in calls for each in alternatives(call.duration or NONE)}
         durations = [_duration_s(function, value, overrides) for value in values]
         if None not in durations and function.options.rest is None:
             shortest_s = min(duration or 0 for duration in durations)
@@ -110,7 +110,7 @@ def _shorten(function: GpuFunction, longest_s: int) -> str:
 
 
 def _in_a_loop(call: GpuCall) -> Iterator[Finding]:
-    for loop in [loop.place for loop in call.place.loops if loop.repeats][-1:]:
+    if loop := next((loop.place for loop in reversed(call.place.loops) if loop.repeats), None):
         text = (
             f"{call.function.name} is called in the loop at {loop.file}:{loop.line}. Each turn queues for a "
             "GPU again and needs a whole reservation of quota, so the job is slow and can be refused halfway."
@@ -129,10 +129,5 @@ def _duration_signature(call: GpuCall) -> Iterator[Finding]:
             f"{call.function.name} is called with {given} arguments, and its duration function gets them "
             f"all but takes {taken}. So each call fails with a TypeError."
         )
-        place = call.place._replace(file=call.function.file, line=call.function.line)
-        yield failure(
-            "duration-arguments",
-            place,
-            text,
-            "Give it the same parameters, or end them with *args, **kwargs.",
-        )
+        cure = "Give it the same parameters, or end them with *args, **kwargs."
+        yield failure("duration-arguments", call.at_decorator, text, cure)

@@ -7,19 +7,17 @@ import functools
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from ... import Finding
 from ..tracing.handlers import STATE
 from ..tracing.records import Access, Call, GpuCall, Place, Trace
-from ..tracing.values import Constant, Object, Scope, constant, depends_on_input
-from .wording import finding, first_of_each, runner
+from ..tracing.values import Constant, Scope, Slot, constant, depends_on_input
+from .wording import finding, first_of_each, run_by
 
 _WRITER = re.compile(r"save|write|export|^to_|to_file|dump", re.IGNORECASE)
 _FILE_NAME = re.compile(r"[^\n]{1,200}\.\w{2,5}")
 _MAX_READERS = 20
-
-Slot = tuple[Object, Hashable]
 
 
 def check(trace: Trace) -> Iterator[Finding]:
@@ -29,8 +27,8 @@ def check(trace: Trace) -> Iterator[Finding]:
     yield from _fixed_output_paths(trace)
 
 
-def _process(place: Place) -> object:
-    """Return what runs the line: each GPU function has its own worker, and handlers are told apart too."""
+def _function_of(place: Place) -> object:
+    """Return the GPU function that runs the line, each of which has its own worker, or else the handler."""
     return place.gpu_call.function if place.gpu_call else place.handler and place.handler.function
 
 
@@ -40,11 +38,14 @@ class _Accesses:
     def __init__(self, trace: Trace) -> None:
         self._last_reads = defaultdict[Slot, dict[object, Access]](dict)
         written = {write.slot for write in trace.writes}
-        writers = {(write.slot, _process(write.place)) for write in trace.writes}
-        self.resets = {(write.slot, _process(write.place)) for write in trace.writes if not write.accumulates}
+        writers = {(write.slot, _function_of(write.place)) for write in trace.writes}
+        self.resets = {
+            (write.slot, _function_of(write.place)) for write in trace.writes if not write.accumulates
+        }
+        """The slots that a function sets afresh, and does not only add to, each with that function."""
         for read in [] if trace.stopped_at else trace.reads:  # A reader's own write may not have been seen.
-            if read.slot in written and (read.slot, _process(read.place)) not in writers:
-                self._last_reads[read.slot][_process(read.place)] = read
+            if read.slot in written and (read.slot, _function_of(read.place)) not in writers:
+                self._last_reads[read.slot][_function_of(read.place)] = read
 
     def reads_by_others(self, write: Access) -> Iterator[Access]:
         """Yield the reads by the functions that do not write the slot themselves, as users of a cache do."""
@@ -53,7 +54,7 @@ class _Accesses:
 
 def _distinct(writes: Iterable[Access]) -> list[Access]:
     changes = (write for write in writes if write.is_change)
-    return first_of_each(changes, lambda write: (write.slot, _process(write.place), write.accumulates))
+    return first_of_each(changes, lambda write: (write.slot, _function_of(write.place), write.accumulates))
 
 
 def _lost_writes(trace: Trace, accesses: _Accesses) -> Iterator[Finding]:
@@ -76,7 +77,7 @@ def _consequence(write: Access, call: GpuCall, trace: Trace, accesses: _Accesses
     is_shared = trace.is_shared(write.target)
     for read in accesses.reads_by_others(write):
         if is_shared or read.serial > write.serial:
-            return f"{runner(read.place)} still reads the old value, at {read.place.file}:{read.place.line}."
+            return f"{run_by(read.place)} still reads the old value, at {read.place.file}:{read.place.line}."
     is_total = (write.slot, call.function) not in accesses.resets and write.target not in trace.searched
     if is_shared and (is_total or _is_only_stored(write)) and _is_written_by(call, write):
         when = "call" if write.target in call.copied else "worker"
@@ -120,10 +121,10 @@ def _unseen_writes(trace: Trace, accesses: _Accesses) -> Iterator[Finding]:
         for read in accesses.reads_by_others(write)
         if (call := read.place.gpu_call) and call.function in reused and write.target not in call.copied
     ]
-    for write, read in first_of_each(unseen, lambda pair: runner(pair[0].place)):
+    for write, read in first_of_each(unseen, lambda pair: run_by(pair[0].place)):
         text = (
-            f"{runner(write.place)} changes {write.label} in the web process. A GPU worker that is already "
-            f"running keeps the old value, and {runner(read.place)} reads that at "
+            f"{run_by(write.place)} changes {write.label} in the web process. A GPU worker that is already "
+            f"running keeps the old value, and {run_by(read.place)} reads that at "
             f"{read.place.file}:{read.place.line}."
         )
         cure = "Pass the value to the decorated function as an argument."
@@ -141,9 +142,9 @@ def _fixed_output_paths(trace: Trace) -> Iterator[Finding]:
         for path in call.arguments.values()
         if path in results[call.place.handler] and _FILE_NAME.fullmatch(str(constant(path)))
     ]
-    for call, path in first_of_each(written, lambda pair: runner(pair[0].place)):
+    for call, path in first_of_each(written, lambda pair: run_by(pair[0].place)):
         text = (
-            f"{runner(call.place)} writes every visitor's result to {constant(path)}. When calls overlap, "
+            f"{run_by(call.place)} writes every visitor's result to {constant(path)}. When calls overlap, "
             "one visitor can get another's file."
         )
         cure = "Make a new path for each call, with tempfile.NamedTemporaryFile(suffix=…, delete=False)."

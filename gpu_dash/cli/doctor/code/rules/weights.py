@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ... import Finding
 from ..tracing.records import Call, Reach, Trace
 from ..tracing.tensors import loads_weights, starts_cuda
-from .wording import failure, finding, first_of_each, runner
+from .wording import failure, finding, first_of_each, run_by
 
 _NO_CUDA = 'fails with "Low-level CUDA init"'
 
@@ -29,9 +29,9 @@ def _loaded_in_gpu_call(trace: Trace) -> Iterator[Finding]:
         and call.place.gpu_call
         and not (call.place[:2] in at_start and call.place.reach)
     ]  # A line that ran at start, and now runs only under a condition, is taken to fill a cache.
-    for call in first_of_each(late, lambda call: runner(call.place)):
+    for call in first_of_each(late, lambda call: run_by(call.place)):
         text = (
-            f"{runner(call.place)} loads weights while it holds the GPU. The visitor's quota pays for that, "
+            f"{run_by(call.place)} loads weights while it holds the GPU. The visitor's quota pays for that, "
             "and they are loaded again in each new worker."
         )
         cure = 'Load them at module level, and move them with .to("cuda") there.'
@@ -49,9 +49,9 @@ def _moved_in_gpu_call(trace: Trace) -> Iterator[Finding]:
         if trace.is_shared(call.owner) and call.owner not in swapped and call.owner not in placed
         if getattr(call.owner, "kind", "") == "model"
     ]
-    for call in first_of_each(late, lambda call: runner(call.place)):
+    for call in first_of_each(late, lambda call: run_by(call.place)):
         text = (
-            f"{runner(call.place)} moves a model to CUDA while it holds the GPU. That is slower than "
+            f"{run_by(call.place)} moves a model to CUDA while it holds the GPU. That is slower than "
             "ZeroGPU's own transfer, and the visitor's quota pays for it in each new worker."
         )
         cure = 'Call .to("cuda") at module level, unless the models do not fit on the GPU together.'
@@ -63,7 +63,7 @@ def _cuda_outside_gpu_call(trace: Trace) -> Iterator[Finding]:
     uses = [call for call in after_import if _is_in_web_process(call) and _needs_real_cuda(call)]
     for call in first_of_each(uses, lambda call: call.place.handler and call.place.handler.function):
         if call.place.handler:
-            text = f"{runner(call.place)} uses CUDA outside a decorated function, so it {_NO_CUDA}."
+            text = f"{run_by(call.place)} uses CUDA outside a decorated function, so it {_NO_CUDA}."
             cure = "Do this inside the decorated function, or load the model at module level."
         else:
             text = f"{call.name} needs a real GPU, and the app has none while it starts, so it {_NO_CUDA}."
@@ -85,9 +85,9 @@ def _used_outside_gpu_call(trace: Trace) -> Iterator[Finding]:
         if call.place.handler and _is_in_web_process(call)
         if any(map(trace.is_shared, call.cuda_operands))
     ]
-    for call in first_of_each(uses, lambda call: runner(call.place)):
+    for call in first_of_each(uses, lambda call: run_by(call.place)):
         text = (
-            f"{runner(call.place)} computes with weights on CUDA outside a decorated function. They exist "
+            f"{run_by(call.place)} computes with weights on CUDA outside a decorated function. They exist "
             "only inside one, so here they read as zeros and give a wrong result, or the call fails."
         )
         cure = "Decorate the function, or give it its own copy of the weights that stays on the CPU."

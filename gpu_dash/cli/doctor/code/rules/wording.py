@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import Literal, TypeVar
+from typing import TypeVar
 
-from ... import Finding
+from ... import Finding, Level
 from ..tracing.records import Place, Reach
 from ..tracing.values import GpuFunction
 
 T = TypeVar("T")
-Level = Literal["problem", "warning", "note"]
 
 
 def finding(level: Level, rule: str, place: Place | GpuFunction, text: str, cure: str) -> Finding:
@@ -22,7 +21,7 @@ def failure(rule: str, place: Place, text: str, cure: str) -> Finding:
     return finding("problem" if place.reach == Reach.ALWAYS else "warning", rule, place, text, cure)
 
 
-def runner(place: Place) -> str:
+def run_by(place: Place) -> str:
     """Return the name of the GPU function or the handler that runs the line."""
     if place.gpu_call:
         return place.gpu_call.function.name

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ... import Finding
 from ..tracing.records import Call, Reach, Trace
 from ..tracing.values import TRUE, Function, constant
-from .wording import failure, finding, runner
+from .wording import failure, finding, run_by
 
 _STARTS_PROCESSES = re.compile(
     r"(torch\.)?multiprocessing\.(get_context\(\)\.|pool\.)?(Pool|Process|Manager|spawn)"
@@ -37,7 +37,7 @@ def _child_processes(call: Call) -> Iterator[Finding]:
     )
     if is_loader or _STARTS_PROCESSES.fullmatch(call.name):
         text = (
-            f"{runner(call.place)} starts processes with {call.method}, which a GPU worker may not do. "
+            f"{run_by(call.place)} starts processes with {call.method}, which a GPU worker may not do. "
             'It fails with "daemonic processes are not allowed to have children".'
         )
         cure = (

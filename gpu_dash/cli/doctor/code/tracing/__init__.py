@@ -47,9 +47,8 @@ def _deeper_recursion() -> Iterator[None]:
 def _visit(tracer: Tracer) -> None:
     """Follow each handler. Then follow again those that read something that a handler has changed."""
     found = tracer.trace
-    if (
-        not found.handlers
-    ):  # The interface was not found, so any GPU function that start-up left may be in it.
+    # If the interface was not found, any GPU function that was not called at start may be a handler.
+    if not found.handlers:
         called = {call.function for call in found.gpu_calls}
         found.handlers += [
             Handler(f, None, place.reach) for f, place in found.gpu_functions if f not in called

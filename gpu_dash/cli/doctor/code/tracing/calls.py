@@ -23,12 +23,12 @@ from .values import (
     Object,
     Partial,
     Value,
+    alternatives,
     any_value,
     contents,
     depends_on_input,
     name_of,
     next_serial,
-    options,
     unwrap,
 )
 
@@ -75,13 +75,14 @@ class Tracer(Caller):
     def give_result(self, value: Value, results: list[Value]) -> None:
         results.append(value)
         gpu_call = self.place.gpu_call
-        is_sent_back = gpu_call and self.stack and self.stack[-1][0] is unwrap(gpu_call.function)[0]
-        if gpu_call and is_sent_back and any(map(tensors.is_cuda_tensor, self.contents([value], True))):
+        if gpu_call is None or not self.stack or self.stack[-1][0] is not unwrap(gpu_call.function)[0]:
+            return  # Only the decorated function's own results leave the worker.
+        if any(map(tensors.is_cuda_tensor, self.contents([value], only_certain=True))):
             gpu_call.cuda_results.append(self.here())
 
     def _decorate_for_gpu(self, decorator: Library, arguments: Arguments) -> Value:
         given = tuple(value for value in arguments.positional if value != NONE)
-        if not given or all(isinstance(option, Constant) for option in options(given[-1])):
+        if not given or all(isinstance(each, Constant) for each in alternatives(given[-1])):
             return Partial(decorator, arguments._replace(positional=given))  # These are only options.
         if isinstance(given[-1], GpuFunction):
             return given[-1]
@@ -115,7 +116,7 @@ class Tracer(Caller):
             result, changes = self.memory.attempt(lambda: self.call(call.function.target, call.arguments))
         is_stream = getattr(unwrap(call.function)[0], "is_generator", False)
         item = any_value(result) if is_stream and isinstance(result, Collection) else result
-        call.received = self.contents(list(options(item)), only_certain=True)
+        call.received = self.contents(list(alternatives(item)), only_certain=True)
         call.returned = set(self.contents([result]))
         self.memory.merge([{slot: value for slot, value in changes.items() if slot[0] in call.returned}])
         return UNKNOWN if call.cuda_results else result
@@ -125,8 +126,8 @@ class Tracer(Caller):
         call = Call(name_of(callee), arguments, self.here(), owner, path)
         self.trace.calls.append(call)
         self.trace.handlers += handlers.find(call)
-        known = environment.RESULTS.get(call.name) or standard_library.call(self, call)
-        return known or tensors.call(self, call) or _new_object(call)
+        known = environment.RESULTS.get(call.name) or standard_library.result_of(self, call)
+        return known or tensors.result_of(self, call) or _new_object(call)
 
 
 def _new_object(call: Call) -> Object:

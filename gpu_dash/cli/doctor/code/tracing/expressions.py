@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..parsing import dotted_name
 from . import environment
 from .machine import Machine
 from .records import Loop
@@ -26,15 +27,16 @@ from .values import (
     Object,
     Scope,
     Value,
+    alternatives,
     any_item,
     collection,
     compute,
+    constant,
     derive,
     exists,
     is_small,
     join,
     known_items,
-    options,
     truth,
 )
 
@@ -54,14 +56,14 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.GtE: operator.ge,
 }
 _OPPOSITES: dict[type, type] = {ast.NotEq: ast.Eq, ast.IsNot: ast.Is, ast.NotIn: ast.In}
-Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
+_Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
 
 
 class Evaluator(Machine):
     """Has a method for each kind of expression, named after its class in `ast`."""
 
-    label = ""
-    """The name of the object whose method is being called."""
+    owner_name = ""
+    """What the code calls the object whose method is being called."""
 
     def evaluate(self, node: ast.expr) -> Value:
         self.memory.spend()
@@ -73,18 +75,17 @@ class Evaluator(Machine):
             case ast.Name(name):
                 self.set_variable(name, value)
             case ast.Attribute(owner, name):
-                self.set_attribute(self.evaluate(owner), name, value, label_of(target))
+                self.set_attribute(self.evaluate(owner), name, value, dotted_name(target))
             case ast.Subscript(container, key):
-                self.set_item(self.evaluate(container), self.evaluate(key), value, label_of(container))
+                self.set_item(self.evaluate(container), self.evaluate(key), value, dotted_name(container))
             case ast.Starred(inner):
                 self.assign(inner, derive(value))
             case ast.Tuple(parts) | ast.List(parts):
                 for index, part in enumerate(parts):
-                    self.assign(
-                        part, join((_unpack(each, index, len(parts)) for each in options(value)), value)
-                    )
+                    self.assign(part, _unpack(value, index, len(parts)))
 
     def define(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> Function:
+        """Return the function that a `def` or a lambda creates."""
         signature = node.args
         positional = reversed(signature.posonlyargs + signature.args)
         pairs = [
@@ -97,6 +98,7 @@ class Evaluator(Machine):
         return Function(node, self.scope, defaults)
 
     def operate(self, kind: type, *operands: Value) -> Value:
+        """Return the result of an operator. `kind` is its class in `ast`."""
         if any(isinstance(operand, Object) and operand.kind == "tensor" for operand in operands):
             return self.call(Library("torch.operator"), Arguments(operands))
         return compute(_OPERATORS[kind], *operands) if kind in _OPERATORS else derive(*operands)
@@ -131,10 +133,9 @@ class Evaluator(Machine):
 
     def _Call(self, node: ast.Call) -> Value:
         callee, arguments = self.evaluate(node.func), self._arguments(node)
-        self.line = (
-            (node.func.end_lineno or node.lineno) if isinstance(node.func, ast.Attribute) else node.lineno
-        )
-        self.label = label_of(node.func.value) if isinstance(node.func, ast.Attribute) else ""
+        self.line, self.owner_name = node.lineno, ""
+        if isinstance(node.func, ast.Attribute):  # In a chain of calls, each method may have its own line.
+            self.line, self.owner_name = node.func.end_lineno or node.lineno, dotted_name(node.func.value)
         return self.call(callee, arguments)
 
     def _arguments(self, node: ast.Call) -> Arguments:
@@ -159,9 +160,10 @@ class Evaluator(Machine):
             value = self.evaluate(node.value if isinstance(node, ast.Starred) else node)
             items = known_items(value) if isinstance(node, ast.Starred) else [value]
             self.memory.spend(len(items or ()))
-            (others if others or items is None else known).extend(
-                [any_item(value)] if items is None else items
-            )
+            if items is None:
+                others.append(any_item(value))
+            else:
+                (others if others else known).extend(items)
         return known, join(others) if others else None
 
     def _List(self, node: ast.List | ast.Tuple | ast.Set) -> Value:
@@ -172,14 +174,12 @@ class Evaluator(Machine):
     def _Dict(self, node: ast.Dict) -> Value:
         result = Collection("dict")
         for key, value in zip(node.keys, node.values, strict=True):
-            known = self.evaluate(key) if key else UNKNOWN
+            slot = constant(self.evaluate(key), ANY_KEY) if key else ANY_KEY  # `**other` has no key.
             item = self.evaluate(value)
-            result.slots[known.value if isinstance(known, Constant) else ANY_KEY] = (
-                item if key else derive(item)
-            )
+            result.slots[slot] = item if key else derive(item)
         return result
 
-    def _ListComp(self, node: Comprehension) -> Value:
+    def _ListComp(self, node: _Comprehension) -> Value:
         with self.within(Scope(module=self.scope.module, parent=self.scope)):
             for clause in node.generators:
                 iterable, self.line = self.evaluate(clause.iter), clause.iter.lineno
@@ -218,7 +218,7 @@ class Evaluator(Machine):
                 if truth(value) is decisive or part is node.values[-1]:
                     break
                 if truth(value) is None:
-                    undecided += [option for option in options(value) if truth(option) in (None, decisive)]
+                    undecided += [each for each in alternatives(value) if truth(each) in (None, decisive)]
                     self.place = self.place._replace(reach=self.reach_under(value))
         return join([*undecided, value])
 
@@ -229,7 +229,9 @@ class Evaluator(Machine):
         kind = type(node.ops[0])
         if kind in (ast.In, ast.NotIn):
             self.trace.searched.add(rights[0])
-        result = join((_compare(_OPPOSITES.get(kind, kind), each, rights[0]) for each in options(left)), left)
+        result = join(
+            (_compare(_OPPOSITES.get(kind, kind), each, rights[0]) for each in alternatives(left)), left
+        )
         return _negate(result) if kind in _OPPOSITES else result
 
     def _IfExp(self, node: ast.IfExp) -> Value:
@@ -259,25 +261,14 @@ class Evaluator(Machine):
 
     _YieldFrom = _Yield
 
-    def give_result(self, value: Value, results: list[Value]) -> None:
-        results.append(value)
-
-
-def label_of(node: ast.expr) -> str:
-    """Return a short name for what an expression refers to, such as "self.history"."""
-    match node:
-        case ast.Name(name):
-            return name
-        case ast.Attribute(owner, name):
-            return f"{label_of(owner)}.{name}"[-80:]
-        case ast.Subscript(owner) | ast.Call(owner):
-            return label_of(owner)
-    return ""
-
 
 def _unpack(value: Value, index: int, count: int) -> Value:
-    items = known_items(value)
-    return items[index] if items and len(items) == count else derive(value)
+    """Return what the name at `index` gets, when the value is assigned to `count` names."""
+    unpacked = []
+    for each in alternatives(value):
+        items = known_items(each)
+        unpacked.append(items[index] if items and len(items) == count else derive(each))
+    return join(unpacked, value)
 
 
 def _negate(value: Value) -> Value:

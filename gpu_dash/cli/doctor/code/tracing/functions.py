@@ -29,12 +29,14 @@ from .values import (
     join,
 )
 
-MAX_CALL_DEPTH = 30
-MAX_VISITS = 12
+_MAX_CALL_DEPTH = 30
+_MAX_VISITS = 12
 """A function is followed this many times at most while the app starts, and as often for each handler."""
 
 
 class Caller(Executor):
+    """Enters the app's functions. `stack` has those that are running, each with its variables."""
+
     def __init__(self, project: Project) -> None:
         super().__init__(project)
         self.visits = Counter[ast.AST]()
@@ -49,7 +51,7 @@ class Caller(Executor):
         self.visits[function.node] += 1
         self.trace.entered.add(function)
         is_recursive = any(function is caller for caller, _ in self.stack)
-        if is_recursive or len(self.stack) >= MAX_CALL_DEPTH or self.visits[function.node] > MAX_VISITS:
+        if is_recursive or len(self.stack) >= _MAX_CALL_DEPTH or self.visits[function.node] > _MAX_VISITS:
             return UNKNOWN
         scope = Scope(module=function.scope.module, parent=function.scope, slots=_bind(function, arguments))
         self.memory.spend(len(scope.slots))
@@ -62,11 +64,9 @@ class Caller(Executor):
                 scope.returned.append(NONE)
             decider = INPUT if self.place.reach == Reach.SOMETIMES else UNKNOWN
         self.stack.pop()
-        return (
-            collection("generator", more=join(scope.yielded))
-            if scope.yielded
-            else join(scope.returned, decider)
-        )
+        if scope.yielded:
+            return collection("generator", more=join(scope.yielded))
+        return join(scope.returned, decider)
 
     def _call_cached(self, function: Function, cache: Collection, arguments: Arguments) -> Value:
         """Call a function that has `functools.cache`. With unknown arguments, any earlier call is a hit."""
@@ -93,8 +93,10 @@ class Caller(Executor):
 
     def call_super(self) -> Value:
         """Return an object that has the methods of the current class's bases, bound to `self`."""
-        function, scope = self.stack[-1] if self.stack else (None, None)
-        if function is None or scope is None or function.cls is None or not function.parameters:
+        if not self.stack:
+            return UNKNOWN
+        function, scope = self.stack[-1]
+        if function.cls is None or not function.parameters:
             return UNKNOWN
         bound, inherited = Arguments((scope.slots[function.parameters[0].arg],)), Object()
         for base in reversed(function.cls.ancestors):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from .expressions import label_of
+from ..parsing import dotted_name
 from .records import Call, Handler, Reach
 from .values import (
     CALLABLES,
@@ -17,9 +17,9 @@ from .values import (
     Function,
     Object,
     Value,
+    alternatives,
     collection,
     known_items,
-    options,
     unwrap,
 )
 
@@ -42,7 +42,7 @@ def find(call: Call) -> list[Handler]:
     ):
         return []
     position = {"gradio.on": 1, "gradio.Examples": 3}.get(call.name, 0)
-    found = options(call.arguments.get(position, "fn") or UNKNOWN)
+    found = alternatives(call.arguments.get(position, "fn") or UNKNOWN)
     reach = Reach.DOUBTFUL if len(found) > 1 else call.place.reach
     inputs = _inputs(call, 1 if call.name == "gradio.Examples" else position + 1)
     return [Handler(function, inputs, reach) for function in found if _is_own_callable(function)]
@@ -119,7 +119,7 @@ def _value_of(component: Value) -> Value:
 
 def _special_value(parameter: ast.arg, default: Value) -> Value | None:
     """Return what Gradio passes to a parameter that it fills itself."""
-    kind = label_of(parameter.annotation).rpartition(".")[2] if parameter.annotation else ""
+    kind = dotted_name(parameter.annotation).rpartition(".")[2] if parameter.annotation else ""
     if kind in ("SelectData", "EventData", "Request", "OAuthProfile", "OAuthToken"):
         return Object(f"gradio.{kind}", is_input=True)
     return default if isinstance(default, Object) and default.origin == "gradio.Progress" else None

@@ -28,12 +28,13 @@ from .values import (
     Scope,
     Unknown,
     Value,
+    alternatives,
     any_value,
+    constant,
     depends_on_input,
     derive,
     join,
     next_serial,
-    options,
     unwrap,
 )
 
@@ -42,6 +43,8 @@ _MAX_NAME = 200
 
 
 class Machine(abc.ABC):
+    """The lowest layer of the tracer. `Tracer`, the highest, has the two abstract methods."""
+
     def __init__(self, project: Project) -> None:
         self.project = project
         self.trace = Trace()
@@ -56,13 +59,19 @@ class Machine(abc.ABC):
         self._is_accumulating = False
 
     @abc.abstractmethod
-    def call(self, callee: Value, arguments: Arguments) -> Value: ...
+    def call(self, callee: Value, arguments: Arguments) -> Value:
+        """Follow a call of any value, and return its result."""
+
+    @abc.abstractmethod
+    def give_result(self, value: Value, results: list[Value]) -> None:
+        """Add a value that the running function returns or yields to its `results`."""
 
     def here(self) -> Place:
         return self.place._replace(file=self.scope.module.file if self.scope.module else "", line=self.line)
 
     @contextlib.contextmanager
     def within(self, scope: Scope | None = None, **circumstances: Any) -> Iterator[None]:
+        """Run a block in another scope, or with other fields of `Place`. Both are restored after it."""
         outer = self.scope, self.place, self.line
         self.scope = scope or self.scope
         self.place = self.place._replace(**circumstances) if circumstances else self.place
@@ -81,6 +90,7 @@ class Machine(abc.ABC):
         return join((result for result, _ in attempts), condition)
 
     def read(self, target: Object, key: Hashable) -> Value:
+        """Return a slot's value, and record the read if it is for a visitor."""
         value = target.slots[key]
         if self.place.handler is not None:
             if target is not self.scope:
@@ -90,6 +100,7 @@ class Machine(abc.ABC):
         return value
 
     def write(self, target: Object, key: Hashable, value: Value, label: str) -> None:
+        """Set a slot, and record the write if it is for a visitor. `label` is what the code calls it."""
         is_change = isinstance(value, Unknown) or key == ANY_KEY or target.slots.get(key) != value
         if (self.place.handler or self.place.gpu_call) and target is not self.scope:
             slot = ANY_KEY if isinstance(target, Collection) else key
@@ -102,8 +113,9 @@ class Machine(abc.ABC):
         self.memory.write(target, key, value)
 
     @contextlib.contextmanager
-    def accumulating(self, is_so: bool = True) -> Iterator[None]:
-        self._is_accumulating = is_so
+    def accumulating(self, is_accumulating: bool = True) -> Iterator[None]:
+        """Record the block's writes as adding to what was there, as `+=` and `append` do."""
+        self._is_accumulating = is_accumulating
         yield
         self._is_accumulating = False
 
@@ -142,7 +154,7 @@ class Machine(abc.ABC):
         return self.call(method, Arguments()) if binding == "property" else method
 
     def set_attribute(self, owner: Value, name: str, value: Value, label: str) -> None:
-        for target in options(owner):
+        for target in alternatives(owner):
             if isinstance(target, Object):
                 self.write(target, name, value, label)
 
@@ -160,9 +172,7 @@ class Machine(abc.ABC):
         return derive(container, key)
 
     def set_item(self, container: Value, key: Value, value: Value, label: str) -> None:
-        for target in options(container):
+        for target in alternatives(container):
             if isinstance(target, Collection):
-                for option in options(key):
-                    self.write(
-                        target, option.value if isinstance(option, Constant) else ANY_KEY, value, label
-                    )
+                for each in alternatives(key):
+                    self.write(target, constant(each, ANY_KEY), value, label)

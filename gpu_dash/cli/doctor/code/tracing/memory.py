@@ -6,33 +6,34 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
-from .values import ANY_KEY, UNKNOWN, Collection, Object, Value, join, next_serial
+from .values import ANY_KEY, UNKNOWN, Collection, Object, Slot, Value, join, next_serial
 
 MAX_STEPS = 500_000
-MAX_CPU_S = 6
+_MAX_CPU_S = 6
 """Steps differ in cost, so the time to parse and trace an app has a limit too."""
 _STEPS_BETWEEN_CHECKS = 200
 
 T = TypeVar("T")
-Changes = dict[tuple[Object, Hashable], Value]
+Changes = dict[Slot, Value]
 
 
 class TooManySteps(Exception):
-    pass
+    """The trace has reached its limit of steps or of time."""
 
 
 class Memory:
     def __init__(self, parse_s: float) -> None:
-        self.steps = self._next_check = 0
-        self._deadline = time.thread_time() + MAX_CPU_S - parse_s
-        self._old_values: dict[tuple[Object, Hashable], Value | None] = {}
+        self._steps = self._next_check = 0
+        self._deadline = time.thread_time() + _MAX_CPU_S - parse_s
+        self._old_values: dict[Slot, Value | None] = {}
         self._first_new_serial = 0
 
     def spend(self, steps: int = 1) -> None:
-        self.steps += steps
-        if self.steps >= self._next_check:
-            self._next_check = self.steps + _STEPS_BETWEEN_CHECKS
-            if self.steps > MAX_STEPS or time.thread_time() > self._deadline:
+        """Count work that the tracer has done, and raise TooManySteps at a limit."""
+        self._steps += steps
+        if self._steps >= self._next_check:
+            self._next_check = self._steps + _STEPS_BETWEEN_CHECKS
+            if self._steps > MAX_STEPS or time.thread_time() > self._deadline:
                 raise TooManySteps
 
     def write(self, target: Object, key: Hashable, value: Value) -> None:

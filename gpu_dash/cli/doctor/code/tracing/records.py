@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .values import UNKNOWN, Arguments, GpuFunction, Object, Value, name_of
+from .values import UNKNOWN, Arguments, GpuFunction, Object, Slot, Value, name_of
 
 
 class Reach(enum.IntEnum):
@@ -75,6 +75,12 @@ class GpuCall:
     returned: set[Value] = field(default_factory=set)
     """Everything that the results may hold."""
     cuda_results: list[Place] = field(default_factory=list)
+    """The lines that return or yield a tensor on CUDA."""
+
+    @property
+    def at_decorator(self) -> Place:
+        """The circumstances of this call, at the line of its function's decorator."""
+        return self.place._replace(file=self.function.file, line=self.function.line)
 
 
 @dataclass(eq=False)
@@ -94,6 +100,7 @@ class Call:
     cuda_operands: list[Object] = field(default_factory=list)
     """The models and tensors on CUDA that it computes with."""
     owner_was_on_cuda: bool | None = None
+    """For a call that moves a model, whether any of it was on CUDA before. It is None for other calls."""
 
     @property
     def method(self) -> str:
@@ -117,7 +124,7 @@ class Access(NamedTuple):
     """Whether the write may store something other than what was there."""
 
     @property
-    def slot(self) -> tuple[Object, Hashable]:
+    def slot(self) -> Slot:
         return self.target, self.key
 
 

@@ -54,7 +54,7 @@ _RUNNERS = {"submit": 0, "to_thread": 0, "run_in_threadpool": 0, "run_sync": 0, 
 """Maps each method that calls a function on a thread to the position of that function."""
 
 
-def call(machine: Executor, call: Call) -> Value | None:
+def result_of(machine: Executor, call: Call) -> Value | None:
     """Return the result of a call, or None if it is not one that this module knows."""
     if isinstance(call.owner, Collection) and len(call.path) == 1:
         return _collection_method(machine, call.owner, call.method, call.arguments)
@@ -65,21 +65,20 @@ def call(machine: Executor, call: Call) -> Value | None:
     if call.name.startswith("threading.Event().") and isinstance(call.owner, Object):
         return _event_method(machine, call.owner, call.method)
     if call.name.startswith("argparse.") and isinstance(call.owner, Object):
-        return _parse_arguments(machine, call.owner, call)
-    return _builtin(machine, call.name, call.arguments) or _callback(machine, call)
+        return _argparse_method(machine, call.owner, call)
+    name, arguments = call.name, call.arguments
+    return (
+        _look_up_by_name(machine, name, arguments)
+        or _wrap_or_convert(name, arguments)
+        or _new_collection(name, arguments)
+        or _callback(machine, call)
+    )
 
 
-def _builtin(machine: Executor, name: str, arguments: Arguments) -> Value | None:
+def _look_up_by_name(machine: Executor, name: str, arguments: Arguments) -> Value | None:
     match name, arguments.positional:
         case "os.getenv" | "os.environ.get", (key, *_):
             return environment.variable(key, arguments.get(1, "default"))
-        case "functools.partial", (target, *bound):
-            return Partial(target, arguments._replace(positional=tuple(bound)))
-        case "functools.wraps()" | "functools.update_wrapper" | "asyncio.run" | "tqdm.tqdm", (value, *_):
-            return value
-        case "datetime.timedelta", ():
-            units = list(arguments.keywords)
-            return compute(lambda *amounts: _seconds(units, amounts), *arguments.keywords.values())
         case "importlib.import_module" | "importlib.util.find_spec", (Constant("spaces"),):
             return machine.import_module("spaces")[-1] if name.endswith("module") else TRUE
         case "getattr", (owner, Constant(str(attribute)), *_):
@@ -90,8 +89,25 @@ def _builtin(machine: Executor, name: str, arguments: Arguments) -> Value | None
         case "hasattr", (owner, Constant(str(attribute))):
             is_there = owner == Library("spaces") or (isinstance(owner, Object) and attribute in owner.slots)
             return TRUE if is_there else derive(owner)
+    return None
+
+
+def _wrap_or_convert(name: str, arguments: Arguments) -> Value | None:
+    match name, arguments.positional:
+        case "functools.partial", (target, *bound):
+            return Partial(target, arguments._replace(positional=tuple(bound)))
+        case "functools.wraps()" | "functools.update_wrapper" | "asyncio.run" | "tqdm.tqdm", (value, *_):
+            return value
+        case "datetime.timedelta", ():
+            units = list(arguments.keywords)
+            return compute(lambda *amounts: _seconds(units, amounts), *arguments.keywords.values())
         case "bool", (value,):
             return derive(value) if truth(value) is None else Constant(truth(value))
+    return None
+
+
+def _new_collection(name: str, arguments: Arguments) -> Value | None:
+    match name, arguments.positional:
         case "dict", () if arguments.rest is None:
             return Collection("dict", slots={**arguments.keywords})  # type: ignore[dict-item]
         case "list" | "set" | "collections.deque", ():
@@ -139,7 +155,7 @@ def _collection_method(machine: Executor, owner: Collection, method: str, argume
             for key in list(owner.slots):
                 machine.memory.write(owner, key, UNKNOWN)
         with machine.accumulating(method in ("append", "extend")):
-            machine.write(owner, ANY_KEY, added, machine.label)
+            machine.write(owner, ANY_KEY, added, machine.owner_name)
     elif method == "get":
         if isinstance(first, Constant) and first.value in owner.slots:
             return owner.slots[first.value]
@@ -157,13 +173,13 @@ def _collection_method(machine: Executor, owner: Collection, method: str, argume
 def _event_method(machine: Executor, event: Object, method: str) -> Value:
     event.slots.setdefault("flag", UNKNOWN)
     if method == "set":
-        machine.write(event, "flag", TRUE, machine.label)
+        machine.write(event, "flag", TRUE, machine.owner_name)
     elif method == "is_set":
         machine.read(event, "flag")
     return UNKNOWN
 
 
-def _parse_arguments(machine: Executor, parser: Object, call: Call) -> Value:
+def _argparse_method(machine: Executor, parser: Object, call: Call) -> Value:
     """Keep each option's default on the parser, which stands for its result too. A Space sets none."""
     options = call.arguments.keywords
     if call.method == "add_argument":

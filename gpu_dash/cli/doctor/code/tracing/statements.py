@@ -8,8 +8,9 @@ import posixpath
 from collections.abc import Callable, Sequence
 from typing import Literal
 
+from ..parsing import dotted_name
 from ..project import LIBRARIES
-from .expressions import Evaluator, label_of
+from .expressions import Evaluator
 from .records import Reach
 from .values import (
     ANY_KEY,
@@ -26,11 +27,11 @@ from .values import (
     Object,
     Scope,
     Value,
+    alternatives,
     any_item,
     derive,
     known_items,
     name_of,
-    options,
     truth,
     unwrap,
 )
@@ -78,8 +79,11 @@ class Executor(Evaluator):
 
     def _Import(self, node: ast.Import) -> None:
         for alias in node.names:
-            top, *_, module = self.import_module(alias.name) * 2
-            self.set_variable(alias.asname or alias.name.partition(".")[0], module if alias.asname else top)
+            modules = self.import_module(alias.name)
+            if alias.asname:
+                self.set_variable(alias.asname, modules[-1])
+            else:
+                self.set_variable(alias.name.partition(".")[0], modules[0])
 
     def _ImportFrom(self, node: ast.ImportFrom) -> None:
         module = self.import_module(node.module or "", node.level)[-1]
@@ -93,11 +97,8 @@ class Executor(Evaluator):
 
     def _import_member(self, module: Value, name: str) -> Value:
         if isinstance(module, Scope) and name not in module.slots:
-            return (
-                self.load_module(path)
-                if self.project.exists(path := posixpath.normpath(f"{module.origin}/{name}"))
-                else UNKNOWN
-            )
+            path = posixpath.normpath(f"{module.origin}/{name}")
+            return self.load_module(path) if self.project.exists(path) else UNKNOWN
         return self.get_attribute(module, name)
 
     def _Expr(self, node: ast.Expr) -> None:
@@ -120,7 +121,7 @@ class Executor(Evaluator):
             new = derive(old, change)  # It may run any number of times.
         with self.accumulating():
             if isinstance(old, Collection) and old.origin == "list":
-                self.write(old, ANY_KEY, any_item(change), label_of(node.target))
+                self.write(old, ANY_KEY, any_item(change), dotted_name(node.target))
             else:
                 self.assign(node.target, new)
 
@@ -132,7 +133,7 @@ class Executor(Evaluator):
         self.scope.outer_names |= dict.fromkeys(node.names, list(self.scope.outward())[-1])
 
     def _Nonlocal(self, node: ast.Nonlocal) -> None:
-        for scope in list(self.scope.outward())[:0:-1]:
+        for scope in reversed(list(self.scope.outward())[1:]):  # The nearest enclosing scope wins.
             self.scope.outer_names |= {name: scope for name in node.names if name in scope.slots}
 
     def _Return(self, node: ast.Return) -> Exit:
@@ -145,8 +146,8 @@ class Executor(Evaluator):
         return "raise"
 
     def _Break(self, node: ast.Break) -> Exit:
-        for loop in self.place.loops[-1:]:
-            loop.repeats = False
+        if self.place.loops:
+            self.place.loops[-1].repeats = False
         return "break"
 
     def _Continue(self, node: ast.Continue) -> Exit:
@@ -175,7 +176,7 @@ class Executor(Evaluator):
             lasting = [
                 {s: value for s, value in each.items() if s[0] is not self.scope} for each in returning
             ]
-            self.memory.merge(lasting + [{}] * (len(returning) < len(blocks)))
+            self.memory.merge(lasting if len(returning) == len(blocks) else [*lasting, {}])
             self.place = self.place._replace(reach=reach)
         return None if None in endings else next((ending for ending in endings if ending != "raise"), "raise")
 
@@ -209,7 +210,8 @@ class Executor(Evaluator):
 
     def _Try(self, node: ast.Try) -> Exit:
         """Assume that the body succeeds, as `import spaces` does on a Space, unless it surely raises."""
-        with self.within(reach=max(self.place.reach, Reach(any(map(_swallows, node.handlers))))):
+        body_reach = Reach.SOMETIMES if any(map(_hides_errors, node.handlers)) else Reach.ALWAYS
+        with self.within(reach=max(self.place.reach, body_reach)):
             ending = self.run(node.body)
             reach = self.place.reach
         if reach == Reach.DOUBTFUL:
@@ -229,7 +231,7 @@ class Executor(Evaluator):
             self.decorator_place = outer or self.here()._replace(line=decorator.lineno)
             value = self._decorate(value, decorator)
         self.decorator_place = outer
-        if not any(label_of(decorator).endswith(".setter") for decorator in node.decorator_list):
+        if not any(dotted_name(decorator).endswith(".setter") for decorator in node.decorator_list):
             self.set_variable(node.name, value)
 
     _AsyncFunctionDef = _FunctionDef
@@ -244,7 +246,7 @@ class Executor(Evaluator):
             function.cache = Collection("dict")
         elif _may_be_own_callable(result := self.call(decorator, Arguments((target,)))):
             return result
-        elif "gpu" in label_of(node).lower():  # It may be a GPU decorator from code that was not read.
+        elif "gpu" in dotted_name(node).lower():  # It may be a GPU decorator from code that was not read.
             return UNKNOWN
         return target
 
@@ -267,8 +269,9 @@ class Executor(Evaluator):
 
 
 def _may_be_own_callable(value: Value) -> bool:
-    return any(isinstance(option, CALLABLES) for option in options(value))
+    return any(isinstance(each, CALLABLES) for each in alternatives(value))
 
 
-def _swallows(handler: ast.ExceptHandler) -> bool:
+def _hides_errors(handler: ast.ExceptHandler) -> bool:
+    """Return whether the app goes on after an error that this `except` catches."""
     return not isinstance(handler.body[-1], ast.Raise)

@@ -15,11 +15,11 @@ from .values import (
     Member,
     Object,
     Value,
+    alternatives,
     depends_on_input,
     derive,
     known_items,
     name_of,
-    options,
 )
 
 _DEVICE = "<device>"
@@ -77,14 +77,14 @@ def is_model_class(cls: Class) -> bool:
     )
 
 
-def device_of(value: Value) -> Value:
+def _device_of(value: Value) -> Value:
     return value.slots.get(_DEVICE, UNKNOWN) if isinstance(value, Object) else UNKNOWN
 
 
 def is_cuda_tensor(value: Value) -> bool:
     """Return whether the value is surely a tensor on CUDA."""
-    tensors = [_tensor_behind(option) for option in options(value)]
-    return all(tensor is not None and device_of(tensor) == _CUDA for tensor in tensors)
+    tensors = [_tensor_behind(each) for each in alternatives(value)]
+    return all(tensor is not None and _device_of(tensor) == _CUDA for tensor in tensors)
 
 
 def _tensor_behind(value: Value) -> Object | None:
@@ -95,7 +95,7 @@ def _tensor_behind(value: Value) -> Object | None:
 
 def _as_device(value: Value | None, call: Call) -> Value:
     """Return "cuda" or "cpu" as a constant if the value surely names that kind of device, or else unknown."""
-    found = {_one_device(option, call) for option in options(value or UNKNOWN)}
+    found = {_one_device(each, call) for each in alternatives(value or UNKNOWN)}
     return found.pop() if len(found) == 1 else UNKNOWN
 
 
@@ -106,11 +106,11 @@ def _one_device(value: Value, call: Call) -> Value:
         case Constant(int(index)) if not isinstance(index, bool):
             return _CUDA if index >= 0 else _CPU
         case Member(owner, ("device",)) if call.place.gpu_call or not call.place.handler:
-            return device_of(owner)  # In a plain handler, weights on CUDA say that they are on the CPU.
+            return _device_of(owner)  # In a plain handler, weights on CUDA say that they are on the CPU.
     return UNKNOWN
 
 
-def call(machine: Machine, call: Call) -> Value | None:
+def result_of(machine: Machine, call: Call) -> Value | None:
     """Return the result of a call, or None if it is not about tensors. Note on `call` how it uses CUDA."""
     if call.name == "torch.device":
         return _as_device(call.arguments.get(0), call)
@@ -134,7 +134,7 @@ def _load(call: Call) -> Object:
     call.moves_to_cuda = device == _CUDA and not call.name.startswith(("faster_whisper", "whisperx"))
     if not call.moves_to_cuda:
         parts = (getattr(value, "owner", value) for value in call.arguments.values())
-        device = _PARTLY if any(device_of(part) == _CUDA for part in parts) else UNKNOWN
+        device = _PARTLY if any(_device_of(part) == _CUDA for part in parts) else UNKNOWN
     cls = call.owner if isinstance(call.owner, Class) else None
     origin = "remote code" if "trust_remote_code" in call.arguments.keywords else call.name
     return Object(origin, "model", cls, slots={_DEVICE: device})
@@ -156,17 +156,17 @@ def _move(machine: Machine, call: Call) -> Value:
         moved = _move_model(machine, call, owner, device)
         if owner.kind or machine.trace.is_shared(owner):
             return moved
-    elif isinstance(owner, Object) and device_of(owner) == _CUDA and device == _CPU:
+    elif isinstance(owner, Object) and _device_of(owner) == _CUDA and device == _CPU:
         call.cuda_operands = [owner]
     return _tensor(device, call)
 
 
 def _move_model(machine: Machine, call: Call, model: Object, device: Value) -> Value:
-    call.owner_was_on_cuda = device_of(model) in (_CUDA, _PARTLY)
+    call.owner_was_on_cuda = _device_of(model) in (_CUDA, _PARTLY)
     if len(call.path) == 1:
         machine.memory.write(model, _DEVICE, device)
         return model
-    if device != device_of(model):
+    if device != _device_of(model):
         machine.memory.write(model, _DEVICE, _PARTLY)
     return UNKNOWN
 
@@ -186,8 +186,8 @@ def _tensor_method(call: Call, owner: Object) -> Value | None:
     gives_tensor = _TENSOR_METHOD.fullmatch(call.method)
     if not (is_tensor and call.path and (gives_tensor or call.method in _TENSOR_READERS)):
         return None
-    call.cuda_operands = [owner] * (device_of(owner) == _CUDA)
-    return _tensor(device_of(owner), call) if gives_tensor else derive(owner)
+    call.cuda_operands = [owner] if _device_of(owner) == _CUDA else []
+    return _tensor(_device_of(owner), call) if gives_tensor else derive(owner)
 
 
 def _model_method(call: Call, model: Object) -> Value | None:
@@ -195,7 +195,7 @@ def _model_method(call: Call, model: Object) -> Value | None:
     if method in _SELF_METHODS and not parts:
         return model
     if (
-        device_of(model) != _CUDA
+        _device_of(model) != _CUDA
         or _NOT_WEIGHTS.search(".".join(parts))
         or not _COMPUTING_METHOD.fullmatch(method)
     ):

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from ..parsing import Module
 
-MAX_OPTIONS = 12
+_MAX_ALTERNATIVES = 12
 _MAX_CONTENTS = 200
 _MAX_WRAPPERS = 20
 _MAX_CONSTANT = 1000
@@ -40,7 +40,7 @@ class Constant(Value):
 class Choice(Value):
     """One of several values, depending on a branch that could go either way."""
 
-    options: tuple[Value, ...]
+    alternatives: tuple[Value, ...]
     is_input: bool = False
 
 
@@ -74,6 +74,10 @@ class Object(Value):
     """Objects are numbered in the order of their creation."""
 
 
+Slot = tuple[Object, Hashable]
+"""One variable, attribute or item: the object that has it, and its key."""
+
+
 class Collection(Object):
     """A list, tuple, set, dict or generator. Its `origin` says which."""
 
@@ -102,9 +106,9 @@ class Class(Scope):
     ancestors: list[Class]
     library_bases: list[str]
 
-    def find(self, name: str, skip: int = 0) -> Value | None:
-        """Return the class attribute `name`. With `skip=1`, look only in the base classes."""
-        return next((cls.slots[name] for cls in [self, *self.ancestors][skip:] if name in cls.slots), None)
+    def find(self, name: str) -> Value | None:
+        """Return the attribute `name` of this class, or of the first ancestor that has it."""
+        return next((cls.slots[name] for cls in [self, *self.ancestors] if name in cls.slots), None)
 
 
 @dataclass(eq=False)
@@ -144,6 +148,7 @@ class Arguments(NamedTuple):
     """What `*args` or `**kwargs` of an unknown length holds."""
 
     def get(self, position: int | None, *names: str) -> Value | None:
+        """Return the argument at `position`, or else the first of these keywords that is given."""
         if position is not None and position < len(self.positional):
             return self.positional[position]
         return next((self.keywords[name] for name in names if name in self.keywords), None)
@@ -185,15 +190,16 @@ NONE, TRUE, FALSE = Constant(None), Constant(True), Constant(False)
 CALLABLES = (Function, Partial, GpuFunction)
 
 
-def options(value: Value) -> tuple[Value, ...]:
-    return value.options if isinstance(value, Choice) else (value,)
+def alternatives(value: Value) -> tuple[Value, ...]:
+    """Return the values that a choice stands for, or else the value alone."""
+    return value.alternatives if isinstance(value, Choice) else (value,)
 
 
 def join(values: Iterable[Value], by: Value = UNKNOWN) -> Value:
     """Return a value that stands for any one of `values`. `by` is what decides which one it is."""
     values = list(values)
-    found = tuple(dict.fromkeys(option for value in values for option in options(value)))
-    if len(found) > MAX_OPTIONS:
+    found = tuple(dict.fromkeys(each for value in values for each in alternatives(value)))
+    if len(found) > _MAX_ALTERNATIVES:
         return derive(by, *values)
     if len(found) > 1:
         return Choice(found, any(map(depends_on_input, [by, *values])))
@@ -210,12 +216,13 @@ def derive(*values: Value) -> Unknown:
 
 
 def constant(value: Value | None, default: Any = None) -> Any:
+    """Return the Python value of a constant, or `default` for any other value."""
     return value.value if isinstance(value, Constant) else default
 
 
 def compute(operation: Callable[..., Any], *operands: Value) -> Value:
     """Apply a harmless operation of Python's to small constants. Other operands give an unknown result."""
-    choices = [options(operand) for operand in operands]
+    choices = [alternatives(operand) for operand in operands]
     is_known = all(isinstance(o, Constant) and is_small(o.value) for choice in choices for o in choice)
     if not is_known or sum(len(choice) > 1 for choice in choices) > 1:
         return derive(*operands)
@@ -272,13 +279,14 @@ def known_items(value: Value | None) -> list[Value] | None:
 
 
 def any_value(container: Collection, key: Value = UNKNOWN) -> Value:
+    """Return what looking up an unknown key gives."""
     return join(container.slots.values(), key) if len(container.slots) <= _MAX_CONTENTS else derive(key)
 
 
 def any_item(value: Value) -> Value:
     """Return what one step of iterating over the value gives."""
     if isinstance(value, Choice):
-        return join(map(any_item, value.options))
+        return join(map(any_item, value.alternatives))
     if isinstance(value, Collection) and value.origin != "dict":
         return any_value(value)
     return join(items) if (items := known_items(value)) else derive(value)
