@@ -22,6 +22,7 @@ from pathlib import Path
 
 from gpu_dash import GPUResourceManager, stats_tab, zerogpu_decorator
 from gpu_dash.core import environment
+from gpu_dash.core.clock import DAY_S
 from gpu_dash.dashboard.api import Dashboard
 from gpu_dash.dashboard.auth import Authorizer
 from gpu_dash.dashboard.query import RANGES, Query
@@ -29,7 +30,7 @@ from gpu_dash.dashboard.sources import RunningApp
 from gpu_dash.history import Store, search
 from gpu_dash.history.archive import segments
 from gpu_dash.history.archive.folder import Archive
-from gpu_dash.history.rows import DAY_S, Batch
+from gpu_dash.history.rows import Batch
 from gpu_dash.history.selection import FAULTS, Selection
 from gpu_dash.insights import summaries
 from gpu_dash.insights.failure_groups import group_key

@@ -18,8 +18,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gpu_dash import GPUResourceManager, Settings, zerogpu_decorator
+from gpu_dash.core.clock import DAY_S
 from gpu_dash.history.migrations import MIGRATIONS
-from gpu_dash.history.rows import DAY_S
 from gpu_dash.history.selection import Selection
 from gpu_dash.insights import summaries
 

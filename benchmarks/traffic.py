@@ -11,11 +11,12 @@ import random
 import zlib
 from collections.abc import Iterator
 
+from gpu_dash.core.clock import DAY_S
 from gpu_dash.core.profile import Frame, Phase, Profile, Stack
 from gpu_dash.history import Sample, Store, StoredCall
 from gpu_dash.history.details import table
 from gpu_dash.history.events import table as events
-from gpu_dash.history.rows import DAY_S, Batch, peaks_from
+from gpu_dash.history.rows import Batch, peaks_from
 from gpu_dash.insights.deploys import fingerprint
 
 _FUNCTIONS = {"generate": (6, 0.35, 3000), "chat": (3, 0.8, 900), "upscale": (11, 0.3, 5200)}

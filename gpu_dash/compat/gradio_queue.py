@@ -56,11 +56,11 @@ class Event:
         self._task = task
 
     def was_stopped(self) -> bool:
-        """Return whether the visitor pressed Stop.
+        """Return whether the visitor pressed Stop, or Gradio cancelled the event for another reason.
 
-        Since anyio 4.17, a stopped event stays among the running jobs until its handler returns, so only
-        `_stopped_ids` shows it. Otherwise Gradio removes it at once, without setting `process_time`. For an
-        event that finishes normally, Gradio sets `process_time` first.
+        Only `_stopped_ids` shows a Stop at once: since anyio 4.17, a stopped event stays among the running
+        jobs until its handler returns. The other tests notice a server that is closing, and a Stop that
+        `patch` did not see. Gradio removes a cancelled event without setting its `process_time`.
         """
         if self._event is not None and self._event._id in _stopped_ids:
             return True

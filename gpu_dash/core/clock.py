@@ -10,6 +10,8 @@ import threading
 import time
 from collections.abc import Callable
 
+DAY_S = 86_400
+
 now: Callable[[], float] = time.monotonic
 """Returns seconds since an arbitrary start. A forked worker gets the same values as its parent."""
 

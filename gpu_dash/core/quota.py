@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from .clock import DAY_S
+
 TIERS = {"anonymous": 120, "free": 300, "pro": 2400}
 """The daily quota of each tier of visitor (anonymous, free or PRO), in GPU seconds."""
-DAY_S = 86_400
 PLATFORM_DURATION_S = 60
 """The default `duration` of `spaces.GPU`."""
 COLD_START_S = 10

@@ -24,7 +24,7 @@ class UserFunction:
 
     def __init__(self, target: Callable[..., Any]) -> None:
         self.target = target
-        inner = _unwrap_partials(target)
+        inner = unwrap_partials(target)
         code = inner if inspect.isroutine(inner) else type(inner).__call__
         self.is_async = inspect.iscoroutinefunction(code) or inspect.isasyncgenfunction(code)
         self.streams = inspect.isgeneratorfunction(code) or inspect.isasyncgenfunction(code)
@@ -43,7 +43,7 @@ class UserFunction:
 
     @property
     def name(self) -> str:
-        target = _unwrap_partials(self.target)
+        target = unwrap_partials(self.target)
         return str(getattr(target, "__qualname__", type(target).__qualname__))
 
     def bind(self, args: Args, kwargs: Kwargs, context: GPUContext | None) -> Callable[[], Any]:
@@ -67,10 +67,8 @@ class UserFunction:
 
     def accepts_same_argument_count(self, other: UserFunction) -> bool:
         """Return whether there is a number of arguments that both functions accept."""
-        (least, most), (others_least, others_most) = (
-            self._argument_count_range(),
-            other._argument_count_range(),
-        )
+        least, most = self._argument_count_range()
+        others_least, others_most = other._argument_count_range()
         return least <= others_most and others_least <= most
 
     def _argument_count_range(self) -> tuple[int, float]:
@@ -115,7 +113,7 @@ class UserFunction:
             return {}
 
 
-def _unwrap_partials(target: Callable[..., Any]) -> Callable[..., Any]:
+def unwrap_partials(target: Callable[..., Any]) -> Callable[..., Any]:
     while isinstance(target, functools.partial):
         target = target.func
     return target

@@ -13,8 +13,8 @@ import time
 from typing import NamedTuple
 
 from . import environment
+from .clock import DAY_S
 
-_DAY_S = 86_400
 _HASH_BYTES = 6
 _MAX_PROXIES = 10
 _IPV6_NETWORK_BYTES = 8
@@ -68,7 +68,7 @@ def reset_after_fork() -> None:
 
 
 def _today() -> int:
-    return int(time.time() // _DAY_S)
+    return int(time.time() // DAY_S)
 
 
 def _key_of_today() -> bytes:

@@ -9,7 +9,7 @@ from datetime import timezone, tzinfo
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlencode
 
-from ..history.rows import DAY_S
+from ..core.clock import DAY_S
 from ..history.search import SORTS
 
 

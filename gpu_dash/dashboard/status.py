@@ -7,9 +7,9 @@ import logging
 import time
 from typing import Any
 
+from ..core.clock import DAY_S
 from ..core.records import CAUSED_BY_VISITOR
 from ..history.recovery import retry_if_replaced
-from ..history.rows import DAY_S
 from ..history.selection import Selection
 from ..insights import cures
 from ..insights.alerts import recovery

@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
+from ..core.signature import unwrap_partials
+
 _MAX_FUNCTIONS = 200
 _FUNCTION_TYPES = (FunctionType, staticmethod, classmethod, type(functools.cache(len)))
 
@@ -39,8 +41,7 @@ def hash_code(target: Callable[..., Any]) -> str:
 
 def _unwrap(target: Any) -> Iterator[FunctionType]:
     """Yield the Python function behind a partial, wrapper, method or callable object, if there is one."""
-    while isinstance(target, functools.partial):
-        target = target.func
+    target = unwrap_partials(target)
     if not inspect.isroutine(target) and type(target) not in _FUNCTION_TYPES:
         target = getattr(type(target), "forward", None) or type(target).__call__  # For torch modules.
     with contextlib.suppress(ValueError):  # The `__wrapped__` attributes form a cycle.

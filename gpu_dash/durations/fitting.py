@@ -54,13 +54,9 @@ def fit(calls: Sequence[StoredCall]) -> Model | None:
     completed = [call for call in calls if _is_training_sample(call)]
     if len(completed) < MIN_CALLS:
         return None
-    features_per_call = [json.loads(call.figures or "") for call in completed]
-    names = list(dict.fromkeys(name for call_features in features_per_call for name in call_features))[
-        : 2 * features.MAX_FEATURES
-    ]
-    values = np.array(
-        [[call_features.get(name, 0) for name in names] for call_features in features_per_call], float
-    )
+    each_call = [json.loads(call.figures or "") for call in completed]
+    names = list(dict.fromkeys(name for own in each_call for name in own))[: 2 * features.MAX_FEATURES]
+    values = np.array([[own.get(name, 0) for name in names] for own in each_call], float)
     factors = [_make_factor(name, column) for name, column in zip(names, values.T, strict=True)]
     varied = [index for index, factor in enumerate(factors) if factor.low < factor.high]
     logs = np.log(values[:, varied] + [factors[index].offset for index in varied])
@@ -131,9 +127,8 @@ def _stepwise_regression(design: Any, target: Any) -> tuple[Any, Any]:
     sweep(matrix, 0)
     while len(chosen) < min(columns, rows // 5):
         remaining = matrix.diagonal()[:-1]
-        is_new = (
-            remaining > 1e-8 * sizes[:-1]
-        )  # False for a column that is already chosen, or duplicates a chosen column.
+        # This is false for a column that is already chosen, or that duplicates a chosen column.
+        is_new = remaining > 1e-8 * sizes[:-1]
         gains = np.where(is_new, matrix[:-1, -1] ** 2 / np.where(is_new, remaining, 1), 0)
         best, unexplained = int(gains.argmax()), max(0, matrix[-1, -1]) + floor
         ratio = unexplained / max(unexplained - gains[best], floor)

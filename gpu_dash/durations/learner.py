@@ -117,10 +117,8 @@ class Learner:
         """Fit a new model to the calls that `read` returns, which must be the latest calls, newest first."""
         from . import fitting  # Imported late, so that only apps that learn durations import numpy.
 
-        self.is_due, self._calls_since_fit = (
-            False,
-            0,
-        )  # Reset before fitting, so a call that ends during the fit can request another refit.
+        # Reset these first, so that a call which ends during the fit can request another refit.
+        self.is_due, self._calls_since_fit = False, 0
         try:
             calls = read()
             self.model = fitting.fit(calls)

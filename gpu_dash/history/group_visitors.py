@@ -6,9 +6,10 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ..core.clock import DAY_S
 from .database import Database
 from .kinds import Kind, kind_of
-from .rows import DAY_S, StoredCall
+from .rows import StoredCall
 
 
 def rows_for(calls: Iterable[StoredCall]) -> list[tuple[str, int, str]]:

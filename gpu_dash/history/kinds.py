@@ -30,8 +30,8 @@ class Kind(NamedTuple):
     cause: str = ""
 
     def group_key(self) -> str:
-        """Return the key of the failure group: a short hash of every field but the source."""
-        fields = (*self[:4], self.cause) if self.cause else self[:4]  # Stored keys have no cause.
+        """Return the key of the failure group: a short hash of the first four fields and of any cause."""
+        fields = (*self[:4], self.cause) if self.cause else self[:4]
         return hashlib.sha256(json.dumps(fields).encode()).hexdigest()[:12]
 
 
@@ -39,6 +39,10 @@ def kind_of(call: StoredCall) -> Kind:
     return Kind(
         call.function, call.outcome, call.error_type or "", error_place(call), call.source, call.cause or ""
     )
+
+
+def group_key(call: StoredCall) -> str:
+    return kind_of(call).group_key()
 
 
 def error_place(call: StoredCall) -> str:

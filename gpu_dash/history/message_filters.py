@@ -14,8 +14,9 @@ import re
 import zlib
 from collections.abc import Iterable
 
+from ..core.clock import DAY_S
 from .database import Database
-from .rows import DAY_S, StoredCall
+from .rows import StoredCall
 
 WEEK_S = 7 * DAY_S
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-from collections import OrderedDict
-from collections.abc import Hashable
 from dataclasses import dataclass
 
 from ..core import call_ids
 from ..core.records import CAUSED_BY_VISITOR, TURNED_AWAY, CallRecord
+from .latest import Latest
 from .rows import StoredCall
 
 _REFUSALS = frozenset(CAUSED_BY_VISITOR + TURNED_AWAY)
@@ -26,21 +24,6 @@ class _Message:
     chained_error: str | None
 
 
-class _Latest:
-    """Holds the latest message for each of the `size` most recently used keys."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._messages: OrderedDict[Hashable, _Message] = OrderedDict()
-
-    def put(self, key: Hashable, message: _Message) -> None:
-        self._messages.pop(key, None)
-        self._messages[key] = message
-        if len(self._messages) > self._size:
-            with contextlib.suppress(KeyError):
-                self._messages.popitem(last=False)
-
-
 class _Buffer:
     """Holds the latest messages, and the last one of each kind of failure and of each distinct text.
 
@@ -48,9 +31,9 @@ class _Buffer:
     """
 
     def __init__(self) -> None:
-        self._by_id = _Latest(_LATEST_CALLS)
-        self._by_kind = _Latest(_DISTINCT)
-        self._by_text = _Latest(_DISTINCT)
+        self._by_id = Latest[_Message](_LATEST_CALLS)
+        self._by_kind = Latest[_Message](_DISTINCT)
+        self._by_text = Latest[_Message](_DISTINCT)
 
     def put(self, record: CallRecord, message: _Message) -> None:
         kind = hash((record.function, record.outcome, record.error_type, record.traceback))

@@ -17,7 +17,7 @@ from .slot_reads import Span, split_span
 from .store import Store
 
 _FEW_CALLS = 2500
-"""At most this many calls are sorted, which is for a range of up to 1 % of the history."""
+"""The most calls that are sorted. It is fewer for a time range of over 1 % of the history."""
 _FEW_KINDS = 10
 _CALLS_PER_SCAN = 5000
 """A scan locks the store for this many calls at a time."""

@@ -39,6 +39,7 @@ def outlasts_restarts(folder: Path) -> bool:
 
 
 def is_durable(settings: Settings) -> bool:
+    """Return whether the history will survive a restart."""
     folder = settings.archive_dir
     if folder is None or not folder.exists():
         return not environment.is_space()

@@ -30,9 +30,9 @@ from .rows import Batch, Sample, StoredCall, call_count, ended_at, peaks_from
 from .store import Store
 
 WRITE_EVERY_S = 0.25
-BUSY_SAMPLE_S = 1.0
+_BUSY_SAMPLE_S = 1.0
 IDLE_SAMPLE_S = 15.0
-PRUNE_EVERY_S = 30.0
+_PRUNE_EVERY_S = 30.0
 _RECENT_CALLS = 1000
 _RECENT_REFUSALS = 500
 _BUFFER_SIZE = 20_000
@@ -179,13 +179,13 @@ class History:
             now = clock.now()
             samples: list[Sample] | None = []
             if now >= sample_at:
-                sample_at, samples = now + BUSY_SAMPLE_S, self._take_samples()
+                sample_at, samples = now + _BUSY_SAMPLE_S, self._take_samples()
             self.refusals.flush(only_due=True)
             self.publish()
             self._write(samples or [])
             self._attempt(lambda _: self._after_write(self.store))
             if now >= prune_at:
-                prune_at = now + PRUNE_EVERY_S
+                prune_at = now + _PRUNE_EVERY_S
                 self.events.record_run_if_due()
                 self._attempt(self._prune)
             if samples is None or self._wait_for_next_write():

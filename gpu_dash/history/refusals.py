@@ -14,7 +14,7 @@ BURST = 300
 """How many refusals in a burst get a record each."""
 NEW_VISITORS = 200
 """How many more get a record each, if they are their visitor's first. One script then hides nobody else."""
-MERGE_S = 1.0
+_MERGE_S = 1.0
 _REFILL_S = 30.0
 """After a burst, each of the two allowances regains one record in this many seconds."""
 _MAX_KNOWN_VISITORS = 10_000
@@ -61,7 +61,7 @@ class RefusalMerger:
             if self._gets_own_record(record.visitor, now):
                 self._emit(record, CallDetails())
             elif (merged := self._pending.get((record.function, record.source))) is None:
-                self._pending[record.function, record.source] = _Merged(record, now + MERGE_S)
+                self._pending[record.function, record.source] = _Merged(record, now + _MERGE_S)
             else:
                 merged.repeats += 1
                 if merged.first.visitor not in (None, record.visitor):  # No one visitor made these calls.

@@ -14,9 +14,9 @@ import logging
 import time
 from pathlib import Path
 
-from .rows import DAY_S
+from ..core.clock import DAY_S
 
-TRUSTED_GAP_S = 2 * DAY_S
+_TRUSTED_GAP_S = 2 * DAY_S
 """The system clock is trusted while it is at most this far ahead of the newest history."""
 
 log = logging.getLogger("gpu_dash")
@@ -40,10 +40,10 @@ class RetentionClock:
         """Return the system time if it is trusted, or else the latest time that has certainly passed."""
         system, uptime_s = time.time(), time.monotonic() - self._started_monotonic
         start, earlier = self.started_at, self._newest_earlier
-        if earlier is not None and start - earlier > TRUSTED_GAP_S:
+        if earlier is not None and start - earlier > _TRUSTED_GAP_S:
             start = earlier
         gap_s = system - (start + uptime_s)
-        if gap_s <= TRUSTED_GAP_S:
+        if gap_s <= _TRUSTED_GAP_S:
             self._doubted_since = None
             return system
         if (doubted_since := self._doubted_since) is None:

@@ -17,6 +17,7 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from ..core.clock import DAY_S
 from . import (
     call_table,
     group_visitors,
@@ -29,7 +30,7 @@ from . import (
 from .database import Database
 from .kinds import kind_of, number_kinds
 from .rollups import SlotKey, SlotTotals
-from .rows import DAY_S, StoredCall
+from .rows import StoredCall
 
 _CALLS_PER_STEP = 250
 """Summing this many calls holds the GIL for a few ms, so a running call never waits long for the GIL."""

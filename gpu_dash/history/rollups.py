@@ -13,8 +13,9 @@ import operator
 import struct
 from collections.abc import Iterable
 
+from ..core.clock import DAY_S
 from ..core.records import SOURCES
-from .rows import DAY_S, StoredCall, call_count, held_s
+from .rows import StoredCall, call_count, held_s
 from .selection import NOT_FAULTS
 
 WIDTHS = (5, 300, 1800, 10_800, DAY_S)

@@ -10,9 +10,8 @@ import typing
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from ..core.clock import DAY_S
 from ..core.records import CallDetails, CallRecord
-
-DAY_S = 86_400
 
 SLOT_RETENTION_S: dict[int, float] = {5: 4 * 3600, 300: 4 * DAY_S, 10_800: math.inf, DAY_S: math.inf}
 """Maps the width of a time slot of memory readings, in seconds, to how long such slots are kept.
@@ -128,17 +127,10 @@ class Batch(NamedTuple):
     """The times at which the app was started."""
 
 
-def slots_containing(at: float, now: float) -> list[tuple[int, int]]:
-    """Return the width and start of each slot that contains `at` and is still kept, narrowest first."""
-    return [
-        (width, int(at // width) * width) for width, kept_s in SLOT_RETENTION_S.items() if at >= now - kept_s
-    ]
-
-
 def peaks_from(samples: Sequence[Sample]) -> list[MemoryPeak]:
     """Return one `MemoryPeak` for each sample and each slot width."""
     return [
-        MemoryPeak(width, at, sample.device, sample.used_mb, sample.reserved_mb)
+        MemoryPeak(width, int(sample.at // width) * width, sample.device, sample.used_mb, sample.reserved_mb)
         for sample in samples
-        for width, at in slots_containing(sample.at, sample.at)
+        for width in SLOT_RETENTION_S
     ]

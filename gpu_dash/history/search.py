@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ..core.text import storable
 from . import call_table, message_filters, message_numbers, visitor_days
-from .kinds import Kind, kind_of, selected_kinds
+from .kinds import Kind, group_key, selected_kinds
 from .message_filters import WEEK_S
 from .orders import SORTS, Order
 from .page_reader import PageReader
@@ -110,7 +110,7 @@ class _Search:
 
     def _group_test(self) -> Callable[[StoredCall], bool] | None:
         group = self._filter.group
-        return None if group is None else lambda call: kind_of(call).group_key() == group
+        return None if group is None else lambda call: group_key(call) == group
 
     def _has_text(self, *columns: str) -> str:
         # SQLite's own `lower` knows only ASCII, but it is faster, and needs no GIL.

@@ -24,7 +24,6 @@ class Selection(NamedTuple):
         """Return a condition on the columns `function` and `outcome`, and its parameters."""
         conditions = ["1" if self.function is None else "function = :function"]
         if self.outcome is not None:
-            conditions += [
-                f"outcome NOT IN {NOT_FAULTS!r}" if self.outcome == FAULTS else "outcome = :outcome"
-            ]
+            is_fault = f"outcome NOT IN {NOT_FAULTS!r}"
+            conditions.append(is_fault if self.outcome == FAULTS else "outcome = :outcome")
         return " AND ".join(conditions), {"function": self.function, "outcome": self.outcome}

@@ -10,8 +10,9 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ..core.clock import DAY_S
 from .database import Database
-from .rows import DAY_S, StoredCall, call_count, held_s
+from .rows import StoredCall, call_count, held_s
 
 _ADD = """ON CONFLICT (at, visitor, kind) DO UPDATE SET
     calls = calls + excluded.calls, held_s = held_s + excluded.held_s,

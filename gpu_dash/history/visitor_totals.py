@@ -13,10 +13,10 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from ..core.clock import DAY_S
 from ..core.records import TURNED_AWAY
 from .database import Database
 from .kinds import Kind, selected_kinds
-from .rows import DAY_S
 from .selection import FAULTS, NOT_FAULTS, Selection
 
 HEAVIEST = 10

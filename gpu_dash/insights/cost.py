@@ -15,7 +15,7 @@ from ..history.rows import ended_at, held_s
 from ..history.selection import Selection
 from . import summaries
 
-SAMPLED_CALLS = 1000
+_SAMPLED_CALLS = 1000
 
 
 class Cost(NamedTuple):
@@ -51,14 +51,13 @@ def estimate(
     """
     ends = {run.at: run.until for run in events.select(store, events.RUN)}
     ends |= {own_run.at: time.time()} if own_run else {}
-    if not (
-        paid_s := sum(max(0, min(until, span.until) - max(at, span.since)) for at, until in ends.items())
-    ):
+    paid_s = sum(max(0, min(until, span.until) - max(at, span.since)) for at, until in ends.items())
+    if not paid_s:
         return None
     # Calls from before the first recorded run have no paid time to be set against.
     selection = Selection(max(span.since, min(ends)), span.until)
     totals = summaries.summarise(store, selection).whole
-    latest = store.latest_calls(SAMPLED_CALLS, since=selection.since, until=selection.until)
+    latest = store.latest_calls(_SAMPLED_CALLS, since=selection.since, until=selection.until)
     calls = [call for call in latest if call.run_s is not None and (call.device != "cpu") == on_gpu]
     busy_s = totals.sums["gpu_s" if on_gpu else "cpu_s"] * _share_without_overlap(calls)
     readings = summaries.memory_peaks(store, selection, (selection.until - selection.since) / 100)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..history import Store, StoredCall, slot_reads
-from ..history.kinds import Kind, kind_of, selected_kinds
+from ..history import Store, slot_reads
+from ..history.kinds import Kind, selected_kinds
 from ..history.selection import Selection
 from .health import RECENT_S
 from .totals import KindCounts
@@ -42,10 +42,6 @@ class FailureGroup(NamedTuple):
     last_id: str
     trend: list[int]
     """The number of calls in each step."""
-
-
-def group_key(call: StoredCall) -> str:
-    return kind_of(call).group_key()
 
 
 def failure_groups(

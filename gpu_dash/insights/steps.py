@@ -6,8 +6,8 @@ import math
 from datetime import datetime, timedelta, tzinfo
 from typing import NamedTuple
 
+from ..core.clock import DAY_S
 from ..history import Store, rollups, slot_reads
-from ..history.rows import DAY_S
 from ..history.selection import Selection
 
 _MAX_STEPS = 96

@@ -10,9 +10,9 @@ import json
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..core.clock import DAY_S
 from ..history import Store, slot_reads, visitor_totals
 from ..history.kinds import selected_kinds
-from ..history.rows import DAY_S
 from ..history.selection import Selection
 from ..history.visitor_totals import DayTotals
 

@@ -10,7 +10,7 @@ from types import CodeType, FrameType
 
 CLEANUP_DELAY_S = 0.4
 """How long one piece of clean-up code can delay an interrupt. A worker is killed soon after this."""
-IMPORT_DELAY_S = 60.0
+_IMPORT_DELAY_S = 60.0
 """How long an import can delay an interrupt. A half-imported package can break every later import of it."""
 _LONGEST_STEP_S = 0.1
 """The most that one step, such as a wait in C code, counts towards `CLEANUP_DELAY_S`.
@@ -45,7 +45,7 @@ class CleanupDelay:
             for part in _cleanup_at(frame)
         }
         return any(
-            held_s < (IMPORT_DELAY_S if part is _IMPORTING else CLEANUP_DELAY_S)
+            held_s < (_IMPORT_DELAY_S if part is _IMPORTING else CLEANUP_DELAY_S)
             for part, held_s in self._held_s.items()
         )
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from .interrupt import Interrupter
 
-WAITING_S = 3.0
+_WAITING_S = 3.0
 """A stopped call that uses no CPU for this many seconds is stuck, and its slot can go to another call."""
 COMPUTING_S = 120.0
 """A stopped call that still uses the CPU keeps its slot for this many seconds. GPU waits use the CPU."""
@@ -23,6 +23,6 @@ class StuckTimer:
         """Return whether the stopped call, which runs on these threads, now counts as stuck."""
         times = [thread.cpu_s() for thread in threads]
         cpu_s = None if None in times else sum(filter(None, times))
-        if cpu_s is None or self._cpu_s is None or abs(cpu_s - self._cpu_s) > _WAITING_SHARE * WAITING_S:
+        if cpu_s is None or self._cpu_s is None or abs(cpu_s - self._cpu_s) > _WAITING_SHARE * _WAITING_S:
             self._cpu_s, self._quiet_since = cpu_s, now
-        return now >= min(self._quiet_since + WAITING_S, self._stopped_at + COMPUTING_S)
+        return now >= min(self._quiet_since + _WAITING_S, self._stopped_at + COMPUTING_S)

@@ -1,4 +1,5 @@
-from gpu_dash.core.quota import DAY_S, Quota
+from gpu_dash.core.clock import DAY_S
+from gpu_dash.core.quota import Quota
 
 
 def test_quota_is_charged_for_time_held_and_renews_a_day_after_its_first_use():

@@ -19,12 +19,13 @@ from support.waiting import eventually
 
 from benchmarks import traffic
 from gpu_dash import zerogpu_decorator
+from gpu_dash.core.clock import DAY_S
 from gpu_dash.dashboard import cache, live
 from gpu_dash.dashboard.api import ACTIONS
 from gpu_dash.dashboard.pages import PAGES
 from gpu_dash.dashboard.query import BadRequest, Query
 from gpu_dash.history import History, Store, export
-from gpu_dash.history.rows import DAY_S, Batch
+from gpu_dash.history.rows import Batch
 
 PUBLIC_PAGES = ["overview", "calls", "failures", "functions", "resources"]
 

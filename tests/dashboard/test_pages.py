@@ -15,6 +15,7 @@ from support.waiting import eventually
 
 from benchmarks import traffic
 from gpu_dash import GPUResourceManager, Settings, TimeLimitExceeded, zerogpu_decorator
+from gpu_dash.core.clock import DAY_S
 from gpu_dash.core.records import OUTCOMES
 from gpu_dash.dashboard import formatting, live
 from gpu_dash.dashboard.charts import over_time
@@ -23,7 +24,7 @@ from gpu_dash.dashboard.pages.failures import shorten_place
 from gpu_dash.dashboard.sources import RunningApp
 from gpu_dash.history import Sample, Store
 from gpu_dash.history.rollup_tables import RollupTables
-from gpu_dash.history.rows import DAY_S, Batch, peaks_from
+from gpu_dash.history.rows import Batch, peaks_from
 from gpu_dash.insights import cures
 
 

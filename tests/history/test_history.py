@@ -13,8 +13,9 @@ from support.processes import python
 from support.waiting import eventually
 
 from gpu_dash import GPUResourceManager, Settings, zerogpu_decorator
+from gpu_dash.core.clock import DAY_S
 from gpu_dash.history import Store, fork_lock, pruning, recorder, recovery
-from gpu_dash.history.rows import DAY_S, Batch
+from gpu_dash.history.rows import Batch
 
 
 @pytest.fixture

@@ -14,11 +14,12 @@ from support.processes import environment, python, script
 
 from benchmarks import migration, traffic
 from gpu_dash import zerogpu_decorator
+from gpu_dash.core.clock import DAY_S
 from gpu_dash.history import Store, StoredCall, fork_lock, migrations, pruning
 from gpu_dash.history.archive.folder import Archive
 from gpu_dash.history.migrations import MIGRATIONS, Migration
 from gpu_dash.history.recovery import LocalStore
-from gpu_dash.history.rows import DAY_S, Batch
+from gpu_dash.history.rows import Batch
 from gpu_dash.history.selection import Selection
 from gpu_dash.insights import summaries
 from gpu_dash.insights.failure_groups import failure_groups

@@ -12,12 +12,13 @@ from support.history import call, counted, ids
 from support.waiting import eventually
 
 from gpu_dash import GPUResourceManager, Settings, zerogpu_decorator
+from gpu_dash.core.clock import DAY_S
 from gpu_dash.history import Sample, Store, pruning, rollups
 from gpu_dash.history.archive import segments
 from gpu_dash.history.archive.sync import Archiver
 from gpu_dash.history.recovery import LocalStore
 from gpu_dash.history.retention_clock import RetentionClock, clock_for
-from gpu_dash.history.rows import DAY_S, Batch, peaks_from
+from gpu_dash.history.rows import Batch, peaks_from
 
 RETENTION_S = 90 * DAY_S
 

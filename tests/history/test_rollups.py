@@ -13,8 +13,9 @@ from support.waiting import eventually
 
 from benchmarks import traffic
 from gpu_dash import zerogpu_decorator
+from gpu_dash.core.clock import DAY_S
 from gpu_dash.history import Store, pruning, rollup_tables, rollups, visitor_totals
-from gpu_dash.history.rows import DAY_S, Batch
+from gpu_dash.history.rows import Batch
 from gpu_dash.history.selection import Selection
 from gpu_dash.insights import summaries, visitors
 

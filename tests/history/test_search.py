@@ -9,8 +9,9 @@ import pytest
 from support.history import EVERYTHING, call
 
 from benchmarks import traffic
+from gpu_dash.core.clock import DAY_S
 from gpu_dash.history import Store, page_reader
-from gpu_dash.history.rows import DAY_S, Batch
+from gpu_dash.history.rows import Batch
 from gpu_dash.history.search import SORTS, CallFilter, calls_with_id, find_calls
 from gpu_dash.history.selection import FAULTS
 

@@ -12,13 +12,15 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from benchmarks import traffic
+from gpu_dash.core.clock import DAY_S
 from gpu_dash.core.records import CAUSED_BY_VISITOR, TURNED_AWAY
 from gpu_dash.history import Store, message_numbers, page_reader, pruning, rollup_tables, slot_reads
-from gpu_dash.history.rows import DAY_S, Batch, held_s
+from gpu_dash.history.kinds import group_key
+from gpu_dash.history.rows import Batch, held_s
 from gpu_dash.history.search import SORTS, CallFilter, find_calls
 from gpu_dash.history.selection import FAULTS, Selection
 from gpu_dash.insights import steps, summaries, visitors
-from gpu_dash.insights.failure_groups import failure_groups, group_key
+from gpu_dash.insights.failure_groups import failure_groups
 
 NOW = time.time()
 ZONES = ["UTC", "Asia/Kolkata", "Asia/Kathmandu", "America/New_York", "Australia/Lord_Howe"]

@@ -8,8 +8,9 @@ from datetime import timezone
 import pytest
 from support.history import call
 
+from gpu_dash.core.clock import DAY_S
 from gpu_dash.history import Sample, Store
-from gpu_dash.history.rows import DAY_S, Batch, peaks_from
+from gpu_dash.history.rows import Batch, peaks_from
 from gpu_dash.history.selection import Selection
 from gpu_dash.insights import steps, summaries
 

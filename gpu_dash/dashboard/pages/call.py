@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ...history import StoredCall
-from ...insights.failure_groups import group_key
+from ...history.kinds import group_key
 from ..charts import of_profiles
 from ..formatting import PHASE_COLOURS
 from ..rendering import render

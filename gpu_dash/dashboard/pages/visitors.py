@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from datetime import datetime, timezone
 
-from ...history.rows import DAY_S
+from ...core.clock import DAY_S
 from ...insights import visitors
 from ..rendering import render
 from ..sources import DataSource

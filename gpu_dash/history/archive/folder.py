@@ -16,14 +16,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ...core.clock import DAY_S
 from ..migrations import FORMAT
-from ..rows import DAY_S, Batch
+from ..rows import Batch
 from ..store import Store
 from . import segments
 from .segments import Contents, Segment
 
-DAMAGED_FOLDER = "damaged"
-ROWS_PER_SEGMENT = 5000
+_DAMAGED_FOLDER = "damaged"
+_ROWS_PER_SEGMENT = 5000
 
 _CALLS_PER_RESTORE_STEP = 1000
 _ROWS_PER_RESTORE = 400
@@ -70,23 +71,25 @@ class Archive:
         if count := len(self._newer_format):
             found.append(f"Archive files from a newer gpu_dash are left untouched and unread: {count}.")
         with contextlib.suppress(OSError):
-            if include_set_aside and (count := len(os.listdir(self.folder / DAMAGED_FOLDER))):
-                found.append(f"Damaged files have been set aside in {self.folder / DAMAGED_FOLDER}: {count}.")
+            if include_set_aside and (count := len(os.listdir(self.folder / _DAMAGED_FOLDER))):
+                found.append(
+                    f"Damaged files have been set aside in {self.folder / _DAMAGED_FOLDER}: {count}."
+                )
         return found
 
     def send(self, store: Store) -> None:
         """Write to the archive every row of the store that the archive does not have yet."""
         known, names = store.known_segments(), os.listdir(self.folder)
         is_new_or_emptied = known and known.isdisjoint(names)
-        damaged = os.listdir(self.folder / DAMAGED_FOLDER) if DAMAGED_FOLDER in names else []
+        damaged = os.listdir(self.folder / _DAMAGED_FOLDER) if _DAMAGED_FOLDER in names else []
         if is_new_or_emptied or known.intersection(damaged):
             store.mark_all_unarchived()
-        while any(batch := store.unarchived(ROWS_PER_SEGMENT)):
+        while any(batch := store.unarchived(_ROWS_PER_SEGMENT)):
             for part in _split_by_day(batch):
                 name = segments.write(self.folder, part).name
                 store.mark_archived(part)
                 store.update_known_segments(add=[name])
-            if max(map(len, batch)) < ROWS_PER_SEGMENT:
+            if max(map(len, batch)) < _ROWS_PER_SEGMENT:
                 break
 
     def restore(self, store: Store, since: float, may_move: bool = True) -> Iterator[int]:
@@ -137,8 +140,8 @@ class Archive:
 
     def _set_aside(self, segment: Segment) -> None:
         with contextlib.suppress(OSError):  # If renaming fails, the file stays and is still reported.
-            (self.folder / DAMAGED_FOLDER).mkdir(exist_ok=True)
-            segment.path.rename(self.folder / DAMAGED_FOLDER / segment.name)
+            (self.folder / _DAMAGED_FOLDER).mkdir(exist_ok=True)
+            segment.path.rename(self.folder / _DAMAGED_FOLDER / segment.name)
             del self._problems[segment.name]
 
     def prune_and_merge(self, store: Store, before: float, max_bytes: float, now: float) -> Iterator[None]:

@@ -10,7 +10,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TypeVar
 
 from ...config.settings import Settings
 from ...core import clock
@@ -29,8 +28,6 @@ _jitter = random.Random()
 """Randomizes the time between syncs. Replicas that synced together would keep merging the same segments."""
 
 log = logging.getLogger("gpu_dash")
-
-T = TypeVar("T")
 
 
 class Archiver:
@@ -151,14 +148,14 @@ class Archiver:
             if store.size_bytes() < self._settings._max_history_bytes() / 2:
                 pruning.allow_restoring(store, since)
             self._room_checked = True
-        for _ in self._with_pauses(self._events.restore(store)):
-            pass
+        self._run_with_pauses(self._events.restore(store))
         self.has_read_events = True
-        for left in self._with_pauses(self._archive.restore(store, since)):
-            self.left_to_restore = left
+        self._run_with_pauses(map(self._note_left, self._archive.restore(store, since)))
         self.has_read_all = self.has_read_all or not self._closing.is_set()
-        for _ in self._with_pauses(self._profiles.restore(store)):
-            pass
+        self._run_with_pauses(self._profiles.restore(store))
+
+    def _note_left(self, segments_left: int) -> None:
+        self.left_to_restore = segments_left
 
     def _prune_and_merge(self) -> None:
         settings, now = self._settings, self._trusted_now()
@@ -166,20 +163,17 @@ class Archiver:
         store = self._local.store()
         detail_bytes = input_files.prune(self._inputs, before, max_bytes)
         detail_bytes += min(self._profiles.size_bytes(), int(table.SHARE_OF_CAP * max_bytes))
-        steps = self._archive.prune_and_merge(store, before, max_bytes - detail_bytes, now)
-        for _ in self._with_pauses(steps):
-            pass
+        self._run_with_pauses(self._archive.prune_and_merge(store, before, max_bytes - detail_bytes, now))
         # A store in memory has a lower cap, so it may lack profiles that the archive should keep.
         if self._local.on_disk and not self._closing.is_set():
             with self._send_lock:
                 self._profiles.rewrite_if_due(store, before, max_bytes)
                 self._events.rewrite_if_due(store)
 
-    def _with_pauses(self, steps: Iterable[T]) -> Iterable[T]:
-        """Yield each step, then pause for the CPU time that it took, and send new rows if they are due."""
+    def _run_with_pauses(self, steps: Iterable[object]) -> None:
+        """After each step, pause for the CPU time that it took, and send new rows if they are due."""
         cpu_s = time.thread_time()
-        for step in steps:
-            yield step
+        for _ in steps:
             if clock.wait(self._closing, time.thread_time() - cpu_s):
                 return
             if clock.now() >= self._send_at:

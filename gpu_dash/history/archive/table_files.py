@@ -12,9 +12,9 @@ import os
 import re
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from ..database import Database
 from . import files
@@ -37,28 +37,28 @@ _DAMAGE = (
 Row = TypeVar("Row")
 
 
+class _Table(Protocol[Row]):
+    """The module that reads and writes a table of the store. The table has the column `archived`."""
+
+    def unarchived(self, database: Database, limit: int) -> list[Row]: ...
+    def mark_archived(self, database: Database, rows: Sequence[Row], /) -> None: ...
+    def add(self, database: Database, rows: Sequence[Row], /, archived: bool = False) -> None: ...
+
+
 class TableFiles(ABC, Generic[Row]):
-    """The files of one table, which has the column `archived`. Each line of a file is a JSON object.
+    """The files of one table. Each line of a file is a JSON object.
 
     Args:
-        table: The name of the table, and of its folder in the archive.
+        name: The name of the table, and of its folder in the archive.
         names_table: The table that lists the files which the store has written or restored.
     """
 
-    def __init__(self, archive_folder: Path, table: str, names_table: str) -> None:
-        self._folder, self._table, self._names_table = archive_folder / table, table, names_table
-        self._name = re.compile(rf"\d{{1,11}}-[0-9a-f]{{16}}\.{table}1\.gz")
+    def __init__(self, archive_folder: Path, table: _Table[Row], name: str, names_table: str) -> None:
+        self._folder, self._table = archive_folder / name, table
+        self._name, self._names_table = name, names_table
+        self._file_name = re.compile(rf"\d{{1,11}}-[0-9a-f]{{16}}\.{name}1\.gz")
         self._unreadable: set[tuple[str, int]] = set()
         """The name and size of each damaged file. A file that was still being uploaded changes its size."""
-
-    @abstractmethod
-    def _unarchived(self, database: Database, limit: int) -> Sequence[Row]: ...
-
-    @abstractmethod
-    def _mark_archived(self, database: Database, rows: Sequence[Row]) -> None: ...
-
-    @abstractmethod
-    def _add_archived(self, database: Database, rows: Sequence[Row]) -> None: ...
 
     @abstractmethod
     def _time_of(self, row: Row) -> float:
@@ -73,12 +73,12 @@ class TableFiles(ABC, Generic[Row]):
     def send(self, database: Database) -> None:
         if self._known(database) and not self._sizes():  # The archive is new, or has been emptied.
             self._mark_all_unarchived(database)
-        while rows := self._unarchived(database, _ROWS_PER_FILE):
+        while rows := self._table.unarchived(database, _ROWS_PER_FILE):
             self._folder.mkdir(exist_ok=True)
-            name = f"{int(max(0, self._time_of(rows[0])))}-{os.urandom(8).hex()}.{self._table}1.gz"
+            name = f"{int(max(0, self._time_of(rows[0])))}-{os.urandom(8).hex()}.{self._name}1.gz"
             lines = "".join(f"{json.dumps(self._to_json(row))}\n" for row in rows)
             files.write_new(self._folder / name, gzip.compress(lines.encode(), 6))
-            self._mark_archived(database, rows)
+            self._table.mark_archived(database, rows)
             self._remember(database, name)
 
     def restore(self, database: Database) -> Iterator[None]:
@@ -89,7 +89,7 @@ class TableFiles(ABC, Generic[Row]):
                 if (rows := self._read(name)) is None:
                     self._unreadable.add((name, size))
                 else:
-                    self._add_archived(database, rows)
+                    self._table.add(database, rows, archived=True)
                     self._remember(database, name)
                 yield
         if gone := known - sizes.keys():
@@ -104,7 +104,7 @@ class TableFiles(ABC, Generic[Row]):
         known = self._known(database)
         return {name: size for name, size in self._sizes().items() if name in known}
 
-    def _replace(self, database: Database, names: Sequence[str]) -> None:
+    def _replace(self, database: Database, names: Iterable[str]) -> None:
         """Write the whole table again, and then delete these files."""
         self._mark_all_unarchived(database)
         self.send(database)
@@ -112,7 +112,7 @@ class TableFiles(ABC, Generic[Row]):
             (self._folder / name).unlink(missing_ok=True)
 
     def _sizes(self) -> dict[str, int]:
-        return files.sizes(self._folder, self._name)
+        return files.sizes(self._folder, self._file_name)
 
     def _read(self, name: str) -> list[Row] | None:
         try:
@@ -131,4 +131,4 @@ class TableFiles(ABC, Generic[Row]):
 
     def _mark_all_unarchived(self, database: Database) -> None:
         with database.transaction() as connection:
-            connection.execute(f"UPDATE {self._table} SET archived = 0")
+            connection.execute(f"UPDATE {self._name} SET archived = 0")

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ...core.clock import DAY_S
 from ...core.text import clip, storable
 from ..archive import table_files
 from ..database import Database
-from ..rows import DAY_S
 from . import table
 from .table import Row
 
 
 class ProfileArchive(table_files.TableFiles[Row]):
     def __init__(self, archive_folder: Path) -> None:
-        super().__init__(archive_folder, "profiles", "profile_files")
+        super().__init__(archive_folder, table, "profiles", "profile_files")
 
     def rewrite_if_due(self, database: Database, before: float, max_history_bytes: float) -> None:
         """Replace the files if they are too many or too large, or hold calls from well before `before`."""
@@ -28,16 +27,7 @@ class ProfileArchive(table_files.TableFiles[Row]):
             or any(int(name.partition("-")[0]) < before - DAY_S for name in sizes)
         ):
             table.prune(database, max_history_bytes)
-            self._replace(database, list(sizes))
-
-    def _unarchived(self, database: Database, limit: int) -> Sequence[Row]:
-        return table.unarchived(database, limit)
-
-    def _mark_archived(self, database: Database, rows: Sequence[Row]) -> None:
-        table.mark_archived(database, rows)
-
-    def _add_archived(self, database: Database, rows: Sequence[Row]) -> None:
-        table.add(database, rows, archived=True)
+            self._replace(database, sizes)
 
     def _time_of(self, row: Row) -> float:
         return row.started_at

@@ -35,7 +35,10 @@ _SECRET_NAME = re.compile(
     r"|cookies?|headers)$",
     re.IGNORECASE,
 )
-_MODEL_TOKEN_NAME = re.compile(r"(bos|eos|pad|sep|mask|unk|stop|start|end|trigger|placeholder|image)_token$")
+_MODEL_TOKEN_NAME = re.compile(
+    r"(bos|eos|pad|sep|cls|mask|unk|special|stop|start|end|trigger|placeholder|image)_token"
+)
+"""The whole names that mean a token of a model's vocabulary. Any other `…_token` is taken for a secret."""
 _MAX_NAME = 100
 
 

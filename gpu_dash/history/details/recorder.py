@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import zlib
-from collections import OrderedDict, deque
+from collections import deque
 from pathlib import Path
 
 from ...core.profile import Profile, SharedProfile
 from ...core.records import CAUSED_BY_VISITOR, TURNED_AWAY, CallRecord
 from ...core.text import storable, without_terminal_codes, without_tokens
 from ..database import Database
+from ..latest import Latest
 from . import input_files, table
 from .input_files import Inputs
 
@@ -33,15 +33,15 @@ class DetailRecorder:
             maxlen=_BUFFER_SIZE
         )
         self._unwritten_inputs: deque[tuple[CallRecord, Inputs]] = deque(maxlen=input_files.MAX_CALLS)
-        self._outputs: OrderedDict[str, str] = OrderedDict()
-        self._failed_outputs: OrderedDict[str, str] = OrderedDict()
+        self._outputs = Latest[str](table.LATEST_CALLS)
+        self._failed_outputs = Latest[str](_FAILED_OUTPUTS)
         self._has_warned = False
 
     def add(self, record: CallRecord, profile: SharedProfile | None, output: str | None) -> None:
         if output:
-            _put(self._outputs, record.id, output, table.LATEST_CALLS)
+            self._outputs.put(record.id, output)
             if record.outcome != "ok":
-                _put(self._failed_outputs, record.id, output, _FAILED_OUTPUTS)
+                self._failed_outputs.put(record.id, output)
         stored_output = output if self._stores_output else None
         if profile is not None or stored_output:
             self._unwritten.append((record, profile, stored_output))
@@ -88,13 +88,6 @@ class DetailRecorder:
                     log.warning(
                         "A failed call's arguments cannot be kept in %s: %s", self.inputs_folder, error
                     )
-
-
-def _put(outputs: OrderedDict[str, str], call_id: str, output: str, size: int) -> None:
-    outputs[call_id] = output
-    if len(outputs) > size:
-        with contextlib.suppress(KeyError):
-            outputs.popitem(last=False)
 
 
 def _row(record: CallRecord, profile: SharedProfile | None, output: str | None) -> table.Row:

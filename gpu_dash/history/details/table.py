@@ -14,8 +14,8 @@ from ..events import table as events
 from ..selection import Selection
 
 LATEST_CALLS = 1000
-SLOWEST_PER_FUNCTION = 20
-OLDER_FAILURES = 2000
+_SLOWEST_PER_FUNCTION = 20
+_OLDER_FAILURES = 2000
 LAST_PER_DEPLOY = 20
 """Each function keeps this many profiles of each recent deploy, to compare the next deploy with."""
 _RECENT_DEPLOYS = 20
@@ -30,7 +30,7 @@ _OLDER_TO_DELETE = f"""SELECT rowid FROM (
         row_number() OVER (PARTITION BY {_HAS_FAILED}, function ORDER BY run_s DESC) AS by_time
     FROM profiles
 ) WHERE started_at < :recent_since AND
-    CASE WHEN has_failed THEN by_age > {OLDER_FAILURES} ELSE by_time > {SLOWEST_PER_FUNCTION} END"""
+    CASE WHEN has_failed THEN by_age > {_OLDER_FAILURES} ELSE by_time > {_SLOWEST_PER_FUNCTION} END"""
 _LAST_OF_DEPLOYS = f"""SELECT number FROM (
     SELECT profiles.rowid AS number,
         row_number() OVER (PARTITION BY deploy, calls.function ORDER BY calls.started_at DESC) AS by_age

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,20 +15,11 @@ from .table import Event
 
 class EventArchive(table_files.TableFiles[Event]):
     def __init__(self, archive_folder: Path) -> None:
-        super().__init__(archive_folder, "events", "event_files")
+        super().__init__(archive_folder, table, "events", "event_files")
 
     def rewrite_if_due(self, database: Database) -> None:
         if len(sizes := self._known_sizes(database)) > table_files.MAX_FILES:
-            self._replace(database, list(sizes))
-
-    def _unarchived(self, database: Database, limit: int) -> Sequence[Event]:
-        return table.unarchived(database, limit)
-
-    def _mark_archived(self, database: Database, rows: Sequence[Event]) -> None:
-        table.mark_archived(database, rows)
-
-    def _add_archived(self, database: Database, rows: Sequence[Event]) -> None:
-        table.add(database, rows, archived=True)
+            self._replace(database, sizes)
 
     def _time_of(self, row: Event) -> float:
         return row.until

@@ -13,7 +13,7 @@ from ..database import Database
 from . import table
 from .table import Event
 
-HEARTBEAT_S = 300
+_HEARTBEAT_S = 300
 """How often a run's end is moved forward. A process that is killed loses at most this much of its run."""
 _FINGERPRINT_WAIT_S = 5
 _BUFFER_SIZE = 1000
@@ -71,7 +71,7 @@ class EventRecorder:
             self._unwritten.extend([self.run, self._fingerprint])
 
     def record_run_if_due(self) -> None:
-        if self.run is not None and time.time() >= self.run.until + HEARTBEAT_S:
+        if self.run is not None and time.time() >= self.run.until + _HEARTBEAT_S:
             self.record_run()
 
     def add(self, event: Event) -> None:

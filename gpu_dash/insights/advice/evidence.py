@@ -9,13 +9,14 @@ from typing import NamedTuple
 from ...config.settings import Settings
 from ...core import quota
 from ...core.call_state import CallSpec, ReservationPlan
+from ...core.clock import DAY_S
 from ...core.profile import Profile
 from ...core.records import PRIORITIES
 from ...durations.bounds import MIN_CALLS
 from ...durations.learner import WINDOW
 from ...history import Store, StoredCall
 from ...history.details import table
-from ...history.rows import DAY_S, held_s
+from ...history.rows import held_s
 from ..explain.functions import Calls, profiled_calls
 from .items import Change
 

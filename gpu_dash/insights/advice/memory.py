@@ -89,10 +89,8 @@ def _cap(usage: Usage) -> Advice | None:
         title, new_mb = "Its memory cap is close to its peak", _rounded(_HEADROOM * peak_mb)
         effect = "An input a little larger than any so far would not be stopped."
     elif len(peaks) >= MIN_CALLS and not stops and cap_mb > _FAR_ABOVE * peak_mb + _MIN_SAVING_MB:
-        title, new_mb = (
-            "Its memory cap is far above its peak",
-            _rounded(_HEADROOM * peak_mb + _MIN_SAVING_MB / 2),
-        )
+        title = "Its memory cap is far above its peak"
+        new_mb = _rounded(_HEADROOM * peak_mb + _MIN_SAVING_MB / 2)
         effect = "A runaway call would be stopped sooner"
         shares = f", and each call would leave {cap_mb - new_mb:,.0f} MB more for others."
         effect += "." if usage.plan.size else shares

@@ -12,7 +12,7 @@ from ..explain.lines import time_by_line
 from .evidence import Usage, changes
 from .items import Advice, runs
 
-MIN_PROFILES = 5
+_MIN_PROFILES = 5
 _MIN_CALL_SHARE = 0.3
 """The work must show in this share of the calls. What only a first call does is not worth moving."""
 _MIN_SECONDS = 0.02
@@ -60,7 +60,7 @@ _RULES = (
 
 
 def advise(usage: Usage) -> Iterator[Advice]:
-    if len(usage.profiled.calls) >= MIN_PROFILES:
+    if len(usage.profiled.calls) >= _MIN_PROFILES:
         yield from filter(None, (_apply(rule, usage) for rule in _RULES))
 
 
@@ -77,10 +77,8 @@ def _apply(rule: _Rule, usage: Usage) -> Advice | None:
         f"{line.seconds:,.2f} s of {run_s:,.2f} s, as sampled in its last {len(profiles)} calls. "
         f"The line is: {line.frame.source}"
     )
-    effect, before_and_after = (
-        f"{rule.change}, each call would free its device {saved_s:,.2f} s sooner.",
-        None,
-    )
+    effect = f"{rule.change}, each call would free its device {saved_s:,.2f} s sooner."
+    before_and_after = None
     if requests := usage.requests_s():
         requested_s, share = statistics.fmean(requests), saved_s / run_s
         held = [held_s(call) - share * (call.run_s or 0) for call in usage.runs]

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 
 from ...config import origins
 from ...config.settings import Settings
+from ...core.clock import DAY_S
 from ...durations.bounds import MIN_CALLS
 from ...history import History, Store
 from ...history.recovery import retry_if_replaced
-from ...history.rows import DAY_S
 from . import evidence, memory, profiles, reservations, waste
 from .evidence import App
 from .items import Advice, Report
@@ -42,6 +42,9 @@ _IN_USE_S = 14 * DAY_S
 
 This applies only when no app is running.
 """
+_RESTORE_WAIT_S = 15.0
+
+log = logging.getLogger("gpu_dash")
 
 
 def report(store: Store, app: App) -> Report:
@@ -97,14 +100,9 @@ def _notes(too_few: list[tuple[int, str]], functions: int) -> Iterator[str]:
 def _app_advice(store: Store, app: App) -> Iterator[Advice]:
     queue_size = app.queue_size
     if app.functions is None:
-        served = (
-            c
-            for c in store.latest_handled_calls(_LATEST_CALLS)
-            if c.source != "python" and c.setup is not None
-        )
-        queue_size = (
-            None if (last := next(served, None)) is None or not last.duration_scale else last.queue_size
-        )
+        latest = store.latest_handled_calls(_LATEST_CALLS)
+        last = next((call for call in latest if call.source != "python" and call.setup is not None), None)
+        queue_size = last.queue_size if last is not None and last.duration_scale else None
     if queue_size == 1:
         yield Advice(
             "queue",
@@ -126,11 +124,6 @@ def _app_advice(store: Store, app: App) -> Iterator[Advice]:
             'Charts, advice and what duration="auto" has learned would outlast restarts.',
             paste_in="the Space's variables, with a Storage Bucket mounted at /data",
         )
-
-
-_RESTORE_WAIT_S = 15.0
-
-log = logging.getLogger("gpu_dash")
 
 
 def log_soon(history: History, app: Callable[[], App]) -> None:

@@ -186,10 +186,8 @@ def _lockout_fix(usage: Usage, max_duration: int, scale: float) -> tuple[str | N
             f"Its default, for while it learns and for new inputs, would be {max_duration * scale:.0f} s."
         )
     else:
-        paste, longer = (
-            f"duration={max_duration}",
-            sum(held_s(call) > max_duration * scale for call in finished),
-        )
+        paste = f"duration={max_duration}"
+        longer = sum(held_s(call) > max_duration * scale for call in finished)
         effect = f"It would reserve {max_duration * scale:.0f} s, the most that lets them in, once."
     if longer > _MAX_CUT_SHARE * len(finished):
         stopped = f"{longer:,} of its last {len(finished):,} calls"

@@ -5,8 +5,8 @@ from __future__ import annotations
 import collections
 from collections.abc import Collection
 
+from ...core.clock import DAY_S
 from ...core.records import TURNED_AWAY
-from ...history.rows import DAY_S
 from .. import health
 from ..ended_calls import EndedCall
 from ..function_health import FAILING_STREAK, are_many, ended_since, failure_streak

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from .fingerprint import Facts, digest, may_have_same_models
 from .packages import FROM_GIT
 
-REQUIREMENTS = "requirements.txt"
+_REQUIREMENTS = "requirements.txt"
 _README = "the front matter of the Space's README"
 _KINDS = ("code", "commit", "gpu", "hardware", "python", "model", "setting", "package")
 """The order in which changes are listed."""
@@ -99,7 +99,7 @@ def _pin(kind: str, subject: str, old: str | None, new: str | None) -> tuple[str
         # A build's tag, such as +cu130, is not on PyPI, so it is kept only if nothing else has changed.
         if (release := version.partition("+")[0]) != (new or "").partition("+")[0]:
             version = release
-        return f"{subject} @ {source}" if source else f"{subject}=={version}", REQUIREMENTS
+        return f"{subject} @ {source}" if source else f"{subject}=={version}", _REQUIREMENTS
     if kind == "python":
         return f'python_version: "{old}"', _README
     if kind == "model" and new is not None:

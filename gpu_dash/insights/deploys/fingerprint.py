@@ -48,7 +48,7 @@ def record_soon(events: EventRecorder, settings: Settings, gpu_names: Callable[[
 
 def deploy_id(facts: Facts) -> str:
     """Return 12 digits. The last 4 stand for the models, and the others for the rest of the facts."""
-    models = models_in(facts)
+    models = _models_in(facts)
     return digest(dict(facts.items() - models.items()))[:_DIGITS_WITHOUT_MODELS] + digest(models)[:4]
 
 
@@ -60,13 +60,13 @@ def differ_only_in_models(one_id: str, other_id: str) -> bool:
     return one_id[:_DIGITS_WITHOUT_MODELS] == other_id[:_DIGITS_WITHOUT_MODELS]
 
 
-def models_in(facts: Facts) -> Facts:
+def _models_in(facts: Facts) -> Facts:
     return {name: value for name, value in facts.items() if name.startswith("model ")}
 
 
 def may_have_same_models(one: Facts, other: Facts) -> bool:
     """Return whether one start has all the models of the other. That one may have loaded the rest later."""
-    fewer, more = sorted((models_in(one), models_in(other)), key=len)
+    fewer, more = sorted((_models_in(one), _models_in(other)), key=len)
     return fewer.items() <= more.items()
 
 

@@ -13,10 +13,10 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from ...core.clock import DAY_S
 from ...core.source_files import without_folder
 from ...history import Store, StoredCall, call_table
 from ...history.kinds import error_place
-from ...history.rows import DAY_S
 from ...history.selection import NOT_FAULTS
 from . import timeline
 
@@ -81,10 +81,8 @@ def _first_of_kinds(
 def _was_edited(store: Store, old: StoredCall, new: StoredCall) -> bool:
     """Return whether the two lines are much alike, and the old one does not fail in the new one's deploy."""
     likeness = difflib.SequenceMatcher(None, _fault(old).source[:200], _fault(new).source[:200]).ratio()
-    is_in_place = error_place(old) == error_place(new)
-    if old.deploy == new.deploy or likeness < (
-        _EDITED_IN_PLACE_LIKENESS if is_in_place else _EDITED_LIKENESS
-    ):
+    least = _EDITED_IN_PLACE_LIKENESS if error_place(old) == error_place(new) else _EDITED_LIKENESS
+    if old.deploy == new.deploy or likeness < least:
         return False
     beside = _first_of_kinds(store, [new], _IN_DEPLOY, deploy=new.deploy, at=new.started_at)
     return _fault(old) not in map(_fault, beside)

@@ -134,10 +134,12 @@ class Report:
         fields |= {name: value._asdict() for name, value in fields.items() if isinstance(value, Measure)}
         fields["new_failures"] = [*map(_failure_as_json, comparison.new_failures)]
         fields["compared_with"] = self.baseline(comparison.function).deploy.id
-        line = grown and {"file": grown.frame.file, "line": grown.frame.line, "source": grown.frame.source}
-        return fields | {
-            "grown_line": grown and line and line | {"before_s": grown.before_s, "after_s": grown.after_s}
-        }
+        return fields | {"grown_line": grown and _line_as_json(grown)}
+
+
+def _line_as_json(grown: GrownLine) -> dict[str, Any]:
+    place = {"file": grown.frame.file, "line": grown.frame.line, "source": grown.frame.source}
+    return place | {"before_s": grown.before_s, "after_s": grown.after_s}
 
 
 def _failure_as_json(failure: NewFailure) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from ...durations.features import Features
 from ...errors import GPUDashError
 from ...history import Store, StoredCall
 from ...history.details import input_files, table
-from ...history.kinds import kind_of
+from ...history.kinds import group_key
 from ...history.selection import Selection
 from ..cures import what_to_try
 from ..deploys import origins, timeline
@@ -115,9 +115,7 @@ def explain(
     row = next(iter(table.by_id(store, [call.id])), None)
     arguments = problem = shared = began_in = None
     if call.outcome != "ok":
-        shared = inputs.SharedInputs(store, Selection(0, math.inf)).describe(
-            call.function, kind_of(call).group_key()
-        )
+        shared = inputs.SharedInputs(store, Selection(0, math.inf)).describe(call.function, group_key(call))
         began_in = origins.began_in(store, [call]).get(call.id)
         if (path := input_files.find(inputs_folders, call.id)) is not None:
             try:

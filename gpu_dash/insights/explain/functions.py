@@ -12,7 +12,7 @@ from ...history.details import table
 from ...history.selection import Selection
 from .lines import time_by_line
 
-MERGED_CALLS = 100
+_MERGED_CALLS = 100
 MIN_COMPARED_CALLS = 5
 
 
@@ -70,8 +70,8 @@ def profiled_calls(rows: Sequence[table.Row]) -> list[ProfiledCall]:
 
 def function_profile(store: Store, selection: Selection) -> FunctionProfile | None:
     """Return the profile of the selected calls, which are one function's, or `None` if none was profiled."""
-    calls = profiled_calls(table.selected(store, selection, MERGED_CALLS, MERGED_CALLS // 10))
-    if not (latest := calls[:MERGED_CALLS]):
+    calls = profiled_calls(table.selected(store, selection, _MERGED_CALLS, _MERGED_CALLS // 10))
+    if not (latest := calls[:_MERGED_CALLS]):
         return None
     return FunctionProfile(
         Calls(latest), _compare(latest, calls), latest[-1].started_at < table.recent_since(store)

@@ -19,11 +19,12 @@ from support.processes import environment, python, script
 from support.waiting import eventually
 
 from gpu_dash import GPUResourceManager, Settings, zerogpu_decorator
+from gpu_dash.core.clock import DAY_S
 from gpu_dash.history import Sample, Store
 from gpu_dash.history.archive import segments, sync
 from gpu_dash.history.archive.sync import Archiver
 from gpu_dash.history.recovery import LocalStore
-from gpu_dash.history.rows import DAY_S, Batch, peaks_from
+from gpu_dash.history.rows import Batch, peaks_from
 
 
 def aged(path):

@@ -10,10 +10,11 @@ import pytest
 from support.history import FORMAT_1, archived, call, counted, ids, write_segment
 
 from gpu_dash import Settings
+from gpu_dash.core.clock import DAY_S
 from gpu_dash.history.archive import segments
 from gpu_dash.history.archive.sync import Archiver
 from gpu_dash.history.recovery import LocalStore
-from gpu_dash.history.rows import DAY_S, Batch, MemoryPeak
+from gpu_dash.history.rows import Batch, MemoryPeak
 
 DAY = int(time.time() // DAY_S * DAY_S) - DAY_S
 """The start of yesterday. A past day's segments are merged as soon as there are two."""

@@ -122,7 +122,9 @@ def test_no_token_header_or_pickle_is_stored(manager):
         hf_token="typed-secret",
         apiKey="key-secret",
         githubToken="camel-secret",
+        special_access_token="special-secret",
         trigger_token="<sks>",
+        special_token="<think>",
     )
 
     with zipfile.ZipFile(file.path) as archive:
@@ -137,7 +139,9 @@ def test_no_token_header_or_pickle_is_stored(manager):
         "secret",
         "secret",
         "secret",
+        "secret",
         "<sks>",
+        "<think>",
     ]
 
 

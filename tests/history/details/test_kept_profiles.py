@@ -11,11 +11,12 @@ import pytest
 from support.history import call, ids
 from support.profiles import profile_row, profiled_ids
 
+from gpu_dash.core.clock import DAY_S
 from gpu_dash.core.profile import Frame, Holder, Phase, Profile, Stack, Vram
 from gpu_dash.history import Store, pruning
 from gpu_dash.history.archive import table_files
 from gpu_dash.history.details import table
-from gpu_dash.history.rows import DAY_S, Batch
+from gpu_dash.history.rows import Batch
 
 LINE = Frame("/app/app.py", 3, "f", "é = model(x)")
 PROFILE = Profile(

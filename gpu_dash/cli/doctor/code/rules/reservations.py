@@ -12,6 +12,7 @@ from .....config.options import Options
 from .....config.settings import field_names
 from .....config.sources import FILE_NAME
 from .....core import quota
+from .....core.clock import DAY_S
 from .....errors import SettingsError
 from .....insights.advice.items import TIER_NAMES
 from ... import Finding, Level
@@ -57,7 +58,7 @@ def _duration_s(function: GpuFunction, given: Value, overrides: per_function.Ove
         chosen = {"duration": given.value, "time_limit": limit.value}
         return _our_duration_s(chosen | per_function.overrides_for(overrides, _label(function)))
     if isinstance(given.value, int | float):
-        return int(given.value % quota.DAY_S)  # The client drops whole days, and fractions of a second.
+        return int(given.value % DAY_S)  # The client drops whole days, and fractions of a second.
     return quota.PLATFORM_DURATION_S if given.value in (None, "large", "xlarge") else None
 
 
