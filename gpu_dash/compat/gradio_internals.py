@@ -39,6 +39,16 @@ def current_request() -> Any:
     return context_value("request", "the source of calls")
 
 
+def enter_request(http_request: Any) -> None:
+    """Make an HTTP request the current one in this context, as Gradio does for a handler.
+
+    `spaces` takes the visitor's token from the request, and the server's sockets to close from the Blocks.
+    """
+    with optional(feature := "the maintainer's own quota in the self-test"):
+        _context_variable("request", feature).set(sys.modules["gradio"].Request(http_request))
+        _context_variable("blocks", feature).set(getattr(http_request.app, "blocks", None))
+
+
 def source_of(request: Any) -> Source:
     """Return where a `gr.Request` or an HTTP request came from: a browser, the API or MCP.
 

@@ -11,7 +11,12 @@ from typing import Any
 
 log = logging.getLogger("gpu_dash")
 
-_warned_features: set[str] = set()
+_lost_features: set[str] = set()
+
+
+def lost_features() -> list[str]:
+    """Return the features that have been turned off in this process."""
+    return sorted(_lost_features.copy())
 
 
 def private_name(module: str, path: str, feature: str) -> Any:
@@ -25,6 +30,7 @@ def private_name(module: str, path: str, feature: str) -> Any:
 
 @functools.cache
 def warn_missing(name: str, feature: str) -> None:
+    _lost_features.add(feature)
     log.warning("gpu_dash runs without %s, because the installed release has no %s.", feature, name)
 
 
@@ -37,6 +43,6 @@ def optional(feature: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if feature not in _warned_features:
-            _warned_features.add(feature)
+        if feature not in _lost_features:
+            _lost_features.add(feature)
             log.warning("gpu_dash runs without %s, because the installed release raised %r.", feature, error)

@@ -120,16 +120,16 @@ class Options:
     """The validated options of one decorated function. `None` means that an option was not given."""
 
     priority: Priority
-    time_limit: float | None
-    memory_mb: float | None
-    duration: int | Callable[..., Seconds | None] | Literal["auto"] | None
-    size: str | None
-    device: int | Literal["auto"] | None
-    check: Callable[..., Any] | None
-    fallback: Callable[..., Any] | None
-    isolate: bool | None
-    name: str | None
-    in_verdict: bool
+    time_limit: float | None = None
+    memory_mb: float | None = None
+    duration: int | Callable[..., Seconds | None] | Literal["auto"] | None = None
+    size: str | None = None
+    device: int | Literal["auto"] | None = None
+    check: Callable[..., Any] | None = None
+    fallback: Callable[..., Any] | None = None
+    isolate: bool | None = None
+    name: str | None = None
+    in_verdict: bool = True
 
     @classmethod
     def validated(cls, **given: Any) -> Options:

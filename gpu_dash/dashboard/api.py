@@ -13,6 +13,7 @@ from ..history import export, search
 from ..history.recovery import retry_if_replaced
 from ..runtime import live_settings
 from ..runtime.engine import Engine
+from ..runtime.self_test.run import SelfTest
 from . import auth
 from .auth import Authorizer, Role
 from .cache import Drawing
@@ -30,6 +31,7 @@ class Request(NamedTuple):
     """What the client sent. Nothing in it is trusted."""
     query: Query
     is_maintainer: bool
+    http_request: Any
 
 
 class Dashboard:
@@ -49,10 +51,8 @@ class Dashboard:
                 if role is Role.MAINTAINER or not (
                     query.is_about_private_details or page_for(query).is_private
                 ):
-                    status, answer = (
-                        200,
-                        await action.run(self, Request(body, query, role is Role.MAINTAINER)),
-                    )
+                    request = Request(body, query, role is Role.MAINTAINER, http_request)
+                    status, answer = 200, await action.run(self, request)
         except (BadRequest, SettingsError) as error:
             status, answer = 400, {"error": str(error)}
         parts = answer.pop("parts", {}) | {"access": self._access_part(role, status, body, http_request)}
@@ -123,6 +123,14 @@ class Dashboard:
         self._screen.forget()
         return {"answer": delivery.describe(), "has_arrived": delivery.has_arrived}
 
+    async def _self_test(self, request: Request) -> Answer:
+        engine = self._engine()
+        if engine.self_test is not None and engine.self_test.report is None:
+            raise BadRequest("A self-test is already running.")
+        engine.self_test = SelfTest(engine, request.http_request, request.body.get("has_hub_token") is True)
+        self._screen.forget()
+        return {}
+
     def _engine(self) -> Engine:
         if self.source.engine is None:
             raise BadRequest("No app is running.")
@@ -146,4 +154,5 @@ ACTIONS = {
     "cancel": Action(Role.MAINTAINER, Dashboard._cancel),
     "change_settings": Action(Role.MAINTAINER, Dashboard._change_settings),
     "test_alert": Action(Role.MAINTAINER, Dashboard._test_alert),
+    "self_test": Action(Role.MAINTAINER, Dashboard._self_test),
 }

@@ -92,7 +92,10 @@ class DecoratedFunction:
         )
         torch_state.import_torch_for_precision(self._spec.tuning)
         self._settings = settings
-        engine.registry.add(self._spec, self._given, self)
+        self._register()
+
+    def _register(self) -> None:
+        self._engine.registry.add(self._spec, self._given, self)
 
     def register_wrapper(self, wrapper: Callable[..., object]) -> None:
         """Note the callable that the app will give to Gradio, so that its events get this function's name."""
@@ -118,9 +121,8 @@ class DecoratedFunction:
         if self._options.isolate and not self._engine.settings.disable:
             return ProcessRunner(self.function)
         if self.function.is_async:
-            from ..runners.async_task import (
-                AsyncTaskRunner,
-            )  # Only async functions need the slow asyncio import.
+            # Only async functions need the slow import of asyncio.
+            from ..runners.async_task import AsyncTaskRunner
 
             return AsyncTaskRunner(self.function)
         return ThreadRunner(self.function)

@@ -35,6 +35,7 @@ from .registry import FunctionRegistry
 
 if TYPE_CHECKING:
     from ..insights.alerts.outbox import Outbox
+    from .self_test.run import SelfTest
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -68,6 +69,8 @@ class Engine:
         self._start_once = threading.Lock()
         self.outbox: Outbox | None = None
         """Sends the alerts, once an app with a webhook has started."""
+        self.self_test: SelfTest | None = None
+        """The self-test that is running, or the last one."""
         self.history = History(
             self.settings, _weakly(self.samples), self.learning.catch_up, _weakly(self._count_refusal)
         )

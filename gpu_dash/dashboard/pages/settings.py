@@ -25,6 +25,8 @@ def draw(view: View) -> str:
         lockouts=settings_report.lockout_warnings(engine),
         lines=settings_report.paste_lines(engine),
         file_name=sources.FILE_NAME,
+        self_test=engine.self_test,
+        on_zerogpu=engine.on_zerogpu,
         outbox=engine.outbox,
         alerts=engine.settings.alerts,
         other_alerts=[name for name in ALERTS if name not in engine.settings.alerts],

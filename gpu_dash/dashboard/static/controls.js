@@ -3,6 +3,7 @@
 import { testAlert } from "./alerts.js";
 import { chooseDates, fillDates } from "./dates.js";
 import { exportCalls } from "./export.js";
+import { startSelfTest } from "./self-test.js";
 import { changeSettings } from "./settings.js";
 
 const CANCEL_PAUSE_MS = 1000;
@@ -44,6 +45,7 @@ export function listen(dashboard) {
     "choose-dates": (form) => chooseDates(dashboard, form),
     "change-settings": (form) => changeSettings(dashboard, form),
     "test-alert": (button) => testAlert(dashboard, button),
+    "self-test": (button) => startSelfTest(dashboard, button),
     export: (button) => exportCalls(dashboard, button.value),
   };
 

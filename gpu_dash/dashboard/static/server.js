@@ -38,12 +38,12 @@ export class Server {
   }
 
   // Runs a named action, and returns its answer. A refusal is an answer too. Anything else throws.
-  async ask(action, body) {
+  async ask(action, body, headers = {}) {
     const address = new URL(`actions/${action}`, BASE);
     if (this.tabId) address.searchParams.set("tab", this.tabId);
     const response = await fetch(address, {
       method: "POST",
-      headers: { "Content-Type": "application/json" },
+      headers: { ...headers, "Content-Type": "application/json" },
       body: JSON.stringify({ ...body, token: this.#token }),
       signal: AbortSignal.timeout(TIMEOUT_MS),
     }).catch(() => {

@@ -92,9 +92,11 @@ class Archiver:
         self.problem, self.warnings = problem, warnings
         self.restored.set()
 
-    def send_now(self) -> None:
+    def send_now(self) -> str | None:
+        """Send the new rows, and return what went wrong, if anything did."""
         if problem := self._attempt(self._send):
             log.warning("%s", problem)
+        return problem
 
     def _attempt(self, step: Callable[[], None]) -> str | None:
         try:

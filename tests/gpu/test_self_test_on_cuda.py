@@ -1,0 +1,39 @@
+"""The self-test against torch's real allocator: on a thread, with `isolate=True` and in a ZeroGPU worker."""
+
+import json
+import sys
+
+import pytest
+from support.cuda import stand_in
+from support.processes import EMULATE, python
+
+pytestmark = pytest.mark.gpu
+
+APP = """
+    import json
+    from gpu_dash import get_gpu_manager, zerogpu_decorator
+    import torch
+    from gpu_dash.runtime.self_test.run import SelfTest
+    from support.waiting import eventually
+
+    function = zerogpu_decorator(len, isolate={isolate})
+    test = SelfTest(get_gpu_manager()._engine, None, False)
+    eventually(lambda: test.report, timeout=150)
+    print(json.dumps([dict(test.results), torch.cuda.is_initialized()]))
+"""
+
+
+@pytest.mark.parametrize("runner", ["thread", "process", "zerogpu"])
+def test_the_limits_pass_and_a_gpu_that_computes_nothing_fails(runner):
+    command = [sys.executable]
+    if runner == "zerogpu":
+        pytest.importorskip("gradio")
+        command = [*EMULATE, "--device=cuda"]
+
+    output = python(APP.format(isolate=runner == "process"), command, timeout=170)
+    results, started_cuda = json.loads(next(line for line in output.splitlines() if line.startswith("[{")))
+
+    assert results["GPU call"][0] == ("failed" if stand_in.is_active() else "passed"), results
+    assert (results["Memory cap"][0], results["Time limit"][0]) == ("passed", "passed"), results
+    assert ("torch refused 512 MB of VRAM" in results["Memory cap"][1]) != stand_in.is_mig()
+    assert started_cuda == (runner == "thread")
