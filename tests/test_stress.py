@@ -1,9 +1,16 @@
 """Short forms of the runs in benchmarks/, which make their own assertions as they go."""
 
-import pytest
-from support.processes import EMULATE, NO_TORCH, python
+import math
+import signal
+import subprocess
+import sys
 
-from benchmarks import interrupts, stress
+import psutil
+import pytest
+from support.processes import EMULATE, NO_TORCH, alive, python
+from support.waiting import eventually
+
+from benchmarks import interrupts, process_tree, stress
 
 
 def test_calls_that_end_at_their_deadline_lose_no_record_slot_or_lock():
@@ -68,3 +75,18 @@ def test_a_worker_killed_inside_a_long_message_hangs_no_caller_and_holds_no_gpu(
     )
 
     assert "ended while it was sending" in output
+
+
+@pytest.mark.parametrize(("most_mb", "least_free_mb"), [(150, 0), (math.inf, math.inf)], ids=["used", "free"])
+def test_the_soak_kills_the_whole_tree_when_memory_runs_short(most_mb, least_free_mb):
+    """Neither process passes 150 MB alone."""
+    code = "import os, time; os.fork(); held = b'x' * 100 * 2**20; time.sleep(120)"
+    with subprocess.Popen([sys.executable, "-c", code]) as parent:
+        (child,) = eventually(psutil.Process(parent.pid).children)
+        with (
+            pytest.raises(process_tree.OutOfRoom, match=r"the processes used \d+ MB"),
+            process_tree.guarded(psutil.Process(parent.pid), most_mb, least_free_mb),
+        ):
+            assert parent.wait(60) == -signal.SIGKILL
+
+    eventually(lambda: not alive(child.pid))

@@ -14,6 +14,7 @@ from .waiting import eventually
 
 ROOT = Path(__file__).parents[2]
 EMULATE = [sys.executable, "-m", "gpu_dash", "emulate"]
+MAINTAINERS_LINK = "as a maintainer: "
 NO_TORCH = {"TESTS_HIDE_TORCH": "1"}
 """Variables for an emulated app that does not use torch. The emulator would spend seconds on importing it."""
 
@@ -60,15 +61,15 @@ def free_port():
 
 
 @contextlib.contextmanager
-def serving(command, echo=True, **extra):
-    """Run an app with a Stats tab, and give the maintainer's link that it prints."""
+def serving(command, echo=True, ready=MAINTAINERS_LINK, **extra):
+    """Run an app, and give the link that it prints after the pattern `ready`."""
     log = Path("app.log")
     with log.open("w") as file:
         process = subprocess.Popen(command, stdout=file, stderr=file, env=environment(**extra))
 
     def link():
         assert process.poll() is None, log.read_text()
-        return re.search(r"as a maintainer: (.+)\n", log.read_text())
+        return re.search(rf"{ready}(.+)\n", log.read_text())
 
     try:
         yield eventually(link, timeout=300)[1]
