@@ -112,7 +112,7 @@ class GPUResourceManager:
     def get_statistics(self) -> dict[str, Any]:
         """Return the current state as a JSON-ready dict. `calls` has the ids that `cancel` takes."""
         engine, now = self._engine, clock.now()
-        calls = [call for call in engine.calls() if call.admitted or not call.has_result]
+        calls = engine.calls_in_progress()
         active = [call for call in calls if call.admitted]
         return {
             "gpu_enabled": bool(engine.gpus),

@@ -39,7 +39,7 @@ def running(source: DataSource, is_maintainer: bool) -> str:
         waits_s[visitor.function].append(visitor.waited_s)
     return render(
         "parts/running.html",
-        calls=sorted(_calls_in_progress(engine), key=lambda call: not call.admitted),
+        calls=sorted(engine.calls_in_progress(), key=lambda call: not call.admitted),
         waits_s=waits_s,
         now=clock.now(),
         line_of=_current_line,
@@ -108,7 +108,7 @@ class Meter(NamedTuple):
 
 def devices(source: DataSource) -> str:
     engine = _engine_of(source)
-    calls, readings = _calls_in_progress(engine), engine.readings()
+    calls, readings = engine.calls_in_progress(), engine.readings()
     meters = [_meter(engine, reading, calls) for reading in readings]
     if (disk := engine.history.disk_mb) is not None:
         used_mb, total_mb = disk
@@ -145,10 +145,6 @@ def _meter(engine: Engine, reading: Reading, calls: list[Call]) -> Meter:
     note = f"{megabytes(reserved_mb)} reserved" if reserved_mb else ""
     known = [(name, mb, colour) for name, mb, colour in parts if mb is not None]
     return Meter(title, facts, known, note, reading.total_mb or reserved_mb)
-
-
-def _calls_in_progress(engine: Engine) -> list[Call]:
-    return [call for call in engine.calls() if call.admitted or not call.has_result]
 
 
 def _engine_of(source: DataSource) -> Engine:

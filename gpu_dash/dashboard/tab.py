@@ -52,10 +52,8 @@ def add_tab(blocks: Any, label: str, dashboard: Dashboard) -> Any:
 
     from . import attaching
 
-    tab_id, is_folded = (
-        attaching.new_tab_id(blocks, label, dashboard),
-        gradio_server.follows_other_content(blocks),
-    )
+    tab_id = attaching.new_tab_id(blocks, label, dashboard)
+    is_folded = gradio_server.follows_other_content(blocks)
     with gr.Tab(label, elem_id=tab_id) as tab:
         if auth.offers_sign_in():
             gradio_server.enable_sign_in()

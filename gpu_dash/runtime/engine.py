@@ -261,6 +261,10 @@ class Engine:
     def calls(self) -> list[Call]:
         return [] if self._dispatcher is None else self._dispatcher.calls()
 
+    def calls_in_progress(self) -> list[Call]:
+        """Return the calls that wait or hold a device. A call that was stopped holds it until it ends."""
+        return [call for call in self.calls() if call.admitted or not call.has_result]
+
     def verdict(self) -> health.Verdict:
         """Return the app's health. This uses no disk or GPU driver, so it works even if they hang."""
         if self.settings.disable:

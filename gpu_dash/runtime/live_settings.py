@@ -79,14 +79,9 @@ def _apply(engine: Engine, changes: Mapping[str, object]) -> None:
         readings = engine.readings()
         # Only new problems count: an existing problem must not block an unrelated change.
         known = set(device_checks.find_problems(old, readings, engine.on_zerogpu))
-        if found := [
-            problem
-            for problem in device_checks.find_problems(new, readings, engine.on_zerogpu)
-            if problem not in known
-        ]:
-            raise SettingsError(
-                " ".join(f"{found_problem.problem} {found_problem.cure}" for found_problem in found)
-            )
+        problems = device_checks.find_problems(new, readings, engine.on_zerogpu)
+        if found := [each for each in problems if each not in known]:
+            raise SettingsError(" ".join(f"{each.problem} {each.cure}" for each in found))
         for function in engine.registry.functions():
             function.check(new)
 

@@ -11,9 +11,9 @@ from ..core import quota
 from ..core.records import CallRecord
 from ..devices import cuda
 from ..devices.base import Reading
+from ..insights.advice.items import TIER_NAMES
 from .engine import Engine
 
-_TIER_NAMES = {"anonymous": "anonymous", "free": "free", "pro": "PRO"}
 _CALLS_READ = 1000
 _TINY_TIME_LIMIT_S = 0.1
 _TINY_MEMORY_MB = 16
@@ -62,7 +62,7 @@ def _reservation_warnings(
         requested_s = min(requested_s, successes[0].requested_s or requested_s)
     cost_s = requested_s * quota.price(size)
     if locked := [tier for tier, daily_s in quota.TIERS.items() if cost_s > daily_s]:
-        tiers = [f"{_TIER_NAMES[tier]} ({quota.TIERS[tier]:,} s)" for tier in locked]
+        tiers = [f"{TIER_NAMES[tier]} ({quota.TIERS[tier]:,} s)" for tier in locked]
         listed = " and ".join(filter(None, (", ".join(tiers[:-1]), tiers[-1])))
         until = " until it has learned its run time" if is_learned else ""
         yield (

@@ -1,4 +1,4 @@
-"""Reports the settings in force for the Settings page: values, sources, warnings and lines to paste."""
+"""Reports the settings in force for the Settings page: each value, and where it comes from."""
 
 from __future__ import annotations
 
@@ -9,13 +9,9 @@ from typing import NamedTuple
 from ..config import paste, per_function, sources
 from ..config.options import Options
 from ..config.origins import DECORATOR, Origins
-from ..config.paste import PasteLines
 from ..core.quota import COLD_START_S, PLATFORM_DURATION_S
 from ..core.text import clip
 from .engine import Engine
-from .lockouts import lockout_warnings
-
-__all__ = ["PasteLines", "SettingRow", "function_rows", "lockout_warnings", "paste_lines", "setting_rows"]
 
 _DISABLED = "disable is on"
 
@@ -50,11 +46,6 @@ def function_rows(engine: Engine) -> dict[str, list[SettingRow]]:
     """Return the limits in force of each decorated function, in the order of `per_function.PARSERS`."""
     declared = sorted(engine.registry.options.copy().items())
     return {name: _limit_rows(engine, name, given) for name, given in declared}
-
-
-def paste_lines(engine: Engine) -> PasteLines | None:
-    """Return the lines that keep the changes after a restart, or `None` if nothing was changed."""
-    return paste.lines_for(engine.settings)
 
 
 def _limit_rows(engine: Engine, name: str, given: Options) -> list[SettingRow]:

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from gpu_dash import GPUResourceManager, Settings
+from gpu_dash.config.paste import lines_for
 from gpu_dash.runtime.live_settings import apply_edits
-from gpu_dash.runtime.settings_report import paste_lines
 
 FILE = Path("gpu_dash.toml")
 ODD_NAMES = ['it\'s "x"', "a b $HOME `id` $(id) !! \\", "Model.run", "<é> #=", "time_limit"]
@@ -53,7 +53,7 @@ def file(request):
 @pytest.mark.parametrize("edits", EDITS.values(), ids=EDITS)
 def test_the_file_lines_work_at_the_end_of_any_file(file, edits):
     engine = changed(edits)
-    paste(paste_lines(engine))
+    paste(lines_for(engine.settings))
     assert Settings() == engine.settings
 
 
@@ -61,14 +61,14 @@ def test_lines_can_be_pasted_after_each_change_even_one_that_undoes_another(file
     engine = changed()
     for edits in [*EDITS.values(), *reversed(EDITS.values()), {"max_concurrent": ""}]:
         apply_edits(engine, edits)
-        paste(paste_lines(engine))
+        paste(lines_for(engine.settings))
         assert Settings() == engine.settings
 
 
 def test_the_shell_lines_work_in_bash_and_the_variables_in_a_form(file, monkeypatch):
     for edits in EDITS.values():
         engine = changed(edits)
-        lines = paste_lines(engine)
+        lines = lines_for(engine.settings)
         # An interactive shell, as when pasting, also expands "!".
         shell = subprocess.run(
             ["bash", "--norc", "-i"],
@@ -88,16 +88,18 @@ def test_the_shell_lines_work_in_bash_and_the_variables_in_a_form(file, monkeypa
 def test_the_lines_hold_only_the_changes_and_use_a_block_only_if_they_must(monkeypatch):
     monkeypatch.setenv("GPU_DASH_TOKEN", "sesame")
     FILE.write_text("max_waiting = 3\n")
-    assert paste_lines(changed({"max_waiting": "3", "max_wait_s": "", "functions": {}})) is None
+    assert lines_for(changed({"max_waiting": "3", "max_wait_s": "", "functions": {}}).settings) is None
 
-    lines = paste_lines(changed({"max_wait_s": "2m", "max_waiting": 3, "functions": {"f": {"memory_mb": 9}}}))
+    lines = lines_for(
+        changed({"max_wait_s": "2m", "max_waiting": 3, "functions": {"f": {"memory_mb": 9}}}).settings
+    )
     assert lines[:2] == ("max_wait_s = 120\n[functions.f]\nmemory_mb = 9\n", "")
     assert (
         lines.shell == "export GPU_DASH_MAX_WAIT_S=120\nexport GPU_DASH_FUNCTIONS='{f = {memory_mb = 9}}'\n"
     )
 
     FILE.write_text("[functions.f]\ntime_limit = 5\nmemory_mb = 5\n")
-    lines = paste_lines(changed({"functions": {"f": {"memory_mb": 9}}}))
+    lines = lines_for(changed({"functions": {"f": {"memory_mb": 9}}}).settings)
     assert lines.file == "[[changes]]\nfunctions.f.memory_mb = 9\n"
 
 
@@ -105,18 +107,18 @@ def test_the_note_says_what_would_still_win_over_the_file(monkeypatch):
     FILE.write_text("[functions.ignored]\ntime_limit = 1\n")
     monkeypatch.setenv("GPU_DASH_FUNCTIONS", "{f = {time_limit = 5}}")
     engine = changed({"functions": {"g": {"time_limit": 6}}})
-    assert "The variable GPU_DASH_FUNCTIONS wins over the file" in paste_lines(engine).file_note
-    paste(paste_lines(engine))
+    assert "The variable GPU_DASH_FUNCTIONS wins over the file" in lines_for(engine.settings).file_note
+    paste(lines_for(engine.settings))
     monkeypatch.delenv("GPU_DASH_FUNCTIONS")
     assert Settings() == engine.settings
 
     manager = GPUResourceManager(False, max_concurrent=1)
     manager.update_settings(max_concurrent=2)
-    assert "passes max_concurrent as an argument" in paste_lines(manager._engine).file_note
+    assert "passes max_concurrent as an argument" in lines_for(manager._engine.settings).file_note
 
 
 def test_a_file_that_has_since_been_broken_is_reported_without_its_secret():
     engine = changed({"max_wait_s": 1})
     FILE.write_text("token = ['sesame'")
-    note = paste_lines(engine).file_note
+    note = lines_for(engine.settings).file_note
     assert note.startswith("Repair the file first") and "sesame" not in note

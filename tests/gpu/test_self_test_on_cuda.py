@@ -1,6 +1,7 @@
 """The self-test against torch's real allocator: on a thread, with `isolate=True` and in a ZeroGPU worker."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -11,13 +12,15 @@ pytestmark = pytest.mark.gpu
 
 APP = """
     import json
+    from collections import UserDict
+    from types import SimpleNamespace as Names
     from gpu_dash import get_gpu_manager, zerogpu_decorator
     import torch
     from gpu_dash.runtime.self_test.run import SelfTest
     from support.waiting import eventually
 
     function = zerogpu_decorator(len, isolate={isolate})
-    test = SelfTest(get_gpu_manager()._engine, None, False)
+    test = SelfTest(get_gpu_manager()._engine, Names(headers=UserDict(), app=None), False)
     eventually(lambda: test.report, timeout=150)
     print(json.dumps([dict(test.results), torch.cuda.is_initialized()]))
 """
@@ -33,7 +36,8 @@ def test_the_limits_pass_and_a_gpu_that_computes_nothing_fails(runner):
     output = python(APP.format(isolate=runner == "process"), command, timeout=170)
     results, started_cuda = json.loads(next(line for line in output.splitlines() if line.startswith("[{")))
 
-    assert results["GPU call"][0] == ("failed" if stand_in.is_active() else "passed"), results
+    expected = "failed: .*(CUDA|CUBLAS|was wrong)" if stand_in.is_active() else "passed: .* was right"
+    assert re.match(expected, ": ".join(results["GPU call"])), results
     assert (results["Memory cap"][0], results["Time limit"][0]) == ("passed", "passed"), results
     assert ("torch refused 512 MB of VRAM" in results["Memory cap"][1]) != stand_in.is_mig()
     assert started_cuda == (runner == "thread")

@@ -11,9 +11,11 @@ from support.machine import SMALL
 
 from gpu_dash import GPUResourceManager, Settings, TimeLimitExceeded, zerogpu_decorator
 from gpu_dash.config import per_function
+from gpu_dash.config.paste import lines_for
 from gpu_dash.core.records import CallDetails
 from gpu_dash.runtime.live_settings import apply_edits
-from gpu_dash.runtime.settings_report import function_rows, lockout_warnings, paste_lines, setting_rows
+from gpu_dash.runtime.lockouts import lockout_warnings
+from gpu_dash.runtime.settings_report import function_rows, setting_rows
 
 FILE = Path("gpu_dash.toml")
 
@@ -59,7 +61,7 @@ def test_every_value_that_is_shown_can_be_typed_back(manager):
     before = shown()
     apply_edits(engine, before)
     assert shown() == before and list(before["functions"]["f"]) == list(per_function.PARSERS)
-    assert paste_lines(engine) is not None
+    assert lines_for(engine.settings) is not None
 
 
 def test_each_limit_of_a_function_names_the_place_that_set_it():

@@ -62,9 +62,8 @@ def rows(view: View, limit: int | None = None) -> tuple[list[Row], int]:
     listed = (faults[:_MAX_FAULTS] + refusals[:_MAX_REFUSALS])[:limit]
     messages, places = view.source.messages(), {group.place for group in groups}
     latest = {call.id: messages.restore(call) for call in view.store.calls_by_id(g.last_id for g in listed)}
-    return [_row(view, group, latest.get(group.last_id), places) for group in listed], len(groups) - len(
-        listed
-    )
+    found = [_row(view, group, latest.get(group.last_id), places) for group in listed]
+    return found, len(groups) - len(listed)
 
 
 def _row(view: View, group: FailureGroup, latest: StoredCall | None, places: Collection[str]) -> Row:
@@ -100,10 +99,8 @@ def _without_details(groups: list[FailureGroup]) -> list[FailureGroup]:
     """Merge the groups by function and outcome, and drop everything that is only for maintainers."""
     merged: dict[tuple[str, str], FailureGroup] = {}
     for group in groups:
-        key, group = (
-            (group.function, group.outcome),
-            group._replace(key="", error_type="", place="", cause="", last_id=""),
-        )
+        key = group.function, group.outcome
+        group = group._replace(key="", error_type="", place="", cause="", last_id="")
         if (other := merged.get(key)) is not None:
             group = group._replace(
                 calls=group.calls + other.calls,

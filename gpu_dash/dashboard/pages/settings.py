@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ...config import per_function, sources
+from ...config import paste, per_function, sources
 from ...config.settings import ALERTS
-from ...runtime import settings_report
+from ...runtime import lockouts, settings_report
 from ..rendering import Unavailable, render
 from ..sources import DataSource
 from ..view import View
@@ -22,8 +22,8 @@ def draw(view: View) -> str:
         rows=settings_report.setting_rows(engine),
         functions=settings_report.function_rows(engine),
         function_keys=per_function.PARSERS,
-        lockouts=settings_report.lockout_warnings(engine),
-        lines=settings_report.paste_lines(engine),
+        lockouts=lockouts.lockout_warnings(engine),
+        lines=paste.lines_for(engine.settings),
         file_name=sources.FILE_NAME,
         self_test=engine.self_test,
         on_zerogpu=engine.on_zerogpu,

@@ -75,7 +75,7 @@ class HealthAlerts:
         if is_open and not untold:
             self._store_broken(broken)
             return
-        reason = f"Now failing: {', '.join(untold[:5])}. " * is_open + verdict.reason
+        reason = f"Now failing: {', '.join(untold[:5])}. {verdict.reason}" if is_open else verdict.reason
         call = _last_failure(state, untold or verdict.functions)
         alert = self._outbox.alert("failing", verdict.word, reason, call=call and call.id)
         if sent := self._outbox.send("failing", alert, functions=sorted(broken)):

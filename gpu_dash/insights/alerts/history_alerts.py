@@ -42,6 +42,7 @@ def report_regressions(
     for function, kind, reason in (report := Report(deploy)).regressions:
         if function in functions:
             earlier, _, later = report.baseline(function)
-            reason += f" It began with deploy {deploy.id}: {deploy.summary}." * (later is deploy)
+            if later is deploy:
+                reason += f" It began with deploy {deploy.id}: {deploy.summary}."
             alert = outbox.alert("regression", verdict, reason, deploy=deploy.key)
             outbox.send_once(f"regression {earlier.id} {later.id} {kind} {function}", alert)

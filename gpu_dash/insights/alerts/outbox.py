@@ -60,10 +60,8 @@ class Outbox:
 
         Give at most one key, because Slack needs "&" escaped, and other chats need it as it is.
         """
-        space, given = (
-            os.environ.get("SPACE_ID") or None,
-            {key: value for key, value in query.items() if value},
-        )
+        space = os.environ.get("SPACE_ID") or None
+        given = {key: value for key, value in query.items() if value}
         link = self.page_url and f"{self.page_url}?{urlencode(given)}".removesuffix("?")
         link = link or (space and f"https://huggingface.co/spaces/{space}")
         return Alert(event, verdict, reason, space, link, query.get("call"))
