@@ -117,5 +117,5 @@ def test_the_architecture_page_lists_every_package_and_every_module_of_compat():
 
 def test_the_folders_of_tests_mirror_the_packages():
     folders = {path.parent.relative_to(ROOT / "tests") for path in (ROOT / "tests").rglob("test_*.py")}
-    by_what_they_need = {Path("gpu"), Path("dashboard/browser")}
+    by_what_they_need = {Path("gpu"), Path("dashboard/browser"), Path("upgrade")}
     assert {folder for folder in folders if not (PACKAGE / folder).is_dir()} == by_what_they_need
