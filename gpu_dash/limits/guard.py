@@ -19,7 +19,7 @@ from ..core.call_state import CallSpec, Status, Tuning
 from ..core.context import GPUContext
 from ..core.failures import Failure
 from ..core.text import clip
-from ..devices import block_owners, cuda, retained_memory
+from ..devices import block_owners, cuda_meter, retained_memory
 from ..emulator import lacks
 from ..profiling import Profiler, follow, vram
 from . import descendants, torch_state, watchdog
@@ -58,7 +58,7 @@ class Guard:
         interrupter: Interrupter | None = None,
         isolated: bool = False,
     ) -> None:
-        self.context = GPUContext(spec, status, lambda: cuda.count_calls(spec.device) <= 1)
+        self.context = GPUContext(spec, status, lambda: cuda_meter.count_calls(spec.device) <= 1)
         self.interrupter = interrupter or Interrupter()
         self.helpers = HelperThreads(self.interrupter)
         self.value: Any = None

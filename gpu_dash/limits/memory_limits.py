@@ -12,7 +12,7 @@ from ..core.failures import Failure
 from ..devices import child_ram
 from ..devices.base import Meter
 from ..devices.block_owners import CONVOLUTION_FILE, Tag
-from ..devices.cuda import CudaMeter
+from ..devices.cuda_meter import CudaMeter
 from ..devices.ram_meter import FASTEST_MB_PER_S, RamMeter
 from .interrupt import Interrupter
 

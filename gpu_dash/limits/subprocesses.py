@@ -25,7 +25,7 @@ from .interrupt import Interrupter
 _WAITS_FOR_A_PID = {"system", "waitpid", "wait4"}
 _BLOCKING_FUNCTIONS = {"run", "call"}
 
-_CURRENT: ContextVar[Subprocesses | None] = ContextVar("gpu_dash_programs", default=None)
+_CURRENT: ContextVar[Subprocesses | None] = ContextVar("gpu_dash_subprocesses", default=None)
 
 
 class Subprocesses:

@@ -107,16 +107,17 @@ def set_tensor_cores(wanted: bool | None) -> None:
     The flags apply to the whole process, so they stay set between calls.
     """
     global _applied_tensor_cores, _app_tf32_flags
-    if (wanted is None and _applied_tensor_cores is None) or not hasattr(
-        torch := sys.modules.get("torch"), "backends"
-    ):
+    if wanted is None and _applied_tensor_cores is None:
+        return
+    torch: Any = sys.modules.get("torch")
+    if not hasattr(torch, "backends"):
         return
     if _applied_tensor_cores is None:
         _app_tf32_flags = _read_tf32_flags(torch)
     # Avoid matmul's `allow_tf32`: once that is set, reading the precision can raise.
     matmul, convolutions = _app_tf32_flags if wanted is None else ("high" if wanted else "highest", wanted)
-    sys.modules["torch"].set_float32_matmul_precision(matmul)
-    cudnn = sys.modules["torch"].backends.cudnn
+    torch.set_float32_matmul_precision(matmul)
+    cudnn = torch.backends.cudnn
     cudnn.allow_tf32 = convolutions
     # Without this, convolutions and RNNs would inherit TF32 from torch's newer `fp32_precision` flags.
     if not convolutions and hasattr(cudnn, "conv"):

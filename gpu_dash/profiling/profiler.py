@@ -180,7 +180,7 @@ class Profiler:
         self._shared_at, self._shared_line = time.monotonic(), profile.last_line
 
     def _line_of_helpers(self) -> Frame | None:
-        """Return the line that answers for a helper thread which runs none of the app's own code."""
+        """Return the app's line that started a helper thread, for a thread that runs only library code."""
         origin = next(iter(self.threads.helpers.copy().values()), None)
         return None if origin is None else StackTable(Profile()).find(origin)[1]
 

@@ -14,7 +14,7 @@ THREAD_NAME = "gpu-dash-sampler"
 
 SHORTEST_PAUSE_S = 0.01
 LONGEST_PAUSE_S = 0.065
-"""A change of line is placed within half a pause. So a line's two ends cost a 2 s call under 4 points."""
+"""A change of line is timed to within half a pause. So a line's share of a 2 s call is off by under 4 %."""
 LATE_S = 0.001
 """A sample that is this late has probably waited for the GIL."""
 _STALLED_S = 0.008

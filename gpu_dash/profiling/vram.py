@@ -28,7 +28,7 @@ _LEAK_MB = 0.5
 _RISE_FACTOR = 1.1
 _TIME_SHARE = 0.01
 _SPARE_S = 0.01
-"""Snapshots that no failure calls for take at most `_TIME_SHARE` of the process's time, after this much."""
+"""Beyond this many seconds, snapshots take at most `_TIME_SHARE` of the time, except at a failure."""
 _SMALL_SHARE = 0.1
 """A leak, the gaps or a call's own memory is too small to blame if it is under this share of the whole."""
 

@@ -23,7 +23,7 @@ from ..devices import cuda
 from ..errors import GPUDashError, SettingsError
 from ..limits import torch_state, watchdog
 from .base import BlockingWork, Job, Work
-from .workers import after_fork, child_loop, serialization
+from .workers import child_loop, seeds, serialization
 from .workers.child import CudaBroken, RetireWorker, WorkerRequest
 from .workers.fork import Fork
 from .workers.parent import KILL_AFTER_S, RemoteCall
@@ -137,7 +137,7 @@ class ProcessRunner:
     def _fork(self) -> Fork:
         if (problem := _why_cannot_fork()) is not None:
             raise GPUDashError(problem)
-        after_fork.request_seeds()
+        seeds.request()
         return Fork(partial(child_loop.serve, self._function))
 
 

@@ -19,21 +19,16 @@ from ..compat import spaces_errors, spaces_internals, spaces_requests
 from ..compat.private_names import optional
 from ..core import clock, failures
 from ..core.call import Call, CallResult
-from ..core.failures import Failure
 from ..core.signature import UserFunction
 from ..limits import descendants, watchdog
-from . import zerogpu_weights
+from . import zerogpu_failures, zerogpu_weights
 from .base import BlockingWork, Job, Work
-from .workers import after_fork, child, file_descriptors, overrun, parent, serialization, shared_tensors
+from .workers import child, file_descriptors, overrun, parent, seeds, serialization, shared_tensors
 from .workers.child import WorkerRequest
 from .workers.serialization import Payload
 
 _HUNG_AFTER_S = 2.0
 """How long the client gets to notice that its worker has died."""
-
-
-class _ReusedWorkerDied(Exception):
-    """A reused worker died just as the call was sent to it."""
 
 
 class ZeroGPURunner:
@@ -77,7 +72,7 @@ class ZeroGPURunner:
             file_descriptors.connect()
             with self._running_with_weights(weights):
                 send = partial(self._send, job, remote_call)
-                result = remote_call.run(send, partial(_explain, call, clock.now()))
+                result = remote_call.run(send, partial(zerogpu_failures.explain, call, clock.now()))
             file_descriptors.discard(call.id)
             if result.failure is not None or call.has_result:
                 serialization.remove_files(call.id)
@@ -110,16 +105,15 @@ class ZeroGPURunner:
         call.requested_s = spaces_internals.requested_seconds(request.duration_s, self._size)
         gpu_request = spaces_requests.follow_request(lambda: not call.has_result)
         gpu_request.on_grant, gpu_request.on_fork = partial(_note_grant, call), remote_call.set_start_deadline
-        after_fork.request_seeds()
+        seeds.request()
         watch = _DeadWorkerWatch(job, gpu_request)
         subprocesses = overrun.Subprocesses(call.status)
         watchdog.watch(watch.check)
         watchdog.watch(subprocesses.check)
         try:
             assert isinstance(request.arguments, bytes)
-            for payload in self._on_gpu(
-                request._replace(arguments=serialization.pack(request.arguments, call.id))
-            ):
+            packed = request._replace(arguments=serialization.pack(request.arguments, call.id))
+            for payload in self._on_gpu(packed):
                 yield payload
                 watch.heard_at = clock.now()
         except Exception as error:
@@ -132,7 +126,7 @@ class ZeroGPURunner:
                 yield from output
                 return
             if gpu_request.is_dead_worker_error(error):
-                raise _ReusedWorkerDied from None
+                raise zerogpu_failures.ReusedWorkerDied from None
             raise
         finally:
             watchdog.unwatch(watch.check)
@@ -217,10 +211,9 @@ def _unpack_in_modes(payload: Payload) -> Any:
 def _serve(function: UserFunction, request: WorkerRequest) -> Iterator[Payload]:
     """Run one call inside the ZeroGPU worker, and yield its payloads."""
     result: list[Payload] = []
+    dumps = partial(shared_tensors.dumps_result, request.call_id)
     try:
-        for data in child.serve(
-            function, request, dumps=partial(shared_tensors.dumps_result, request.call_id)
-        ):
+        for data in child.serve(function, request, dumps=dumps):
             if function.streams:
                 yield serialization.pack(data, request.call_id)
             else:
@@ -241,56 +234,3 @@ def _retire(reason: BaseException, output: list[Payload]) -> Exception:
     if isinstance(reason, child.RetireWorker):
         return spaces_errors.make_quiet_error(output if isinstance(reason, child.CudaBroken) else None)
     return spaces_errors.make_sendable(reason.error if isinstance(reason, child.FunctionRaised) else reason)
-
-
-def _explain(call: Call, asked_at: float, error: Exception, report: Failure | None) -> CallResult:
-    """Return the call's result for an error that the client raised.
-
-    If the worker wrote its own failure, `report`, that failure is used instead.
-    """
-    name = call.spec.name
-    if report is not None:
-        return CallResult(report, error=error)
-    if isinstance(error, _ReusedWorkerDied):
-        return CallResult(failures.worker_died(name, "ended just as the call was sent to it"))
-    # `child.serve` sets the pid, after the client has started CUDA. So a pid means that the worker started
-    # successfully.
-    reached_worker = call.status.pid is not None
-    failure = failures.from_exception(error, spaces_errors.outcome_of(error, reached_worker))._replace(
-        traceback=None
-    )
-    if failure.outcome == "cancelled":
-        return CallResult(failures.cancelled(name, "the visitor left ZeroGPU's queue"))
-    if failure.outcome == "worker_died":
-        failure = _explain_death(call, asked_at, failure)
-    elif failure.outcome == "quota_exceeded":
-        call.details.quota_left_s = spaces_errors.quota_left_s(failure.message)
-    elif failure.outcome == "platform_error":
-        why = f"ZeroGPU failed before {name} began: {failure.message}"
-        if spaces_errors.is_from_worker(error):  # Only the error's class reaches this process.
-            why = (
-                f"ZeroGPU could not start a worker for {name}: {failure.message}. The log has the traceback."
-            )
-        failure = failure._replace(message=why)
-    elif failure.outcome == "out_of_memory":
-        why = f'The app\'s weights did not fit on the GPU, so {name} did not begin. Try size="xlarge".'
-        failure = failure._replace(message=why)
-    return CallResult(failure, error=error)
-
-
-def _explain_death(call: Call, asked_at: float, aborted: Failure) -> Failure:
-    """Return why a worker died. The client says "GPU task aborted", whatever the reason."""
-    name, exit_code = call.spec.name, spaces_requests.exit_code(call.status.pid)
-    ended = None if exit_code is None else failures.worker_ended(name, exit_code)
-    granted_at = max(asked_at, (call.granted_at or 0) - overrun.GRANT_LAG_S)
-    is_overdue = call.requested_s is not None and clock.now() - granted_at >= call.requested_s
-    if is_overdue and (ended is None or ended.cause not in ("segfault", "aborted")):
-        why = f"{name} outlasted its {call.requested_s} s reservation. {call.spec.duration_advice}"
-        return aborted._replace(
-            outcome="reservation_exceeded", message=why, traceback=overrun.last_stack(call.id)
-        )
-    if ended is None:
-        return aborted._replace(
-            message=f"The worker of {name} died. It crashed, or was killed for the RAM that it used."
-        )
-    return aborted._replace(message=ended.message, cause=ended.cause)

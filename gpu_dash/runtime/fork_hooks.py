@@ -12,15 +12,15 @@ import os
 
 from ..compat import output_streams, threading_internals
 from ..core import call_ids, visitors
-from ..devices import block_owners, cuda, host, ram_meter, retained_memory
+from ..devices import block_owners, cuda_meter, host, ram_meter, retained_memory
 from ..history import fork_lock
 from ..limits import container_ram, line_hooks, watchdog
 from ..profiling import sampler, vram
 from ..runners import thread_pool
-from ..runners.workers import after_fork, child, file_descriptors, fork, shared_status
+from ..runners.workers import child, file_descriptors, fork, seeds, shared_status
 from . import shutdown
 
-_BEFORE = (after_fork.draw_seeds, fork_lock.acquire_all)
+_BEFORE = (seeds.draw, fork_lock.acquire_all)
 _IN_PARENT = (fork_lock.release_all,)
 _IN_CHILD = (
     child.note_fork_time,
@@ -34,7 +34,7 @@ _IN_CHILD = (
     # Measurements of the parent's memory.
     host.reset_after_fork,
     ram_meter.reset_after_fork,
-    cuda.reset_after_fork,
+    cuda_meter.reset_after_fork,
     block_owners.reset_after_fork,
     retained_memory.reset_after_fork,
     container_ram.reset_after_fork,
@@ -49,7 +49,7 @@ _IN_CHILD = (
     shutdown.restore_sigterm_handler,
     # What a worker needs from its parent.
     shared_status.inherit_table,
-    after_fork.inherit_seeds,
+    seeds.inherit,
 )
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from ..config import device_checks, per_function
 from ..config.sources import CHANGED
 from ..core.text import clip
-from ..devices import cuda
+from ..devices import cuda_meter
 from ..errors import SettingsError
 from .engine import Engine
 
@@ -89,7 +89,7 @@ def _apply(engine: Engine, changes: Mapping[str, object]) -> None:
         engine.settings = new
         engine.configure(engine.dispatcher, readings)
         if new.max_memory_gb != old.max_memory_gb and not new.disable:
-            cuda.set_budget(new._budget_mb())
+            cuda_meter.set_budget(new._budget_mb())
         for function in engine.registry.functions():
             function.adopt_settings()
         for name, plan in (old_plans and engine.registry.plans()).items():

@@ -123,10 +123,8 @@ class Pool:
 
     def count(self, memory_mb: float, max_count: int) -> int:
         """Return how many requests of this size could be placed on the device at once, up to `max_count`."""
-        trial, request = (
-            replace(self, holders=[], slots=max_count),
-            Request("", "normal", memory_mb, (), 0, True),
-        )
+        trial = replace(self, holders=[], slots=max_count)
+        request = Request("", "normal", memory_mb, (), 0, must_fit=True)
         while trial.fits(request):
             trial.holders.append(request)
         return len(trial.holders)

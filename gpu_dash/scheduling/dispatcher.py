@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 from ..core import failures
 from ..core.call import Call
 from ..core.failures import Failure
-from ..devices import cuda
+from ..devices import cuda, cuda_meter
 from ..devices.base import Reading
 from ..limits import watchdog
 from . import claims
@@ -79,11 +79,8 @@ class Dispatcher:
                 call, listener, f"{why} Ask for less, or lower its priority's ceiling in the settings."
             )
         except QueueFull:
-            self._refuse(
-                call,
-                listener,
-                "was refused, as too many calls are waiting. GPU_DASH_MAX_WAITING sets the limit.",
-            )
+            why = "was refused, as too many calls are waiting. GPU_DASH_MAX_WAITING sets the limit."
+            self._refuse(call, listener, why)
         else:
             self._notify_admitted(admitted, at_once=admitted == [request])
 
@@ -160,7 +157,7 @@ class Dispatcher:
         # Calls in this process are measured together. If any of them reserved no memory, it is unknown how
         # much of the total the other calls allocated, so count 0.
         in_process_mb = (
-            min(sum(in_process), cuda.allocated_by_calls_mb(cuda.index_of(device)))
+            min(sum(in_process), cuda_meter.allocated_by_calls_mb(cuda.index_of(device)))
             if in_process and all(in_process)
             else 0
         )

@@ -6,7 +6,7 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ..config.settings import Settings
 from ..devices import cuda, inventory, nvml
@@ -111,16 +111,13 @@ class GPUPicker:
 
     def describe_free_memory(self) -> str:
         """Return text that says how much memory each GPU has available, for messages."""
-        pools: Mapping[str, Pool] = self.admission.pools
-        return ", ".join(
-            f"{device} "
-            + (
-                "cannot be read"
-                if pool.occupancy is None
-                else f"has room for {max(0, pool.placement_room_mb):,.0f} MB"
-            )
-            for device, pool in pools.items()
-        )
+        return ", ".join(f"{device} {_describe_room(pool)}" for device, pool in self.admission.pools.items())
+
+
+def _describe_room(pool: Pool) -> str:
+    if pool.occupancy is None:
+        return "cannot be read"
+    return f"has room for {max(0, pool.placement_room_mb):,.0f} MB"
 
 
 def _usable_mb(gpu: Reading) -> float:
@@ -134,7 +131,7 @@ def _find_gpu(name: str, visible: list[Reading]) -> Reading:
     by_index = [gpu for gpu in visible if gpu.device in (name, f"cuda:{name}")]
     matches = by_index or [gpu for gpu in visible if len(name) > 4 and (gpu.uuid or "").startswith(name)]
     if len(matches) != 1:
-        known = ", ".join(f"{gpu.device[5:]} ({gpu.name}, {gpu.uuid})" for gpu in visible)
+        known = ", ".join(f"{cuda.index_of(gpu.device)} ({gpu.name}, {gpu.uuid})" for gpu in visible)
         raise GPUDashError(f"{name!r} does not name one GPU. The visible ones are {known}.")
     return matches[0]
 

@@ -95,8 +95,9 @@ class Placement:
     def _share(self) -> None:
         with self._claims.locked(_DISK_WAIT_S):
             me, until = Process.from_pid(os.getpid()), time.time() + self._freeze_s
+            name = f"app{id(self)}"
             wanted = {
-                gpu.device: Claim(f"app{id(self)}-{gpu.device[5:]}", gpu.uuid, mb, until, me, None)
+                gpu.device: Claim(f"{name}-{cuda.index_of(gpu.device)}", gpu.uuid, mb, until, me, None)
                 for gpu, mb in self._dispatcher.unallocated_reservations()
                 if gpu.uuid is not None
             }

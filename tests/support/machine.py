@@ -75,11 +75,11 @@ class Machine:
         import pynvml
 
         from gpu_dash import GPUResourceManager, Settings
-        from gpu_dash.devices import cuda
+        from gpu_dash.devices import cuda_meter
 
         self._monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(str(self._driver / "libnvidia-ml.so.1")))
         self._monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
-        self._monkeypatch.setattr(cuda, "_ledgers", {})
+        self._monkeypatch.setattr(cuda_meter, "_trackers", {})
         self._monkeypatch.setitem(sys.modules, "torch", torch)
         _forget_cards()
         self._managers.append(GPUResourceManager(settings=Settings(**settings)))

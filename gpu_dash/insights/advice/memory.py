@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterator
 
 from ...core.failures import subtype_of
-from ...devices.cuda import ALLOWANCE_MB
+from ...devices.cuda_meter import ALLOWANCE_MB
 from ...durations.bounds import MIN_CALLS
 from ..explain.leaks import describe_leak
 from .evidence import Usage

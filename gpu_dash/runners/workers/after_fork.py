@@ -1,11 +1,7 @@
-"""Prepares a newly forked worker: it releases the parent's resources, and gets its own random seeds.
+"""Makes a newly forked worker release its parent's resources.
 
 A fork copies the parent's output buffers, network connections and pipes, which the worker must not use or
 keep open.
-
-It also copies the random generators, so every worker would repeat the same numbers. The seeds are drawn from
-the app's own generators, so an app that seeds those stays repeatable. Python itself reseeds `random` after a
-fork.
 """
 
 from __future__ import annotations
@@ -20,18 +16,14 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import psutil
 
 _PIPE_POLL_S = 0.1
-_SEED_LIMIT = 2**31
 
 _reopened_streams: dict[int, tuple[object, object]] = {}
-_seeds_for_next_fork: ContextVar[dict[str, int] | None] = ContextVar("gpu_dash_seeds", default=None)
-_inherited_seeds: dict[str, int] = {}
 
 
 def release_parent_resources() -> None:
@@ -144,36 +136,3 @@ def _network_sockets() -> Iterator[_Socket]:
 def _describe_socket(descriptor: int, copy: socket.socket) -> _Socket:
     listens = bool(copy.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
     return _Socket(descriptor, copy.getsockname()[1], None if listens else copy.getpeername()[1], listens)
-
-
-def request_seeds() -> None:
-    """Ask for new random seeds for any worker that is forked from the current `contextvars` context.
-
-    The seeds are drawn only at a fork, because on ZeroGPU it is `spaces` that decides whether to fork.
-    """
-    _seeds_for_next_fork.set({})
-
-
-def apply_seeds() -> None:
-    """Seed the random generators of this new worker. torch's seed covers the CPU and every GPU."""
-    if "numpy" in _inherited_seeds:
-        sys.modules["numpy.random"].seed(_inherited_seeds["numpy"])
-    if "torch" in _inherited_seeds:
-        sys.modules["torch"].manual_seed(_inherited_seeds["torch"])
-
-
-def draw_seeds() -> None:
-    """In the parent, just before a fork, draw the seeds if `request_seeds` asked for them."""
-    if (seeds := _seeds_for_next_fork.get()) is not None:
-        # The library may be absent, or another thread may be importing it.
-        with contextlib.suppress(KeyError, AttributeError):
-            seeds["numpy"] = int(sys.modules["numpy.random"].randint(_SEED_LIMIT))
-        with contextlib.suppress(KeyError, AttributeError):
-            seeds["torch"] = int(sys.modules["torch"].randint(_SEED_LIMIT, (), device="cpu"))
-
-
-def inherit_seeds() -> None:
-    """In the child, just after a fork, keep the drawn seeds for `apply_seeds`."""
-    global _inherited_seeds
-    _inherited_seeds = _seeds_for_next_fork.get() or {}
-    _seeds_for_next_fork.set(None)

@@ -14,12 +14,12 @@ from ...compat import gradio_internals, threading_internals
 from ...core import clock, environment, failures
 from ...core.call_state import CallSpec
 from ...core.context import set_worker_context
-from ...core.signature import UserFunction
+from ...core.signature import Args, Kwargs, UserFunction
 from ...devices import cuda
 from ...emulator.checks import calls
 from ...limits.guard import Guard
 from ...limits.watchdog import TICK_S
-from . import after_fork, async_bridge, cuda_health, overrun, serialization, shared_status
+from . import after_fork, async_bridge, cuda_health, overrun, seeds, serialization, shared_status
 from .serialization import Payload
 
 _HELPERS_GRACE_S = 0.25
@@ -74,19 +74,10 @@ def serve(
     if _forked_at:
         status.forked_at = _forked_at.pop()
         after_fork.release_parent_resources()
-        after_fork.apply_seeds()
+        seeds.apply()
     status.pid = os.getpid()
     try:
-        try:
-            args, kwargs, gradio_request = serialization.unpack(request.arguments)
-        except Exception as error:
-            status.fail(failures.unpicklable(request.spec.name, "An argument", error), clock.now())
-            raise RetireWorker from None
-        spec = request.spec
-        if spec.is_placed and spec.device != "cpu" and (problem := cuda.try_allocation(spec.device)):
-            status.fail(failures.gpu_failed(spec.name, spec.device, problem), clock.now())
-            raise RetireWorker
-        gradio_internals.restore_request(gradio_request)
+        args, kwargs = _set_up(request, status)
         guard = Guard(request.spec, status, isolated=isolated)
         set_worker_context(guard.context)
         threads = threading.enumerate()
@@ -102,7 +93,7 @@ def serve(
         if guard.interrupter.sent:
             raise RetireWorker
         failure = status.failure()
-        broke_cuda = cuda_health.is_broken(spec.device, failure)
+        broke_cuda = cuda_health.is_broken(request.spec.device, failure)
         if (own_error := guard.take_error()) is not None:
             raise FunctionRaised(own_error, threads, broke_cuda)
         was_stopped = status.cancelled_at is not None or (failure is not None and failure.toast is not None)
@@ -122,6 +113,21 @@ def serve(
         # Stop using the shared slot: a helper thread may still use this status after the slot has gone to
         # another call.
         status.detach()
+
+
+def _set_up(request: WorkerRequest, status: shared_status.SharedStatus) -> tuple[Args, Kwargs]:
+    """Return the call's arguments, and restore its Gradio request. Raises RetireWorker if it cannot run."""
+    spec = request.spec
+    try:
+        args, kwargs, gradio_request = serialization.unpack(request.arguments)
+    except Exception as error:
+        status.fail(failures.unpicklable(spec.name, "An argument", error), clock.now())
+        raise RetireWorker from None
+    if spec.is_placed and spec.device != "cpu" and (problem := cuda.try_allocation(spec.device)):
+        status.fail(failures.gpu_failed(spec.name, spec.device, problem), clock.now())
+        raise RetireWorker
+    gradio_internals.restore_request(gradio_request)
+    return args, kwargs
 
 
 def helpers_still_running(earlier: list[threading.Thread]) -> bool:
