@@ -11,8 +11,9 @@ from support.work import block_in_c, grow, unblock
 
 from gpu_dash import MemoryLimitExceeded, TimeLimitExceeded, zerogpu_decorator
 from gpu_dash.history import Store
+from gpu_dash.history.kinds import group_key
 from gpu_dash.history.rows import Batch
-from gpu_dash.insights.failure_groups import failure_groups, group_key
+from gpu_dash.insights.failure_groups import failure_groups
 
 
 def groups_of(*calls):
