@@ -107,6 +107,7 @@ def samples(*languages):
     return [
         pytest.param(code, id=f"{page.stem}-{language}")
         for page in PAGES
+        if page.name != "recipes.md"  # test_recipes.py runs these.
         for language, code in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
         if language in languages
     ]
