@@ -52,6 +52,8 @@ def _lines(report: Report) -> Iterator[str]:
     yield f"{deploy.id}, at {when}{f', {deploy.starts:,} starts' * (deploy.starts > 1)}: {deploy.summary}"
     if unnamed := [text for change in deploy.changes if (text := change.describe()) not in deploy.summary]:
         yield f"  Also: {'; '.join(unnamed)}"
+    if diff := changes.diff_command(deploy.changes):
+        yield f"  To see the edits: {diff}"
     for place, pins in changes.pins_by_place(deploy.changes).items():
         yield f"  To undo it, in {place}:"
         yield from (f"    {pin}" for pin in pins)

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import itertools
+import linecache
+import textwrap
 import traceback
 from collections.abc import Iterator
 from types import FrameType
 
 from .source_files import is_gpu_dash_file, is_library_file
-from .text import clip, storable
+from .text import clip, storable, without_tokens
 
 LED_TO = "\n\nwhich led to:\n\n"
 """What stands between a cause's frames and its error's, in a stored traceback."""
 _MAX_FRAMES = 30
+_MAX_LINES_OF_A_FRAME = 15
 _MAX_TRACEBACKS = 3
 _MAX_CAUSES = 5
 _MAX_CHAINED = 1500
@@ -65,4 +68,15 @@ def _format(frames: list[traceback.FrameSummary]) -> str:
     kept = user_frames[-_MAX_FRAMES:]
     if all(is_library_file(frame.filename) for frame in kept):  # Failures are grouped by the app's own line.
         kept[:0] = [frame for frame in user_frames if not is_library_file(frame.filename)][-1:]
-    return storable("".join(traceback.format_list(kept)))
+    return storable("".join(map(_format_frame, kept)))
+
+
+def _format_frame(frame: traceback.FrameSummary) -> str:
+    """Format a frame. The app's own gets all the lines of a long call, as any argument may be at fault."""
+    first, last = frame.lineno or 0, getattr(frame, "end_lineno", None) or 0  # It is new in Python 3.11.
+    if last <= first or not frame.line or is_library_file(frame.filename):
+        return traceback.format_list([frame])[0]
+    numbers = range(first, min(last + 1, first + _MAX_LINES_OF_A_FRAME))
+    source = textwrap.dedent("".join(linecache.getline(frame.filename, number) for number in numbers))
+    lines = "".join(f"    {line}\n" for line in without_tokens(source).splitlines())
+    return f'  File "{frame.filename}", line {first}, in {frame.name}\n{lines}'

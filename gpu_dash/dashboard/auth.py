@@ -51,7 +51,7 @@ class Authorizer:
 
     def access_help(self, can_sign_in: bool) -> str:
         if self.made_token is not None:
-            return "Open the link that the app printed when it started, or paste the token from it."
+            return "Paste the link that the app printed when it started, or the token from it."
         if can_sign_in:
             who = "Sign in as this Space's owner, or as a member of its organisation with write access"
             return f"{who}, or enter the value of GPU_DASH_TOKEN." if self._token else f"{who}."

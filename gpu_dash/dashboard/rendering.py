@@ -20,7 +20,7 @@ from ..history.selection import FAULTS
 from ..insights import cures
 from ..insights.advice import items
 from ..insights.explain import inputs, lines
-from . import formatting
+from . import formatting, tracebacks
 
 log = logging.getLogger("gpu_dash")
 
@@ -64,6 +64,7 @@ _environment.filters |= formatting.FILTERS | {
     "as_json": functools.partial(json.dumps, ensure_ascii=False),
     "figure": inputs.number,
     "held_s": held_s,
+    "traceback_parts": tracebacks.parts,
     "whole_wait_s": whole_wait_s,
     "runs": items.runs,
 }

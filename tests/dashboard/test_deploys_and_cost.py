@@ -46,6 +46,16 @@ def test_the_page_says_what_changed_what_it_did_and_how_to_undo_it(manager, call
     assert call_ids(draw(manager, link(page, "2.5 % →"))["page"]) == [each.id for each in calls[:19:-1]]
 
 
+def test_a_new_commit_gives_the_command_that_shows_its_edits(manager, store, capsys):
+    add_deploy(store, FACTS | {"commit": "a" * 40}, time.time() - 200)
+    add_deploy(store, FACTS | {"commit": "b" * 40, "file app.py": "c" * 12}, time.time() - 100)
+
+    page = words(draw(manager, "page=deploys")["page"])
+
+    assert "run git diff aaaaaaa bbbbbbb in a clone" in page and "code app.py edited" in page
+    assert "To see the edits: git diff aaaaaaa bbbbbbb" in command(capsys, "deploys")[1]
+
+
 def test_a_failure_and_its_call_lead_to_the_deploy_in_which_it_began(manager, calls, capsys):
     failures, old, new = (
         draw(manager, query)["page"]
@@ -55,6 +65,7 @@ def test_a_failure_and_its_call_lead_to_the_deploy_in_which_it_began(manager, ca
     began = f"Began in deploy {calls[0].deploy} : same code; transformers 5.26 to 5.27."
     assert words(failures).count(began) == 1 and began in words(new)
     assert "the first deploy on record" in words(old) and f"Deploy {calls[0].deploy}" in words(old)
+    assert "Look first at what changed" in words(new) and "Look first" not in words(old)
     assert "worse, +100 %" in words(draw(manager, link(failures, calls[0].deploy))["page"])
     assert f"This failure began in deploy {calls[0].deploy}" in command(capsys, "show", calls[-1].id)[1]
 

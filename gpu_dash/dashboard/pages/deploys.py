@@ -28,6 +28,7 @@ def draw(view: View) -> str:
         regressions_of=view.source.regressions_of,
         max_compared=_MAX_COMPARED,
         pins_by_place=changes.pins_by_place,
+        diff_command=changes.diff_command,
         min_calls=comparison.MIN_CALLS,
         calls_before=report.CALLS_BEFORE,
         calls_after=report.CALLS_AFTER,

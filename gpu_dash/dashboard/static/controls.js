@@ -19,7 +19,8 @@ export function listen(dashboard) {
 
   const actions = {
     unlock(form) {
-      useToken(form.elements.token.value);
+      const typed = form.elements.token.value;
+      useToken(new URLSearchParams(typed.trim().split("#")[1]).get("gpu-dash-token") ?? typed);
       form.reset();
     },
     lock() {

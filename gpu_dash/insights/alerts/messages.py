@@ -7,6 +7,7 @@ import time
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
+from ...core import environment
 from ...core.text import printable
 
 _HEADLINES = {
@@ -73,7 +74,8 @@ def chat_text(alert: Alert) -> str:
 
 def _sentences(alert: Alert) -> str:
     call = f" (call {alert.call[:8]})" if alert.call and not alert.link else ""
-    return f"{alert.space or 'The app'} {_HEADLINES[alert.event]}. {alert.reason}{call}"
+    emulated = " (emulated)" if environment.is_emulated() else ""
+    return f"{alert.space or 'The app'}{emulated} {_HEADLINES[alert.event]}. {alert.reason}{call}"
 
 
 def _inert(word: str) -> str:

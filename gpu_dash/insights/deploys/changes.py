@@ -81,6 +81,14 @@ def summarize(changes: Sequence[Change]) -> str:
     return "; ".join(filter(None, ["same code" if is_same else "", _first_few(parts, "; ")]))
 
 
+def diff_command(changes: Sequence[Change]) -> str | None:
+    """Return the git command that shows what was edited, if the deploy has another commit."""
+    for change in changes:
+        if change.kind == "commit" and change.before and change.after:
+            return f"git diff {change.shown(change.before)} {change.shown(change.after)}"
+    return None
+
+
 def pins_by_place(changes: Sequence[Change]) -> dict[str, list[str]]:
     places: dict[str, list[str]] = {}
     for change in changes:

@@ -97,7 +97,7 @@ def began_in(store: Store, failed: Iterable[StoredCall]) -> dict[str, timeline.M
     for call in faults:
         first = firsts[identity(call)]
         if (deploy := timeline.find(deploys, first.deploy, first.started_at)) is not None:
-            found[call.id] = timeline.Mention(deploy.id, deploy.key, deploy.summary)
+            found[call.id] = timeline.Mention(deploy.id, deploy.key, deploy.summary, deploy.previous is None)
     return found
 
 

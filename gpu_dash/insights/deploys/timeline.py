@@ -19,6 +19,8 @@ class Mention(NamedTuple):
     id: str
     key: str
     summary: str
+    is_first: bool
+    """Whether it is the first deploy on record, so that nothing is known of what it changed."""
 
 
 @dataclass

@@ -22,6 +22,7 @@ GPU_CAVEAT = (
     "CUDA kernels run in the background. Their time shows at the line that next waits for them, such as a "
     ".cpu() or an .item(), and not at the line that started them."
 )
+_LOOK_AT_THE_DEPLOY = "Look first at what changed in the deploy in which this began."
 _SHORTEST_SAMPLED_S = 0.08
 _NOTABLE_GAP_S = 0.3
 
@@ -47,7 +48,10 @@ class Explanation(NamedTuple):
         if call.outcome == "ok":
             return None
         leak = leaks.describe_leak(self.profile) if call.cause == "memory_leak" else None
-        return " ".join(filter(None, [what_to_try(call.outcome, call.error_type, call.cause), leak]))
+        advice = what_to_try(call.outcome, call.error_type, call.cause)
+        if call.outcome == "error" and not call.cause and self.began_in and not self.began_in.is_first:
+            return f"{_LOOK_AT_THE_DEPLOY} {advice}"
+        return " ".join(filter(None, [advice, leak]))
 
     @property
     def lines(self) -> list[lines.Line]:

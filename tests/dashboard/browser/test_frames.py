@@ -9,7 +9,7 @@ import pytest
 from gradio_client import Client
 from playwright.sync_api import expect
 from support.processes import app_url, script, serving
-from support.stats import TOKEN, chart_data, drawn_chart, go_to, open_tab, row, tile, totals
+from support.stats import OWN_PAGE, TOKEN, chart_data, drawn_chart, go_to, open_tab, row, tile, totals
 from support.waiting import eventually, states
 
 from gpu_dash import CallCancelled, zerogpu_decorator
@@ -39,13 +39,14 @@ def test_it_loads_and_polls_only_while_it_is_open_and_nothing_comes_from_elsewhe
     assert not ours_during(2500)
 
 
-def test_the_token_unlocks_it_and_lock_removes_what_was_shown(page, serve):
+@pytest.mark.parametrize("typed", [TOKEN, f" http://127.0.0.1/{OWN_PAGE}#gpu-dash-token={TOKEN} "])
+def test_the_token_or_its_link_unlocks_it_and_lock_removes_what_was_shown(page, serve, typed):
     zerogpu_decorator(len, name="count")("")
     page.goto(serve())
     open_tab(page)
 
     expect(page.get_by_text("These stats are private.")).to_be_visible()
-    for token, shown in (("wrong", page.get_by_text("That is not the token.")), (TOKEN, tile(page, "Calls"))):
+    for token, shown in (("wrong", page.get_by_text("That is not the token.")), (typed, tile(page, "Calls"))):
         page.get_by_label("Stats token").fill(token)
         page.get_by_role("button", name="Unlock").click()
         expect(shown).to_be_visible()

@@ -11,6 +11,7 @@ from markdown_it import MarkdownIt
 from support.stats import TOKEN, act, dashboard_for, draw, post, words
 
 from gpu_dash import Settings, SettingsError, stats_tab
+from gpu_dash.core import environment
 from gpu_dash.insights.alerts import messages
 from gpu_dash.insights.alerts.messages import Alert
 
@@ -129,3 +130,10 @@ def test_with_no_webhook_the_page_and_the_test_say_what_to_set(manager):
 def test_a_webhook_that_is_no_web_address_is_refused(url):
     with pytest.raises(SettingsError, match=r"^webhook_url must be"):
         Settings(webhook_url=url)
+
+
+def test_an_alert_from_the_emulator_says_so(monkeypatch):
+    monkeypatch.setenv("SPACES_ZERO_GPU", "true")
+    monkeypatch.setenv(environment.EMULATOR_VARIABLE, "1")
+
+    assert messages.chat_text(ALERT._replace(space=None)).startswith("The app (emulated) is failing.")
