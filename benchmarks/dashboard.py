@@ -30,10 +30,10 @@ from gpu_dash.dashboard.sources import RunningApp
 from gpu_dash.history import Store, search
 from gpu_dash.history.archive import segments
 from gpu_dash.history.archive.folder import Archive
+from gpu_dash.history.kinds import group_key
 from gpu_dash.history.rows import Batch
 from gpu_dash.history.selection import FAULTS, Selection
 from gpu_dash.insights import summaries
-from gpu_dash.insights.failure_groups import group_key
 
 from . import traffic
 from .speed import microseconds, say

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import itertools
-import linecache
 import textwrap
 import traceback
 from collections.abc import Iterator
 from types import FrameType
 
-from .source_files import is_gpu_dash_file, is_library_file
+from .source_files import is_gpu_dash_file, is_library_file, statement_at
 from .text import clip, storable, without_tokens
 
 LED_TO = "\n\nwhich led to:\n\n"
 """What stands between a cause's frames and its error's, in a stored traceback."""
 _MAX_FRAMES = 30
-_MAX_LINES_OF_A_FRAME = 15
 _MAX_TRACEBACKS = 3
 _MAX_CAUSES = 5
 _MAX_CHAINED = 1500
@@ -73,10 +71,8 @@ def _format(frames: list[traceback.FrameSummary]) -> str:
 
 def _format_frame(frame: traceback.FrameSummary) -> str:
     """Format a frame. The app's own gets all the lines of a long call, as any argument may be at fault."""
-    first, last = frame.lineno or 0, getattr(frame, "end_lineno", None) or 0  # It is new in Python 3.11.
-    if last <= first or not frame.line or is_library_file(frame.filename):
+    lines = [] if is_library_file(frame.filename) else statement_at(frame.filename, frame.lineno or 0)
+    if len(lines) < 2:
         return traceback.format_list([frame])[0]
-    numbers = range(first, min(last + 1, first + _MAX_LINES_OF_A_FRAME))
-    source = textwrap.dedent("".join(linecache.getline(frame.filename, number) for number in numbers))
-    lines = "".join(f"    {line}\n" for line in without_tokens(source).splitlines())
-    return f'  File "{frame.filename}", line {first}, in {frame.name}\n{lines}'
+    source = textwrap.indent(without_tokens(textwrap.dedent("\n".join(lines))), "    ")
+    return f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}\n{source}\n'

@@ -34,8 +34,8 @@ def take(path: Path, folder: Path | None) -> Iterator[Snapshot]:
             )
         no_archive = "no archive is set" if folder is None else f"there is no folder {folder}"
         raise GPUDashError(
-            f"There is no history in {path.parent}, and {no_archive}. Run this in the app's folder, or give "
-            "--home or --archive."
+            f"There is no history in {path.parent}, and {no_archive}. Run the app once, and then this "
+            "command in the app's folder, or give --home or --archive."
         )
     problems: list[str] = []
     with tempfile.TemporaryDirectory(prefix="gpu-dash-") as scratch:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dis
-import linecache
 import re
 from collections.abc import Iterable
 from types import FrameType
 
 from ..core.profile import Frame, Profile, Stack
-from ..core.source_files import is_app_file, is_gpu_dash_file
-from ..core.text import clip
+from ..core.source_files import is_app_file, is_gpu_dash_file, statement_at
+from ..core.text import clip, without_tokens
 from . import phase_rules
 
 _PLUMBING_MODULES = {"threading", "concurrent.futures.thread", "contextlib", "asyncio.events", "runpy"}
@@ -38,7 +37,7 @@ _ROOM_FOR_LINES = 1.5
 
 def line_frame(filename: str, line: int, name: str) -> Frame:
     """Return a line of code with its source. The source is kept because the next deploy changes the file."""
-    source = linecache.getline(filename, line).strip()
+    source = without_tokens(" ".join(map(str.strip, statement_at(filename, line))).strip())
     return Frame(clip(filename, 3 * _MAX_TEXT), line, _clip(name), _clip(source))
 
 

@@ -64,7 +64,7 @@ def test_a_release_with_no_function_for_it_gives_the_same_reservation(
 
 @pytest.mark.zerogpu
 def test_a_function_that_raises_is_warned_of_once(monkeypatch, caplog):
-    monkeypatch.setattr(private_names, "_warned_features", set())
+    monkeypatch.setattr(private_names, "_lost_features", set())
     change_for_us(monkeypatch, "spaces.zero.config", "get_config", CHANGES["raises"])
 
     assert [spaces_internals.gpu_model(), spaces_internals.gpu_model()] == ["", ""]

@@ -2,7 +2,6 @@
 
 import html
 import re
-import sys
 from contextlib import suppress
 
 import packaging.version
@@ -29,7 +28,7 @@ def test_the_apps_frame_is_bold_and_whole_and_a_librarys_path_is_short(manager):
 
     (own,) = map(html.unescape, re.findall("<b>(.*?)</b>", shown, re.S))
     assert "in parse\n    return packaging.version.Version(" in own and "<i>" not in shown
-    assert ('\n        version=f"<i>{text}",\n    )' in own) == (sys.version_info >= (3, 11))
+    assert '\n        version=f"<i>{text}",\n    )' in own
     assert 'File "…/packaging/version.py"' in html.unescape(shown) and "hf_a" not in record.traceback
     whole = html.unescape(re.sub("</?b>", "", shown))
     assert whole == re.sub('"[^"]*-packages', '"…', record.traceback)

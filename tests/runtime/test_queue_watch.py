@@ -259,7 +259,7 @@ def test_a_changed_queue_costs_one_warning_and_no_call(manager, launch, monkeypa
     def moved(queue, event):
         raise AttributeError("moved")
 
-    monkeypatch.setattr(private_names, "_warned_features", set())
+    monkeypatch.setattr(private_names, "_lost_features", set())
     monkeypatch.setattr(gradio_queue, "_queued_at", moved)
     visits = fill(launch(blocks(zerogpu_decorator(hold))))
     assert manager._engine.queued_visitors() == []

@@ -18,11 +18,11 @@ from support.processes import ROOT, environment
 from support.waiting import eventually
 
 from gpu_dash import GPUResourceManager, Settings, zerogpu_decorator
+from gpu_dash.core.clock import DAY_S
 from gpu_dash.history import snapshot
 from gpu_dash.history.details import arguments, input_files
 from gpu_dash.history.details import table as profiles
 from gpu_dash.history.events import table as events
-from gpu_dash.history.rows import DAY_S
 from gpu_dash.insights import summaries
 
 FORMAT_2 = ROOT / "tests/fixtures/format-2"

@@ -92,7 +92,10 @@ def _notes(too_few: list[tuple[int, str]], functions: int) -> Iterator[str]:
         too_few.sort(key=lambda pair: -pair[0])
         named = ", ".join(f"{name} ({count})" for count, name in too_few[:_MAX_NAMED])
         more = f" and {len(too_few) - _MAX_NAMED} more" if len(too_few) > _MAX_NAMED else ""
-        yield f"Too few calls to advise on: {named}{more}. Most advice needs {MIN_CALLS} runs of the code."
+        yield (
+            f"Too few calls to advise on: {named}{more}. Most advice needs {MIN_CALLS} runs since the "
+            "function's code or GPU last changed."
+        )
     if functions > _MAX_FUNCTIONS:
         yield f"Only {_MAX_FUNCTIONS} of the {functions} functions were looked at."
 

@@ -46,6 +46,8 @@ class Change(NamedTuple):
             return f"code changed in {_first_few(self.files, ', ')}"
         if self.kind == "model" and None in (self.before, self.after):  # The app may load it later.
             return f"{self.what} {'no longer' if self.before else 'now'} loaded at the start"
+        if self.kind == "setting" and None in (self.before, self.after):
+            return f"{self.what} {f'set to {self.after}' if self.after else 'reset to its default'}"
         if self.kind == "package" and None in (self.before, self.after):
             return (
                 f"{self.what} {self.shown(self.before or self.after)} {'removed' if self.before else 'added'}"

@@ -65,7 +65,7 @@ def test_a_start_is_a_deploy_only_if_something_that_the_app_uses_has_changed(cap
     found = command(capsys, "deploys", "--json")[1]["deploys"]
     assert restart == first
     assert [(each["id"], each["starts"], each["summary"]) for each in found] == [
-        (edit, 1, "code changed in helpers/deep.py; max_waiting default to 5"),
+        (edit, 1, "code changed in helpers/deep.py; max_waiting set to 5"),
         (upgrade, 1, "same code; some-package 5.26 to 5.27"),
         (first, 2, "the first deploy on record"),
     ]
@@ -218,6 +218,9 @@ def test_a_downloaded_file_counts_and_on_a_space_so_does_the_whole_cache(publish
         ("package peft", "1.0", None, "peft 1.0 removed", "peft==1.0"),
         ("python", "3.10.13", "3.12.1", "python 3.10.13 to 3.12.1", 'python_version: "3.10.13"'),
         ("model me/a", OLD, NEW, "me/a 1111111 to 2222222", f'revision="{OLD}"'),
+        ("setting profile", None, "false", "profile set to false", None),
+        ("setting profile", "false", None, "profile reset to its default", None),
+        ("setting max_waiting", "5", "6", "max_waiting 5 to 6", None),
         ("gpu", "A10G", "L4", "gpu A10G to L4", None),
         ("commit", OLD, NEW, "commit 1111111 to 2222222", None),
         ("later kind", "a", "b", "kind a to b", None),
