@@ -1,4 +1,4 @@
-"""The Spaces in examples/, on their real models."""
+"""The Spaces in examples/, on their real models. Text to image has test_text_to_image.py."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ from gradio_client.exceptions import AppError
 from support.processes import EMULATE, ROOT, app_url, environment, serving
 from support.waiting import eventually
 
-pytestmark = [pytest.mark.online, pytest.mark.torch, pytest.mark.timeout(600)]
+pytestmark = pytest.mark.timeout(600)
 
 EXAMPLES = ROOT / "examples"
 # Synthetic: flite -voice slt -t "The weather is very nice today." -o speech.wav
@@ -61,6 +61,8 @@ def cores_in_use(process):
     return sum(process.cpu_times()[:2]) - before
 
 
+@pytest.mark.online
+@pytest.mark.torch
 def test_transcribe_hears_speech_at_any_rate_and_rejects_a_missing_clip():
     with example("transcribe", EMULATED) as (client, _):
         for clip in (SPEECH, as_stereo_at_48_khz(SPEECH)):
@@ -75,6 +77,8 @@ def test_transcribe_hears_speech_at_any_rate_and_rejects_a_missing_clip():
     assert [(call["device"], call["cold"]) for call in calls[:2]] == [("cuda:0", True), ("cuda:0", False)]
 
 
+@pytest.mark.online
+@pytest.mark.torch
 def test_sentiment_classifies_and_a_rejection_costs_neither_quota_nor_the_warm_worker():
     with example("sentiment", EMULATED) as (client, _):
         praise = client.predict("I loved every minute of it.", api_name="/classify")
@@ -91,6 +95,8 @@ def test_sentiment_classifies_and_a_rejection_costs_neither_quota_nor_the_warm_w
     assert (last["outcome"], last["cold"]) == ("ok", False)
 
 
+@pytest.mark.online
+@pytest.mark.torch
 def test_chat_answers_and_stop_ends_its_generation():
     """On the CPU, where the thread has to be interrupted. A worker could just be killed."""
     with example("chat", [sys.executable]) as (client, process):
@@ -103,3 +109,12 @@ def test_chat_answers_and_stop_ends_its_generation():
         assert [call["outcome"] for call in recorded(2)] == ["ok", "cancelled"]
         # Left alone, the thread would compute hundreds more tokens.
         eventually(lambda: cores_in_use(process) < 0.15, timeout=4)
+
+
+@pytest.mark.parametrize("name", sorted(app.parent.name for app in EXAMPLES.glob("*/app.py")))
+def test_doctor_finds_nothing_in_an_example(name):
+    command = [sys.executable, "-m", "gpu_dash", "doctor", "--no-machine", "--json"]
+    done = subprocess.run(command, capture_output=True, cwd=EXAMPLES / name, env=environment())
+
+    report = json.loads(done.stdout)
+    assert (report["space_checked"], report["findings"]) == (True, [])

@@ -1,5 +1,7 @@
 """A streaming chat. The Stop button and the time limit also stop the thread that runs `generate`."""
 
+from gpu_dash import get_gpu_manager, stats_tab, zerogpu_decorator  # isort: split
+
 import re
 import traceback
 from collections.abc import Generator, Iterator
@@ -10,8 +12,6 @@ from typing import Any
 
 import gradio as gr
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextIteratorStreamer
-
-from gpu_dash import get_gpu_manager, stats_tab, zerogpu_decorator
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENDED_EARLY = "**⚠ No complete answer.**"

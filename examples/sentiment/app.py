@@ -1,9 +1,9 @@
 """A classifier with a decorated method. Empty input is rejected before it uses any quota."""
 
+from gpu_dash import get_gpu_manager, stats_tab, zerogpu_decorator  # isort: split
+
 import gradio as gr
 from transformers import pipeline
-
-from gpu_dash import get_gpu_manager, stats_tab, zerogpu_decorator
 
 
 class Classifier:

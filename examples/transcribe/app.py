@@ -1,10 +1,10 @@
 """Speech to text. With `duration="auto"`, the GPU time to reserve is learned from the length of the clip."""
 
+from gpu_dash import get_gpu_manager, stats_tab, zerogpu_decorator  # isort: split
+
 import gradio as gr
 import numpy as np
 from transformers import pipeline
-
-from gpu_dash import get_gpu_manager, stats_tab, zerogpu_decorator
 
 RATE = 16_000
 MAX_SECONDS = 120
