@@ -9,6 +9,7 @@ that other tests do not count on it too:
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import os
@@ -97,27 +98,24 @@ def _needs_by_test(items: list[pytest.Item]) -> dict[pytest.Item, _TestNeeds]:
     """
     needs = {}
     for item in items:
-        try:
+        with contextlib.suppress(ValueError):
             if (test := _read_marker(item)) is not None:
                 needs[item] = test
-        except ValueError:
-            continue
     return needs
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     if (max_gib := config.option.max_vram_gib) is not None:
-        large = {
-            item: None for item, test in _needs_by_test(items).items() if test.memory_mb > 1024 * max_gib
-        }
-        config.hook.pytest_deselected(items=list(large))
+        large = [item for item, test in _needs_by_test(items).items() if test.memory_mb > 1024 * max_gib]
+        config.hook.pytest_deselected(items=large)
         config.stash[_DESELECTED_COUNT] = len(large)
-        items[:] = [item for item in items if item not in large]
+        left_out = set(large)
+        items[:] = [item for item in items if item not in left_out]
 
 
 def _picker_for(test: _TestNeeds, settings: Settings) -> GPUPicker:
-    # Idle xdist workers keep their CUDA contexts. With `trusting`, those workers do not make the GPU count as
+    # Idle xdist workers keep their CUDA contexts. With `claims_only`, they do not make the GPU count as
     # shared, so they do not block a test that needs most of the GPU.
     return GPUPicker(settings, None if test.any_gpu else [str(settings.device_id or 0)], claims_only=True)
 
@@ -148,7 +146,8 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
                 pytrace=False,
             )
         time.sleep(POLL_S)
-    item.stash[_DEVICE], item.stash[_CLAIM] = claimed[0].device, (picker, claimed[1])
+    gpu, claim = claimed
+    item.stash[_DEVICE], item.stash[_CLAIM] = gpu.device, (picker, claim)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -156,11 +155,12 @@ def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
     try:
         return (yield)
     finally:
-        if (held := item.stash.get(_CLAIM, None)) is not None:
+        if _CLAIM in item.stash:
+            picker, claim = item.stash[_CLAIM]
             try:
                 cuda.free_cache()
             finally:
-                held[0].claims.drop(held[1])
+                picker.claims.drop(claim)
 
 
 @pytest.fixture

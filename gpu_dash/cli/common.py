@@ -7,7 +7,8 @@ import contextlib
 import json
 import signal
 import sys
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import TypeVar
 
@@ -56,6 +57,17 @@ def print_result(arguments: argparse.Namespace, data: object, text: str) -> None
 def print_text(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def section_lines(sections: Mapping[str, Iterable[str]]) -> Iterator[str]:
+    """Yield each section that has lines: an empty line, its title, and its lines indented."""
+    for title, lines in sections.items():
+        if body := [f"  {line}".expandtabs() for line in lines]:
+            yield from ("", title, *body)
+
+
+def utc_time(at: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(at))
 
 
 def add_history_options(parser: argparse.ArgumentParser) -> None:

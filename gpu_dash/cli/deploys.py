@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
@@ -48,7 +47,7 @@ def _deploys(arguments: argparse.Namespace) -> int:
 
 def _lines(report: Report) -> Iterator[str]:
     deploy = report.deploy
-    when = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(deploy.started_at))
+    when = common.utc_time(deploy.started_at)
     yield f"{deploy.id}, at {when}{f', {deploy.starts:,} starts' * (deploy.starts > 1)}: {deploy.summary}"
     if unnamed := [text for change in deploy.changes if (text := change.describe()) not in deploy.summary]:
         yield f"  Also: {'; '.join(unnamed)}"

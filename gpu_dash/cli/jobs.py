@@ -12,6 +12,7 @@ from pathlib import Path
 from ..config.settings import DEFAULT_SLOTS, Settings
 from ..errors import GPUDashError
 from ..jobs.scheduler import JobScheduler
+from ..jobs.supervisor import catch_signals
 from ..scheduling.gpu_picker import POLL_S, GPUPicker
 from . import common
 from .common import say
@@ -64,20 +65,14 @@ def _jobs(arguments: argparse.Namespace) -> int:
 
 def _run_until_stopped(scheduler: JobScheduler, once: bool) -> int:
     """Run jobs until a signal arrives or, with `once`, until no jobs are left. Return the exit status."""
-    stop_signals: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda number, _: stop_signals.append(number))
+    stop_signals = catch_signals(signal.SIGINT, signal.SIGTERM)
     scheduler.take_over()
     while not stop_signals:
         scheduler.reap()
         scheduler.start_what_fits()
         unready = scheduler.inbox.unready()
-        if (
-            once
-            and not scheduler.running
-            and not scheduler.waiting
-            and min(unready.values(), default=_GIVE_UP_S) >= _GIVE_UP_S
-        ):
+        is_idle = not (scheduler.running or scheduler.waiting)
+        if once and is_idle and all(unchanged_s >= _GIVE_UP_S for unchanged_s in unready.values()):
             for path in unready:
                 say(f"{path.name} is left, as it is empty or still open for writing.")
             return 1 if scheduler.failed or unready else 0

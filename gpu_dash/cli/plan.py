@@ -29,9 +29,7 @@ def _plan(arguments: argparse.Namespace) -> int:
     problems = [] if gpus else [inventory.explain_no_gpu()]
     if gpus:
         try:
-            needs = (
-                [Need(None, arguments.memory_mb)] if arguments.memory_mb else _needs_from_history(arguments)
-            )
+            needs = _find_needs(arguments)
         except GPUDashError as error:
             problems.append(f"{error} Or give --memory-mb.")
     loaded_mb, budget_mb = max((need.loaded_mb for need in needs), default=0), settings._budget_mb()
@@ -40,15 +38,13 @@ def _plan(arguments: argparse.Namespace) -> int:
         fits = {gpu.device: capacity.count_fitting(gpu, need.memory_mb, loaded_mb, budget_mb) for gpu in gpus}
         rows.append(need._asdict() | {"at_once": fits})
     device = f"cuda:{settings.device_id or 0}"
-    counts = [row["at_once"].get(device) for row in rows]
-    max_concurrent = None if not counts or None in counts else min(counts) or None
-    if counts and max_concurrent is None:
-        why = (
-            "is not visible, or its memory cannot be read"
-            if None in counts
-            else "has no room for one call of each"
-        )
-        problems.append(f"The default device, {device}, {why}. The setting device_id chooses another.")
+    max_concurrent = None
+    if None in (counts := [row["at_once"].get(device) for row in rows]):
+        problems.append(_device_problem(device, "is not visible, or its memory cannot be read"))
+    elif 0 in counts:
+        problems.append(_device_problem(device, "has no room for one call of each"))
+    elif counts:
+        max_concurrent = min(counts)
     data = {
         "cards": [
             {name: getattr(gpu, name) for name in ("device", "name", "total_mb", "free_mb")} for gpu in gpus
@@ -66,7 +62,13 @@ def _plan(arguments: argparse.Namespace) -> int:
     return 1 if problems else 0
 
 
-def _needs_from_history(arguments: argparse.Namespace) -> list[Need]:
+def _device_problem(device: str, fault: str) -> str:
+    return f"The default device, {device}, {fault}. The setting device_id chooses another."
+
+
+def _find_needs(arguments: argparse.Namespace) -> list[Need]:
+    if arguments.memory_mb:
+        return [Need(None, arguments.memory_mb)]
     with common.open_history(arguments) as (_, stored):
         if needs := capacity.measured_needs(stored.store):
             return needs

@@ -15,6 +15,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 from ..config.settings import Settings
 from ..errors import GPUDashError, ResourcesUnavailable
@@ -41,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--cpu-fallback", action="store_true", help="run the command on the CPU if no GPU is available"
     )
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND")
-    parser.set_defaults(run=lambda arguments: _run(parser, arguments))
+    parser.set_defaults(run=partial(_run, parser))
 
 
 def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import json
 import shlex
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -40,18 +39,15 @@ def _show(arguments: argparse.Namespace) -> int:
     with common.open_history(arguments) as (settings, stored):
         call = find_call(stored.store, arguments)
         found = explain(stored.store, call, paths.inputs_folders(settings, arguments.emulated))
-    common.print_result(arguments, as_json(found), as_text(found, _replay_command(call, arguments)))
+    common.print_result(arguments, _as_json(found), as_text(found, _replay_command(call, arguments)))
     return 0
 
 
 def _replay_command(call: StoredCall, arguments: argparse.Namespace) -> str:
-    folders = [
-        word
-        for name in ("home", "archive")
-        if (path := getattr(arguments, name))
-        for word in (f"--{name}", path)
-    ]
-    return shlex.join(["gpu-dash", "replay", call.id, *folders, *["--emulated"] * arguments.emulated])
+    words = ["gpu-dash", "replay", call.id]
+    for flag, folder in (("--home", arguments.home), ("--archive", arguments.archive)):
+        words += [flag, folder] if folder else []
+    return shlex.join([*words, "--emulated"] if arguments.emulated else words)
 
 
 def find_call(store: Store, arguments: argparse.Namespace) -> StoredCall:
@@ -70,9 +66,10 @@ def find_call(store: Store, arguments: argparse.Namespace) -> StoredCall:
     return calls[0]
 
 
-def as_json(found: Explanation) -> dict[str, Any]:
+def _as_json(found: Explanation) -> dict[str, Any]:
     profile = found.profile
     vram = None if profile is None else profile.vram
+    given = {name: _plain(value) for name, value in found.figures.items()} | (found.arguments or {})
     return {
         "call": {name: getattr(found.call, name) for name in RECORD_FIELDS},
         "cure": found.cure,
@@ -87,8 +84,7 @@ def as_json(found: Explanation) -> dict[str, Any]:
             for holder in (vram.holders if vram else ())
         ],
         "memory_curve": [{"seconds": at_s, "mb": mb} for at_s, mb in (profile.curve if profile else ())],
-        "inputs": {name: _plain(value) for name, value in found.figures.items()} | (found.arguments or {})
-        or None,
+        "inputs": given or None,
         "output": found.output,
         "quota_left_s": found.call.quota_left_s,
         "notes": [
@@ -115,15 +111,11 @@ def as_text(found: Explanation, replay_command: str = "") -> str:
         "Inputs": _inputs(found, replay_command),
         "Output": (found.output or "").splitlines(),
     }
-    lines = list(_summary(found.call))
-    for title, content in sections.items():
-        if body := [f"  {line}".expandtabs() for line in content]:
-            lines += ["", title, *body]
-    return "\n".join(map(printable, lines))
+    return "\n".join(map(printable, [*_summary(found.call), *common.section_lines(sections)]))
 
 
 def _summary(call: StoredCall) -> Iterator[str]:
-    when = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(call.started_at))
+    when = common.utc_time(call.started_at)
     yield f"{call.function}: {call.outcome}{f' ({call.cause})' if call.cause else ''}"
     yield f"Call {call.id}, at {when}, from {call.source}{f', on {call.device}' if call.device else ''}"
     if call.deploy is not None:

@@ -44,10 +44,7 @@ def duration(value: object) -> int:
 
     It is rounded up, because `spaces` rounds down and would ask for 0 s instead of 0.5 s.
     """
-    seconds = parsers.seconds(value)
-    if seconds == math.inf:
-        raise ValueError("must be finite")
-    return min(math.ceil(seconds), _MAX_DURATION_S)
+    return min(math.ceil(parsers.finite_seconds(value)), _MAX_DURATION_S)
 
 
 def _parse_duration_option(value: object) -> object:

@@ -89,11 +89,9 @@ class Origins:
             return self._option_advice("memory_mb")
         advice = setting_advice(self._settings, f"{priority}_memory_mb")
         ceiling = f"the ceiling of {priority} priority. {advice}"
-        return (
-            f"That is {ceiling}"
-            if own_mb is None
-            else f"{self._option_advice('memory_mb')} It is also {ceiling}"
-        )
+        if own_mb is None:
+            return f"That is {ceiling}"
+        return f"{self._option_advice('memory_mb')} It is also {ceiling}"
 
     def duration_advice(self) -> str:
         if self.source("duration") in (None, DECORATOR):

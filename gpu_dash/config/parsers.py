@@ -26,6 +26,12 @@ def seconds(value: object, *, zero: bool = False) -> float:
     return amount
 
 
+def finite_seconds(value: object, *, zero: bool = False) -> float:
+    if (amount := seconds(value, zero=zero)) == math.inf:
+        raise ValueError("must be finite")
+    return amount
+
+
 def megabytes(value: object, *, zero: bool = False) -> float:
     amount = _parse_quantity(value, _MB_PER_UNIT)
     if not (0 < amount < math.inf or (zero and amount == 0)):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 
@@ -28,11 +27,7 @@ def _parse_priority(value: object) -> str:
 
 
 def _parse_duration(value: object) -> object:
-    if str(value).strip().lower() == "auto":
-        return "auto"
-    if (seconds := parsers.seconds(value)) == math.inf:
-        raise ValueError("must be finite")
-    return seconds
+    return "auto" if str(value).strip().lower() == "auto" else parsers.finite_seconds(value)
 
 
 PARSERS: dict[str, Callable[[object], object]] = {
@@ -63,16 +58,12 @@ def read_edits(value: object, where: str) -> Edits:
     edits: Edits = {}
     for name, raw_key, limit in _flatten(value, ()):
         _check_name(name, where)
-        key, location = (
-            sources.normalize_key(raw_key),
-            f"{raw_key} of {name or 'no function'}, under {where},",
-        )
-        if key not in PARSERS or not name:
-            hint = (
-                sources.suggest_name(key, list(PARSERS), "limits")
-                if name
-                else "Put it below [functions.NAME]."
-            )
+        key = sources.normalize_key(raw_key)
+        location = f"{raw_key} of {name or 'no function'}, under {where},"
+        if not name:
+            raise SettingsError(f"{location} is not a function's limit. Put it below [functions.NAME].")
+        if key not in PARSERS:
+            hint = sources.suggest_name(key, list(PARSERS), "limits")
             raise SettingsError(f"{location} is not a function's limit. {hint}")
         if edits.get((name, key)) is not None:
             raise SettingsError(f"{location} is set twice.")

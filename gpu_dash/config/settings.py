@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import hashlib
-import math
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -85,12 +84,6 @@ def _parse_alerts(value: object) -> tuple[str, ...]:
     return tuple(name for name in ALERTS if name in names)
 
 
-def _parse_finite_seconds(value: object) -> float:
-    if (seconds := parsers.seconds(value, zero=True)) == math.inf:
-        raise ValueError("must be finite")
-    return seconds
-
-
 def _default_homes_folder() -> Path:
     """Return the folder that holds every app's default `home` (its folder for local state)."""
     return _parse_folder(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "gpu_dash"
@@ -154,7 +147,7 @@ class Settings:
     memory_optimization: bool = _setting(False, parsers.switch)
     batch_size_factor: float = _setting(1, parsers.factor)
     cuda_graphs: bool = _setting(False, parsers.switch)
-    claim_freeze_s: float = _setting(300, _parse_finite_seconds, live=False)
+    claim_freeze_s: float = _setting(300, partial(parsers.finite_seconds, zero=True), live=False)
     functions: per_function.Overrides = _setting(dict, per_function.read)
 
     def __init__(self, **given: object) -> None:

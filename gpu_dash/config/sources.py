@@ -32,7 +32,7 @@ _MAX_REPARSED_CHARACTERS = 3_000_000
 _UNQUOTED_LINE = re.compile(r"""([\w.\-"'\s]+=)\s*([^\s"'\[{#=](?:[^"'#=]*[^\s"'#=])?)?\s*((?<=\s)#.*)?""")
 """Matches a line whose value is missing, or is text without quotes, such as `4GB` or `yes`."""
 
-log = logging.getLogger("gpu_dash")
+_log = logging.getLogger("gpu_dash")
 
 
 class RawValue(NamedTuple):
@@ -82,10 +82,8 @@ def from_environment(names: Sequence[str]) -> dict[str, RawValue]:
         key, value = variable[len(PREFIX) :].lower(), text.strip().lstrip("\N{BYTE ORDER MARK}")
         if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
             value = value[1:-1]
-        if key not in names:
-            log.warning(
-                "%s", unknown_setting_message(key, variable, names)
-            )  # Only warn: other software may use this variable.
+        if key not in names:  # It is no error, because other software may use this variable.
+            _log.warning("%s", unknown_setting_message(key, variable, names))
         elif not is_empty(value):
             found[key] = RawValue(value, variable, variable)
     return found
@@ -106,19 +104,19 @@ def parse(text: str, place: str) -> dict[str, Any]:
         except tomllib.TOMLDecodeError as error:
             number = int(found[1]) - 1 if (found := re.search(r"line (\d+)", str(error))) else len(lines)
             line = lines[number] if number < len(lines) else ""
-            if (
-                number not in repaired
-                and len(repaired) < max_repairs
-                and (bare := _UNQUOTED_LINE.fullmatch(line[:1000]))
-            ):
-                lines[number] = f"{bare[1]} {json.dumps(bare[2] or '', ensure_ascii=False)}" + line[1000:]
-                repaired.add(number)
-                continue
-            # The message shows only the key, because the rest of the line may be a secret.
-            where = f"{key[1]} in {place}" if (key := re.match(r"\s*([\w-]{1,100})", line)) else place
-            hint = "Write key = value, once for each key. Text inside { }, or with # or =, needs quotes."
-            raise SettingsError(f"{where} is not valid TOML: {error}. {hint}") from None
+            bare = _UNQUOTED_LINE.fullmatch(line[:1000])
+            if not bare or number in repaired or len(repaired) >= max_repairs:
+                raise _not_toml(error, line, place) from None
+            lines[number] = f"{bare[1]} {json.dumps(bare[2] or '', ensure_ascii=False)}" + line[1000:]
+            repaired.add(number)
         except SettingsError:
             raise
         except ValueError:  # Python refuses to convert an integer of thousands of digits.
             raise toml_limits.long_number(place) from None
+
+
+def _not_toml(error: Exception, line: str, place: str) -> SettingsError:
+    """Return the error for a bad line. It shows only the key, as the rest of the line may be a secret."""
+    where = f"{key[1]} in {place}" if (key := re.match(r"\s*([\w-]{1,100})", line)) else place
+    hint = "Write key = value, once for each key. Text inside { }, or with # or =, needs quotes."
+    return SettingsError(f"{where} is not valid TOML: {error}. {hint}")

@@ -10,7 +10,7 @@ from ..core.environment import EMULATOR_VARIABLE, has_fake_gpu
 from . import checks, lacks, offload, patches
 
 
-def main(arguments: list[str]) -> None:
+def _main(arguments: list[str]) -> None:
     # Set this variable here, not in the parent process. If it were set from the start, importing gpu_dash
     # would import `spaces` at once, before the patches are ready.
     os.environ["SPACES_ZERO_GPU"] = "true"
@@ -24,7 +24,7 @@ def main(arguments: list[str]) -> None:
     try:
         _run_app(arguments)
     except Exception as error:
-        lacks.warn_if_behind(error)
+        lacks.warn_if_emulator_limit(error)
         raise
 
 
@@ -40,4 +40,4 @@ def _run_app(arguments: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    _main(sys.argv[1:])

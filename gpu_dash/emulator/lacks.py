@@ -40,12 +40,12 @@ class EmulatorLimit(RuntimeError):
         super().__init__(f"The emulator cannot run {what} without a GPU.")
 
 
-def is_behind(error: BaseException) -> bool:
+def is_emulator_limit(error: BaseException) -> bool:
     """Return whether the fake GPU is what caused this error, or one that led to it."""
-    return environment.has_fake_gpu() and any(map(_is_lack, tracebacks.chain_of(error)))
+    return environment.has_fake_gpu() and any(map(_needs_real_gpu, tracebacks.chain_of(error)))
 
 
-def _is_lack(error: BaseException) -> bool:
+def _needs_real_gpu(error: BaseException) -> bool:
     if isinstance(error, EmulatorLimit):
         return True
     text = tracebacks.message_of(error)
@@ -62,8 +62,8 @@ def _is_raised_by_app(error: BaseException) -> bool:
     return dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 
 
-def warn_if_behind(error: BaseException) -> None:
-    if is_behind(error):
+def warn_if_emulator_limit(error: BaseException) -> None:
+    if is_emulator_limit(error):
         notices.warn(
             f"This {type(error).__name__} is the emulator's lack, and not the app's fault. The code needs "
             "a real GPU: try it with --device cuda, or on a Space."

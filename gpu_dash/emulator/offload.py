@@ -45,10 +45,8 @@ def check_client() -> None:
     This imports the client, so that the app cannot change the variables before the client reads them.
     """
     for name, value in vars(importlib.import_module("spaces.config").Config).items():
-        wanted = (
-            _MATCH_NOTHING if "prune" in name else os.environ[_FOLDER_VARIABLE] if "offload" in name else None
-        )
-        if wanted is not None and isinstance(value, str) and value != wanted:
+        wanted = _MATCH_NOTHING if "prune" in name else os.environ[_FOLDER_VARIABLE]
+        if ("prune" in name or "offload" in name) and isinstance(value, str) and value != wanted:
             raise SystemExit(
                 f"gpu-dash emulate: this version of spaces could delete files in {value}, its {name}. "
                 "Use --device cpu, or an older spaces."

@@ -18,7 +18,7 @@ import psutil
 
 from ..core.quota import TIERS, Quota, price
 
-IDLE_WORKER_S = 60.0
+_IDLE_WORKER_S = 60.0
 """How long an idle worker is kept for reuse."""
 _EXIT_WAIT_S = 5.0
 
@@ -148,7 +148,7 @@ class Scheduler:
                 if now >= lease.granted_at + lease.duration_s:
                     self._end(lease, keep_worker=False)
             for key, (worker, since) in list(self._idle_workers.items()):
-                if now >= since + IDLE_WORKER_S:
+                if now >= since + _IDLE_WORKER_S:
                     _kill(worker)
                     del self._idle_workers[key]
 
@@ -181,8 +181,7 @@ class Scheduler:
             lease = self._queue.pop(0)
             taken = {other.gpu for other in self._active.values()}
             free = [gpu for gpu in range(self.rules.gpus) if gpu not in taken]
-            # Prefer the GPU with the fewest idle workers, because a new worker kills the idle workers on its
-            # GPU.
+            # Prefer the GPU with the fewest idle workers, because a new worker kills those on its GPU.
             if self.rules.gpu_uuids:
                 free.sort(key=[gpu for _, gpu in self._idle_workers].count)
             lease.gpu = next((gpu for gpu in free if (lease.task, gpu) in self._idle_workers), free[0])

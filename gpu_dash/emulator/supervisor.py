@@ -101,9 +101,8 @@ def _wait_and_clean_up(process: subprocess.Popen[bytes]) -> None:
         # Track descendants while the app runs: some may leave its process group, and they cannot be found
         # after their parent has exited.
         with contextlib.suppress(psutil.Error):
-            descendants = {descendant for descendant in descendants if descendant.is_running()} | set(
-                app.children(recursive=True)
-            )
+            descendants = {each for each in descendants if each.is_running()}
+            descendants.update(app.children(recursive=True))
         if _exits_soon(process.pid):
             break
     with contextlib.suppress(ProcessLookupError):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ..runners.workers.signalling import LOWEST_PID
 from ..scheduling.claims import Process
 
-RUNNING, DONE, FAILED = STATE_FOLDERS = "running", "done", "failed"
+RUNNING, DONE, FAILED = _STATE_FOLDERS = "running", "done", "failed"
 _SPARE_BYTES = 16
 """The bytes to leave free in a job's name for the suffixes of its other files, such as ".log"."""
 _LONGEST_SUFFIX = 16
@@ -53,7 +53,7 @@ class JobFiles:
         """Move a script to `running/`, under a name that no earlier job has."""
 
         def is_free(name: str) -> bool:
-            locations = itertools.product(STATE_FOLDERS, ("", ".log", ".files"))
+            locations = itertools.product(_STATE_FOLDERS, ("", ".log", ".files"))
             return not any(
                 os.path.lexists(path.parent / state / (name + suffix)) for state, suffix in locations
             )
@@ -133,7 +133,7 @@ def make_folders(folder: Path) -> dict[str, str]:
     A file that has one of those names is renamed. The result maps each such name to the new name.
     """
     renamed = {}
-    for path in (folder / state for state in STATE_FOLDERS):
+    for path in (folder / state for state in _STATE_FOLDERS):
         if os.path.lexists(path) and not path.is_dir():
             free = next(name for name in _candidate_names(path) if not os.path.lexists(folder / name))
             path.rename(folder / free)

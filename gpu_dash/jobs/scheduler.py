@@ -126,14 +126,16 @@ class JobScheduler:
             return
         # Sort strictly by priority. The queue normally raises a request's priority as it waits, but that rule
         # is designed for waits of seconds, and jobs can wait for hours.
-        paths = sorted(headers, key=lambda path: PRIORITIES.index(headers[path].priority))
+        in_order = sorted(headers, key=lambda path: PRIORITIES.index(headers[path].priority))
         picker, supervisor_pids = self._picker, {run.info.supervisor.pid for run in self.running}
         with picker.locked():
             picker.refresh(
                 [claim for claim in picker.claims.read_others() if claim.owner.pid not in supervisor_pids],
                 self._allocated_mb,
             )
-            picker.admission.waiting = [self._request(path.name, headers[path].memory_mb) for path in paths]
+            picker.admission.waiting = [
+                self._request(path.name, headers[path].memory_mb) for path in in_order
+            ]
             admitted, picker.admission.waiting = picker.admission.admit(), []
             for request in admitted:
                 path = self._folder / request.id
@@ -241,10 +243,8 @@ class JobScheduler:
 
     def _claim(self, gpu: Reading, info: RunningInfo) -> list[Claim]:
         """Claim GPU memory for a job that is starting, and return the claims."""
-        memory_mb, until = (
-            info.memory_mb or gpu.free_mb or 0,
-            info.started_at + self._settings.claim_freeze_s,
-        )
+        memory_mb = info.memory_mb or gpu.free_mb or 0
+        until = info.started_at + self._settings.claim_freeze_s
         new_claims = [
             Claim(f"job{info.supervisor.pid}", info.uuid, memory_mb, until, info.supervisor, info.supervisor)
         ]
@@ -261,7 +261,9 @@ class JobScheduler:
         """Return the claim with which `--hold` keeps a whole idle GPU for the next job."""
         gpu, until = self._picker.readings[device], time.time() + self._hold_s
         total_mb = self._picker.admission.pools[device].total_mb
-        return Claim(f"hold{device[5:]}", gpu.uuid or "", total_mb, until, self._this_process, None)
+        return Claim(
+            f"hold{device.removeprefix('cuda:')}", gpu.uuid or "", total_mb, until, self._this_process, None
+        )
 
     def _report_end(self, job: JobFiles) -> None:
         """Report the result of a job whose supervisor has ended.
@@ -272,13 +274,11 @@ class JobScheduler:
             if (info := job.read_info()) is not None and info.script is not None and info.script.alive():
                 signal_group(info.script.pid, signal.SIGKILL)
             self._fail(job, _INTERRUPTED_MESSAGE)
+        elif state == DONE:
+            self._say(f"{job.name} is done.")
         else:
-            self.failed += state != DONE
-            self._say(
-                f"{job.name} is done."
-                if state == DONE
-                else f"{job.name} failed. See {FAILED}/{job.log.name}."
-            )
+            self.failed += 1
+            self._say(f"{job.name} failed. See {FAILED}/{job.log.name}.")
 
     def _fail(self, job: JobFiles, why: str) -> None:
         job.finish(FAILED, why)

@@ -18,7 +18,7 @@ import psutil
 from ..config import options, parsers, sources
 from ..core.records import Priority
 
-QUIET_S = 1.0
+_QUIET_S = 1.0
 """A script is ready once it has not changed for this many seconds, and no process has it open for writing."""
 _HEAD_BYTES = 8192
 _HEADER = re.compile(r"\s*#+\s*gpu[-_ ]?dash(?:\s*:|\s(?=[\w\s-]*?\w\s*=))([^#]*)", re.IGNORECASE)
@@ -88,12 +88,21 @@ def has_crlf(path: Path) -> bool:
         return file.readline().endswith(b"\r\n")
 
 
-class _ScriptState(NamedTuple):
-    """A script file's `stat` values at the last scan of the jobs folder, and when they were first seen."""
+class _Stamp(NamedTuple):
+    """The `stat` values that change when a file does."""
 
-    stamp: tuple[int, ...]
+    mtime_ns: int
+    size: int
+    ctime_ns: int
+    inode: int
+
+
+class _ScriptState(NamedTuple):
+    """A script at the last scan of the jobs folder."""
+
+    stamp: _Stamp
     since: float
-    """When the script was first seen with this `stamp`, the result of `_file_stamp`."""
+    """When the script was first seen with this stamp."""
     is_ready: bool
 
 
@@ -107,30 +116,34 @@ class Inbox:
 
     def ready(self) -> list[Path]:
         """Scan the folder, and return the scripts that are ready to run, oldest first."""
-        now, seen = time.monotonic(), {}
+        now = time.monotonic()
+        self._seen = self._scan(now)
+        self._mark_finished_scripts(now)
+        ready = [path for path, state in self._seen.items() if state.is_ready]
+        return sorted(ready, key=lambda path: (self._seen[path].stamp.mtime_ns, path))
+
+    def _scan(self, now: float) -> dict[Path, _ScriptState]:
+        seen = {}
         for path in self._folder.iterdir():
             if (stamp := _file_stamp(path)) is not None:
                 if (last := self._seen.get(path)) is not None and last.stamp == stamp:
                     seen[path] = last
                 elif command_for(path) is not None:
                     seen[path] = _ScriptState(stamp, now, False)
+        return seen
+
+    def _mark_finished_scripts(self, now: float) -> None:
         quiet = [
             path
-            for path, state in seen.items()
-            if not state.is_ready and state.stamp[1] and now >= state.since + QUIET_S
+            for path, state in self._seen.items()
+            if not state.is_ready and state.stamp.size and now >= state.since + _QUIET_S
         ]
-        if quiet and now >= self._check_at:
-            self._check_at, unfinished = now + QUIET_S, _open_for_writing()
-            seen |= {
-                path: seen[path]._replace(is_ready=True)
-                for path in quiet
-                if os.path.realpath(path) not in unfinished
-            }
-        self._seen = seen
-        return sorted(
-            (path for path, state in seen.items() if state.is_ready),
-            key=lambda path: (seen[path].stamp[0], path),
-        )
+        if quiet and now >= self._check_at:  # Listing every process's open files is slow.
+            self._check_at, unfinished = now + _QUIET_S, _open_for_writing()
+            for path in quiet:
+                self._seen[path] = self._seen[path]._replace(
+                    is_ready=os.path.realpath(path) not in unfinished
+                )
 
     def unready(self) -> dict[Path, float]:
         """Return the seconds since the last change of each script that is empty or still being written."""
@@ -142,16 +155,13 @@ class Inbox:
         return path in self._seen and self._seen[path].stamp == _file_stamp(path)
 
 
-def _file_stamp(path: Path) -> tuple[int, ...] | None:
-    """Return values that change when the file does, starting with its mtime and size.
-
-    It is `None` for anything but a regular file.
-    """
+def _file_stamp(path: Path) -> _Stamp | None:
+    """Return a file's stamp, or `None` for anything but a regular file."""
     try:
         status = path.stat()
     except OSError:
         return None
-    stamp = status.st_mtime_ns, status.st_size, status.st_ctime_ns, status.st_ino
+    stamp = _Stamp(status.st_mtime_ns, status.st_size, status.st_ctime_ns, status.st_ino)
     return stamp if stat.S_ISREG(status.st_mode) else None
 
 

@@ -28,7 +28,7 @@ from ..scheduling.claims import Process
 from . import scripts
 from .job_files import DONE, FAILED, JobFiles
 
-GRACE_S = 5.0
+_GRACE_S = 5.0
 """How long a script has to exit after SIGTERM, before it is killed."""
 _POLL_S = 0.25
 
@@ -55,10 +55,19 @@ class _JobResult(NamedTuple):
     peak_mb: float | None = None
 
 
+_CANCELLED = _JobResult("cancelled", "CallCancelled", "It was stopped by a signal.")
+
+
+def catch_signals(*numbers: int) -> list[int]:
+    """Return a list to which each of these signals is added as it arrives, in place of its usual effect."""
+    arrived: list[int] = []
+    for number in numbers:
+        signal.signal(number, lambda number, _: arrived.append(number))
+    return arrived
+
+
 def main() -> None:
-    stop_signals: list[int] = []
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda number, _: stop_signals.append(number))
+    stop_signals = catch_signals(signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
     # If SIGCHLD were ignored, Linux would reap the script, and its exit status would be lost.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     if not (text := sys.stdin.read()):
@@ -81,7 +90,7 @@ def main() -> None:
 def _run(job: JobFiles, limit_s: float, stop_signals: list[int]) -> _JobResult:
     """Run the script until it exits, reaches its time limit, or a signal is added to `stop_signals`."""
     if stop_signals:
-        return _JobResult("cancelled", "CallCancelled", "It was stopped by a signal.")
+        return _CANCELLED
     with job.log.open("ab") as log:
         process = subprocess.Popen(
             _command(job),
@@ -103,14 +112,14 @@ def _run(job: JobFiles, limit_s: float, stop_signals: list[int]) -> _JobResult:
             peak_mb = max([peak_mb, *map(script.used_mb, nvml.visible_gpus())])
         if not has_ended:
             signal_group(process.pid, signal.SIGTERM)
-            wait_for_exit(process.pid, GRACE_S)
+            wait_for_exit(process.pid, _GRACE_S)
     finally:
         signal_group(process.pid, signal.SIGKILL)  # Leftover subprocesses would keep using the GPU.
         status = process.wait()
     if has_ended:
         return _result_from_status(status)._replace(peak_mb=peak_mb or None)
     if stop_signals:
-        return _JobResult("cancelled", "CallCancelled", "It was stopped by a signal.", peak_mb or None)
+        return _CANCELLED._replace(peak_mb=peak_mb or None)
     why = (
         f"It ran past its {limit_s:g} s time limit and was stopped. Raise it with time_limit=… in its header."
     )
@@ -134,11 +143,9 @@ def _command(job: JobFiles) -> list[str]:
 def _result_from_status(status: int) -> _JobResult:
     if status < 0:
         return _JobResult("worker_died", "WorkerDied", f"It was killed: {signal.strsignal(-status)}.")
-    return (
-        _JobResult("error", f"exit status {status}", f"It exited with status {status}.")
-        if status
-        else _JobResult("ok", None, "Done.")
-    )
+    if status > 0:
+        return _JobResult("error", f"exit status {status}", f"It exited with status {status}.")
+    return _JobResult("ok", None, "Done.")
 
 
 def _record_in_history(spec: JobSpec, result: _JobResult, run_s: float) -> None:

@@ -329,7 +329,7 @@ class Guard:
                 log.exception("The memory cap of %s could not be lifted.", self._spec.name)
 
     def _failure_for(self, error: BaseException) -> Failure:
-        if lacks.is_behind(error):
+        if lacks.is_emulator_limit(error):
             return lacks.as_failure(error)
         out_of_memory = error if failures.is_out_of_memory(error) else None
         failure = failures.from_exception(error, "error" if out_of_memory is None else "out_of_memory")

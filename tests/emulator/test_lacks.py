@@ -58,4 +58,4 @@ def test_the_apps_own_error_stays_its_own(manager, torch, warnings_printed):
 
 
 def test_nothing_is_blamed_on_the_emulator_outside_it():
-    assert not lacks.is_behind(ImportError("libcudart.so.1: cannot open shared object file"))
+    assert not lacks.is_emulator_limit(ImportError("libcudart.so.1: cannot open shared object file"))

@@ -88,7 +88,8 @@ def _find_app(given: str | None, stored: input_files.InputFile) -> Path:
         scripts = [Path(script) for script in stored.listing["scripts"] if not is_library_file(script)]
     here = Path.cwd()
     for script in scripts:
-        for path in (script, here / script.name)[:: 1 if script.is_relative_to(here) else -1]:
+        by_name = here / script.name
+        for path in (script, by_name) if script.is_relative_to(here) else (by_name, script):
             if path.suffix == ".py" and path.is_file():
                 return path
     if (here / "app.py").is_file():

@@ -53,10 +53,8 @@ class App(NamedTuple):
             token = self.token()
             hint = token.why_none if token.value is None else "It refused the token in GPU_DASH_TOKEN."
             if token.value is not None:
-                answer = (
-                    _our_answer(self._get(f"{PREFIX}/status{'?details=1' * with_details}", token.value))
-                    or answer
-                )
+                query = "?details=1" if with_details else ""
+                answer = _our_answer(self._get(f"{PREFIX}/status{query}", token.value)) or answer
         if answer.get("verdict") not in _VERDICTS:
             unknown = self._status("unknown", f"It runs gpu_dash, but its verdict needs its token. {hint}")
             return self._ask_health(f"The reason needs its token. {hint}") or unknown

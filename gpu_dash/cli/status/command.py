@@ -33,19 +33,18 @@ def _status(arguments: argparse.Namespace) -> int:
     if arguments.notify and settings.webhook_url is None:
         raise GPUDashError("--notify needs the webhook's address in GPU_DASH_WEBHOOK_URL.")
     names = arguments.targets or filter(None, [local.space_of_folder(settings, arguments.emulated)])
-    named = [*map(targets.parse, names)]
+    named = [targets.parse(name) for name in names]
     with_details = len(named) < 2 and all(target.kind != "owner" for target in named)
-    statuses = (
-        targets.check(named, settings.token, with_details)
-        if named
-        else [local.find_status(arguments, settings)]
-    )
+    if named:
+        statuses = targets.check(named, settings.token, with_details)
+    else:
+        statuses = [local.find_status(arguments, settings)]
     spaces = [status.as_json(with_details) for status in statuses]
     lines = [*_table(spaces), *(_details(spaces[0]) if with_details else ())]
     common.print_result(arguments, {"spaces": spaces}, "\n".join(map(printable, lines)))
-    is_posted = not (arguments.notify and settings.webhook_url) or notify.post_changes(
-        statuses, settings, settings.webhook_url
-    )
+    is_posted = True
+    if arguments.notify and settings.webhook_url:
+        is_posted = notify.post_changes(statuses, settings, settings.webhook_url)
     if any(status.verdict in BROKEN for status in statuses):
         return 1
     return 0 if is_posted and all(status.verdict != "unknown" for status in statuses) else _NOT_KNOWN
@@ -64,9 +63,7 @@ def _details(space: dict[str, Any]) -> Iterator[str]:
         "Last deploy": list(_deploy(space["deploy"])) if space["deploy"] else [],
         "Advice": [line for each in space["advice"] for line in _advice(each)],
     }
-    for title, lines in sections.items():
-        if lines:
-            yield from ("", title, *(f"  {line}".expandtabs() for line in lines))
+    yield from common.section_lines(sections)
     if space["note"]:
         yield from ("", str(space["note"]))
 

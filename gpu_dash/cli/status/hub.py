@@ -83,11 +83,9 @@ class Hub:
             stage, ("unknown", "The Hub gives it a stage that gpu_dash does not know.")
         )
         status = Status(target, verdict, reason, page, stage)
-        return (
-            self._explain_crash(status, name, runtime.raw.get("errorMessage"))
-            if verdict == "down"
-            else status
-        )
+        if verdict == "down":
+            return self._explain_crash(status, name, runtime.raw.get("errorMessage"))
+        return status
 
     def _ask_app(self, target: str, space: Any, path: str, with_details: bool) -> Status:
         if space.sdk == "static":

@@ -19,7 +19,7 @@ from ...insights.alerts.messages import Alert
 from .. import common
 from .result import Status
 
-FILE_NAME = "status.json"
+_FILE_NAME = "status.json"
 _DEGRADED_QUIET_S = 6 * 3600
 """It is longer than the app's own quiet time, as this command may run only once an hour."""
 _RUNNING = ("healthy", "degraded", "idle", "running")
@@ -38,7 +38,7 @@ class _Reported(NamedTuple):
 
 def post_changes(statuses: Sequence[Status], settings: Settings, url: str) -> bool:
     """Post what has changed since the last run. Return whether the webhook took all of it."""
-    path, has_all_arrived = settings.home / FILE_NAME, True
+    path, has_all_arrived = settings.home / _FILE_NAME, True
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
@@ -49,10 +49,8 @@ def post_changes(statuses: Sequence[Status], settings: Settings, url: str) -> bo
                 event, after = _next(before, status, "degraded" in settings.alerts)
                 if event and not (delivery := _post(url, event, status)).has_arrived:
                     has_all_arrived = False
-                    if (
-                        delivery.is_worth_retrying
-                    ):  # It is unreachable or busy, so the rest would wait in vain.
-                        break
+                    if delivery.is_worth_retrying:
+                        break  # The webhook is unreachable or busy, so the rest would wait in vain.
                     after = after if delivery.may_have_arrived else before
                 reported[status.target] = after
                 _write(path, reported)

@@ -59,16 +59,12 @@ _DETAILS = {
 def _bounded(value: object, shape: object) -> Any:
     """Return the parts of `value` that `shape` has. A part that is missing or of another type is empty."""
     if isinstance(shape, _List):
-        items = (
-            _bounded(item, shape.item) for item in (value[: shape.limit] if isinstance(value, list) else ())
-        )
-        return [item for item in items if item is not None]
+        items = value[: shape.limit] if isinstance(value, list) else []
+        return [bounded for item in items if (bounded := _bounded(item, shape.item)) is not None]
     if isinstance(shape, dict):
-        return (
-            {key: _bounded(value.get(key), own) for key, own in shape.items()}
-            if isinstance(value, dict)
-            else None
-        )
+        if not isinstance(value, dict):
+            return None
+        return {key: _bounded(value.get(key), own) for key, own in shape.items()}
     if isinstance(value, str):
         return clip(without_tokens(value), _MAX_TEXT)
     return value if isinstance(value, int | float) and abs(value) < 1e15 else None

@@ -92,6 +92,17 @@ def _is_address(text: str) -> bool:
 def check(targets: Sequence[Target], token: str | None, with_details: bool) -> list[Status]:
     """Return a status for each target, and for each Space of an owner."""
     hub = Hub(token)
+    expanded, problems = _expand_owners(targets, hub)
+    checks = {
+        each.name + each.path: _begin(partial(_check, each, hub, token, with_details))
+        for each in dict.fromkeys(expanded)
+    }
+    until = time.monotonic() + DEADLINE_S
+    return [*(_result(name, future, until) for name, future in checks.items()), *problems]
+
+
+def _expand_owners(targets: Sequence[Target], hub: Hub) -> tuple[list[Target], list[Status]]:
+    """Return the targets with each owner's Spaces in its place, and a status for each list that failed."""
     owners = {
         each.name: _begin(partial(hub.spaces_of, each.name)) for each in targets if each.kind == "owner"
     }
@@ -112,12 +123,7 @@ def check(targets: Sequence[Target], token: str | None, with_details: bool) -> l
         problems.append(accounts)
     elif login is not None and not accounts:
         common.say("Private Spaces are not listed. For those, log in or set HF_TOKEN.")
-    checks = {
-        each.name + each.path: _begin(partial(_check, each, hub, token, with_details))
-        for each in dict.fromkeys(expanded)
-    }
-    until = time.monotonic() + DEADLINE_S
-    return [*(_result(name, future, until) for name, future in checks.items()), *problems]
+    return expanded, problems
 
 
 def _check(target: Target, hub: Hub, token: str | None, with_details: bool) -> Status:

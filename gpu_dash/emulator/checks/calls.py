@@ -70,7 +70,7 @@ class _Watch:
         if self._is_outermost:
             _is_watching.clear()
         if error is not None:
-            lacks.warn_if_behind(error)
+            lacks.warn_if_emulator_limit(error)
         elif self._writes is not None:
             with contextlib.suppress(Exception):
                 self._writes.warn()

@@ -32,14 +32,14 @@ _CLIENTS_ERROR = "CUDA has been initialized before importing the `spaces` packag
 def check() -> None:
     order = _ImportOrder()
     # The client calls this for each tensor that it puts on cuda.
-    _before(importlib.import_module("spaces.zero.torch.patching"), "empty_fake", order.note_start)
+    _call_first(importlib.import_module("spaces.zero.torch.patching"), "empty_fake", order.note_start)
     for name in _STARTING_CUDA:
-        _before(torch.cuda, name, order.note_direct_start)
-    _before(torch.cuda, "is_available", order.note_question)
+        _call_first(torch.cuda, name, order.note_direct_start)
+    _call_first(torch.cuda, "is_available", order.note_is_available)
     order.hook_imports()
 
 
-def _before(module: object, name: str, note: Callable[[], None]) -> None:
+def _call_first(module: object, name: str, note: Callable[[], None]) -> None:
     original = getattr(module, name)
 
     @functools.wraps(original)
@@ -66,7 +66,7 @@ class _ImportOrder:
         if notices.is_app_file(sys._getframe(2).f_code.co_filename):
             self.note_start()
 
-    def note_question(self) -> None:
+    def note_is_available(self) -> None:
         if not self._is_imported:
             self._asked_at = self._asked_at or notices.app_line()
 
@@ -81,10 +81,10 @@ class _ImportOrder:
             if importer not in (*_PACKAGES, "gradio"):
                 self._is_imported = True
                 self._hooks.close()
-                self._judge(package)
+                self._report_early_use(package)
         return original(name, *args, **kwargs)
 
-    def _judge(self, package: str) -> None:
+    def _report_early_use(self, package: str) -> None:
         cure = f"Import {package} first."
         if line := self._started_at:
             raise RuntimeError(f"{_CLIENTS_ERROR} It was used at {line}. {cure}")

@@ -9,6 +9,7 @@ import importlib
 import os
 import types
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -63,11 +64,8 @@ def _start_cuda(*args: object) -> None:
 
 def _import_without_gpu(module: Any, load: imports.Load) -> None:
     """Import a library that loads CUDA kernels if it sees a GPU, and its CPU kernels if it does not."""
-    is_available, torch.cuda.is_available = torch.cuda.is_available, lambda: False
-    try:
+    with mock.patch.object(torch.cuda, "is_available", lambda: False):
         load()
-    finally:
-        torch.cuda.is_available = is_available
 
 
 class _NoDriverMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]

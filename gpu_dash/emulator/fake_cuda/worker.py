@@ -82,7 +82,7 @@ def _patch_cuda() -> None:
     torch._C._scatter = lambda tensor, *args: [tensor.cuda()]  # `DataParallel` calls it, even for one GPU.
     properties = _Properties(**vars(torch.cuda.get_device_properties(0)))
     torch.cuda.get_device_properties = lambda device=None: properties
-    torch.cuda.CUDAGraph.__new__ = _refusing("CUDA graphs")
+    torch.cuda.CUDAGraph.__new__ = _refuse_graph
 
 
 class _Properties(types.SimpleNamespace):
@@ -96,10 +96,8 @@ def _patch_streams() -> None:
     torch.cuda.default_stream = lambda device=None: default
     torch.cuda.current_stream = lambda device=None: getattr(_thread, "stream", default)
     torch.cuda.set_stream = lambda stream: setattr(_thread, "stream", stream)
-    torch._C._accelerator_getStream, torch._C._accelerator_setStream = (
-        torch.cuda.current_stream,
-        torch.cuda.set_stream,
-    )
+    torch._C._accelerator_getStream = torch.cuda.current_stream
+    torch._C._accelerator_setStream = torch.cuda.set_stream
     torch.cuda.graphs._cuda_isCurrentStreamCapturing = lambda: False
 
 
@@ -111,16 +109,7 @@ def _patch_storages() -> None:
 
     torch.UntypedStorage.device = property(device_of)
     # With a handle, the web server's process starts CUDA to open the tensor, and fails as it does on a Space.
-    torch.UntypedStorage._share_cuda_ = lambda storage: (
-        0,
-        b"handle",
-        storage.nbytes(),
-        0,
-        b"",
-        0,
-        b"",
-        False,
-    )
+    torch.UntypedStorage._share_cuda_ = lambda self: (0, b"handle", self.nbytes(), 0, b"", 0, b"", False)
 
 
 def _patch_kernel_choices() -> None:
@@ -149,8 +138,5 @@ def _following_tensors(call: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: mode.run_script(call, *args, **kwargs)
 
 
-def _refusing(what: str) -> Callable[..., NoReturn]:
-    def refuse(*args: object, **kwargs: object) -> NoReturn:
-        raise EmulatorLimit(what)
-
-    return refuse
+def _refuse_graph(*args: object, **kwargs: object) -> NoReturn:
+    raise EmulatorLimit("CUDA graphs")
