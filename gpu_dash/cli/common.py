@@ -15,6 +15,7 @@ from typing import TypeVar
 from ..config import parsers
 from ..config.settings import Settings
 from ..core.text import printable
+from ..dashboard import address
 from ..history import paths, snapshot
 
 T = TypeVar("T")
@@ -93,4 +94,7 @@ def open_history(arguments: argparse.Namespace) -> Iterator[tuple[Settings, snap
     with snapshot.take(*paths.store_and_archive(settings, arguments.emulated)) as stored:
         for problem in stored.problems:
             say(problem)
+        emulator = None if arguments.emulated else address.read(settings, emulated=True)
+        if emulator is not None and emulator.at > stored.store.last_start():
+            say("The app last ran on the emulator, which has its own history. Add --emulated to read that.")
         yield settings, stored

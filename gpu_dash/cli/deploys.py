@@ -81,5 +81,5 @@ def _function_lines(report: Report, comparison: Comparison) -> Iterator[str]:
         what = ", ".join(filter(None, [call.outcome, call.error_type, call.cause, error_place(call)]))
         yield f"first seen   {what} (calls: {count:,}; the first is {call.id[:8]})"
     if grown := report.grown_line(comparison):
-        times = f"about {formatting.seconds(grown.before_s)} to {formatting.seconds(grown.after_s)}"
+        times = f"from about {formatting.seconds(grown.before_s)} to {formatting.seconds(grown.after_s)}"
         yield f"grew most    {grown.frame.place}  {grown.frame.source}  ({times}, sampled)"

@@ -11,6 +11,7 @@ from support.waiting import eventually
 from support.work import fill
 
 from gpu_dash import CallRecord, GPUResourceManager, Settings, zerogpu_decorator
+from gpu_dash.dashboard import address
 from gpu_dash.history.rows import Batch
 
 
@@ -84,3 +85,10 @@ def test_every_call_of_the_first_release_can_be_shown(tmp_path, capsys):
         assert (status, shown["time_by_line"], shown["call"]["cause"]) == (0, [], None)
         assert set(shown["call"]) == {field.name for field in dataclasses.fields(CallRecord)}
         assert command(capsys, "show", stored["id"])[1].startswith(stored["function"])
+
+
+def test_a_later_run_on_the_emulator_is_pointed_out(failed, capsys):
+    assert "--emulated" not in command(capsys, "show", failed.id)[1]
+    address.write(Settings(), emulated=True, url="http://emulated.invalid")
+    status, printed = command(capsys, "show", failed.id)
+    assert status == 0 and "last ran on the emulator" in printed

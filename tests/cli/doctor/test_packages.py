@@ -128,7 +128,7 @@ def test_specifiers_conflict_only_if_no_version_could_match(specifier, expected)
         ("torchvision.io", "", "problem", "Add torchvision"),
         ("matplotlib", "", "problem", "Add matplotlib"),
         ("tomllib", "", "problem", "python_version"),
-        ("gpu_dash", "git+https://HOST/OWNER/REPOSITORY", "problem", "git URL"),
+        ("gpu_dash", "git+https://HOST/OWNER/REPOSITORY", "problem", "Replace HOST/OWNER"),
         ("gpu_dash", "git+https://h/huggingface/diffusers.git@main", "problem", "git URL"),
         ("unheard_of", "transformers", "warning", "the package that provides it"),
         ("scipy", "unheard-of", "note", "Add scipy"),

@@ -23,6 +23,7 @@ from . import catalog, releases
 from .requirements import FILE, Entry, Requirements
 
 _RULE = "missing-requirement"
+_SAMPLE_URL = "HOST/OWNER"
 _IN_SOME_PYTHONS = """__main__ aifc asynchat asyncore audioop binhex cgi cgitb chunk crypt distutils imghdr
     imp lib2to3 mailcap nis nntplib pipes smtpd sndhdr sunau telnetlib tomllib uu xdrlib"""
 _STANDARD = sys.stdlib_module_names.union(_IN_SOME_PYTHONS.split())
@@ -43,6 +44,8 @@ def check(project: Project, folder: Path, entries: Sequence[Entry], runtime: Run
     if (ours := first_imports.pop("gpu_dash", None)) and not _installs_gpu_dash(folder, entries):
         text = f"{ours.file} imports gpu_dash, but requirements.txt does not install it, so the import fails."
         cure = "Add its git URL, as in `gpu-dash @ git+https://…`, or copy the gpu_dash folder here."
+        if any(_SAMPLE_URL in entry.text for entry in entries):
+            cure = f"Replace {_SAMPLE_URL} in its git URL with the place of gpu_dash's repository."
         yield Finding("problem", text, cure, _RULE, ours.file, ours.line)
     environment = _Environment(entries, runtime, project)
     yield from _check_copy_of_gpu_dash(project, folder, environment)
@@ -88,7 +91,7 @@ def _installs_gpu_dash(folder: Path, entries: Sequence[Entry]) -> bool:
     """A repository may have any name, so any URL counts, except a known package's and the docs' sample."""
     return os.path.isdir(folder / "gpu_dash") or any(
         entry.name == "gpu-dash"
-        or (entry.url and "HOST/OWNER" not in entry.url and not catalog.is_known(entry.name))
+        or (entry.url and _SAMPLE_URL not in entry.url and not catalog.is_known(entry.name))
         for entry in entries
     )
 
