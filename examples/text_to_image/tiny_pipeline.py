@@ -22,7 +22,7 @@ def tiny_pipeline() -> LatentConsistencyModelPipeline:
         vocab_size=len(vocab),
         hidden_size=TEXT_WIDTH,
         intermediate_size=4 * TEXT_WIDTH,
-        num_hidden_layers=6,
+        num_hidden_layers=12,
         bos_token_id=0,
         eos_token_id=1,
     )
