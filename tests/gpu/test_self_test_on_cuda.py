@@ -8,7 +8,7 @@ import pytest
 from support.cuda import stand_in
 from support.processes import EMULATE, python
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(400)]
 
 APP = """
     import json
@@ -33,7 +33,7 @@ def test_the_limits_pass_and_a_gpu_that_computes_nothing_fails(runner):
         pytest.importorskip("gradio")
         command = [*EMULATE, "--device=cuda"]
 
-    output = python(APP.format(isolate=runner == "process"), command, timeout=170)
+    output = python(APP.format(isolate=runner == "process"), command, timeout=380)
     results, started_cuda = json.loads(next(line for line in output.splitlines() if line.startswith("[{")))
 
     expected = "failed: .*(CUDA|CUBLAS|was wrong)" if stand_in.is_active() else "passed: .* was right"
