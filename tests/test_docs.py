@@ -152,7 +152,7 @@ def test_each_value_of_a_settings_sample_is_read(code):
     assert written and json.loads(read) == written
 
 
-WORKFLOW, SIGN_IN, SCRAPE_JOB, FOR_A_PRIVATE_SPACE = (sample.values[0] for sample in samples("yaml"))
+SIGN_IN, WORKFLOW, SCRAPE_JOB, FOR_A_PRIVATE_SPACE = (sample.values[0] for sample in samples("yaml"))
 
 
 def test_the_scheduled_commands_exist_and_the_workflow_keeps_their_state():
