@@ -14,10 +14,11 @@ import sys
 import threading
 import weakref
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from ..compat import spaces_internals, threading_internals
+from ..compat.torch_arguments import tensors_in
 from ..errors import GPUDashError
 from .workers import shared_tensors
 
@@ -138,20 +139,13 @@ def _mode_class() -> Any:
             self.name, self.placeholders = name, placeholders
 
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if self.touches(args) or (kwargs and self.touches(kwargs.values())):
+            kwargs = kwargs or {}
+            if any(id(tensor) in self.placeholders for tensor in tensors_in((*args, *kwargs.values()))):
                 raise GPUDashError(
                     f"The fallback of {self.name} used weights that were moved to cuda. On ZeroGPU those "
                     "exist only in a GPU worker. Give the fallback a copy that stays on the CPU."
                 )
-            return func(*args, **(kwargs or {}))
-
-        def touches(self, values: Iterable[object]) -> bool:
-            for value in values:
-                if id(value) in self.placeholders or (
-                    isinstance(value, tuple | list) and self.touches(value)
-                ):
-                    return True
-            return False
+            return func(*args, **kwargs)
 
     return Mode
 

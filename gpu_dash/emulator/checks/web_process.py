@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 from ...compat import spaces_internals
+from ...compat.torch_arguments import tensors_in
 from .. import notices, thread_modes
 
 _READ_NO_VALUES = {
@@ -56,7 +57,7 @@ class _PlaceholderMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         reads_values = self._placeholders and getattr(func, "__name__", "") not in _READ_NO_VALUES
         if (
             reads_values
-            and self._has_placeholder((*args, *kwargs.values()))
+            and any(tensor in self._placeholders for tensor in tensors_in((*args, *kwargs.values())))
             and not spaces_internals.in_worker()
         ):
             notices.warn(
@@ -65,11 +66,3 @@ class _PlaceholderMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 "inside a decorated function, or keep that model on the CPU."
             )
         return func(*args, **kwargs)
-
-    def _has_placeholder(self, values: Any) -> bool:
-        return any(
-            value in self._placeholders
-            if isinstance(value, torch.Tensor)
-            else isinstance(value, tuple | list) and self._has_placeholder(value)
-            for value in values
-        )

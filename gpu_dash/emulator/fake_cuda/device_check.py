@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ...compat.torch_arguments import tensors_in
 from . import marks
 
 _MIXED = "Expected all tensors to be on the same device, but found at least two devices, cuda:0 and cpu!"
@@ -68,11 +69,11 @@ class _DeviceCheck(TorchDispatchMode):  # type: ignore[misc]
         named = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
         if name == "index" and self._is_on_cpu(args[0]) and marks.any_on_gpu(args[1]):
             raise RuntimeError(_GPU_INDEX)
-        inputs = marks.tensors_in(v for key, v in named.items() if key not in _ON_EITHER_DEVICE.get(name, ()))
+        inputs = tensors_in(v for key, v in named.items() if key not in _ON_EITHER_DEVICE.get(name, ()))
         is_on_gpu, on_cpu = marks.any_on_gpu(inputs), list(filter(self._is_on_cpu, inputs))
         if is_on_gpu and on_cpu and func.namespace == "aten":
             written = [named.get(arg.name) for arg in schema if arg.alias_info and arg.alias_info.is_write]
-            is_written = any(map(self._is_on_cpu, marks.tensors_in(written)))
+            is_written = any(map(self._is_on_cpu, tensors_in(written)))
             if is_written or name in _NO_CPU_NUMBERS or any(tensor.dim() for tensor in on_cpu):
                 raise RuntimeError(_MIXED)
         result = func(*args, **kwargs)
@@ -81,7 +82,7 @@ class _DeviceCheck(TorchDispatchMode):  # type: ignore[misc]
         return result
 
     def _note_device(self, result: Any, is_on_gpu: bool) -> None:
-        for tensor in marks.tensors_in([result]):
+        for tensor in tensors_in([result]):
             if is_on_gpu and not self._is_on_cpu(tensor):
                 marks.mark(tensor)
             elif not marks.is_on_gpu(tensor):

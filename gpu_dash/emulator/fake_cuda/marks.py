@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ...compat.torch_arguments import tensors_in
 from .. import notices
 
 Device = torch.device
@@ -63,21 +64,6 @@ def place(tensor: Any, on_gpu: bool, sources: Iterable[Any]) -> Any:
     if any(storage_of(source) is storage_of(tensor) for source in sources):
         tensor = tensor.clone()
     return mark(tensor) if on_gpu else tensor
-
-
-def tensors_in(values: Iterable[object]) -> list[Any]:
-    """Return the tensors among these values, and in the lists and tuples among them."""
-    found = []
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            found.append(value)
-        elif isinstance(value, tuple | list) and not _is_long_list_of_numbers(value):
-            found += tensors_in(value)
-    return found
-
-
-def _is_long_list_of_numbers(values: Any) -> bool:
-    return len(values) > 64 and isinstance(values[0], int | float)
 
 
 class _GeneratorType(type(_RealGenerator)):  # type: ignore[misc]

@@ -12,6 +12,8 @@ import numpy
 import torch
 from torch.utils._device import _device_constructors
 
+from ...compat import torch_internals
+from ...compat.torch_arguments import tensors_in
 from . import device_check, marks, precision
 from .marks import CPU, CUDA, is_on_gpu
 
@@ -84,7 +86,7 @@ def _compute(func: Function, name: str, args: Any, kwargs: Any) -> Any:
     """Run an operation whose result is on the device of its inputs."""
     if is_gpu_hidden():
         return precision.run(func, name, args, kwargs)
-    inputs = marks.tensors_in((*args, *kwargs.values()))
+    inputs = tensors_in((*args, *kwargs.values()))
     on_cpu = [tensor for tensor in inputs if not is_on_gpu(tensor)]
     has_gpu_input = len(on_cpu) < len(inputs)
     _check_generator(kwargs, has_gpu_input)
@@ -111,7 +113,7 @@ def _compute_with_lengths(func: Function, name: str, args: Any, kwargs: Any) -> 
 
 
 def _mark_all(result: Any) -> Any:
-    for tensor in marks.tensors_in([result]):
+    for tensor in tensors_in([result]):
         marks.mark(tensor)
     return result
 
@@ -147,13 +149,13 @@ def _create(func: Function, name: str, args: Any, kwargs: Any) -> Any:
         return _mark_all(result) if on_gpu else result
     if on_gpu and args and isinstance(args[0], numpy.ndarray):
         result = result.clone()  # It may share its memory with the array.
-    result = marks.place(result, on_gpu, marks.tensors_in((*args, *kwargs.values())))
+    result = marks.place(result, on_gpu, tensors_in((*args, *kwargs.values())))
     return marks.mark(result, marks.PINNED) if is_pinned else result
 
 
 def _default_device() -> Any:
     """Return the device of `torch.set_default_device` or `with torch.device(…)`. Each is a lower mode."""
-    modes = torch.overrides._get_current_function_mode_stack()
+    modes = torch_internals.function_modes()
     return next((mode.device for mode in modes if isinstance(mode, torch.utils._device.DeviceContext)), None)
 
 
@@ -253,7 +255,7 @@ def run_script(call: Function, *args: Any, **kwargs: Any) -> Any:
     """Run TorchScript, whose operations no torch mode sees. Its results follow its inputs."""
     result = call(*args, **kwargs)
     with torch._C.DisableTorchFunction():
-        inputs = marks.tensors_in((*args, *kwargs.values()))
+        inputs = tensors_in((*args, *kwargs.values()))
         if marks.any_on_gpu(inputs):
             move = partial(marks.place, on_gpu=True, sources=inputs)
             return torch.utils._pytree.tree_map_only(torch.Tensor, move, result)
