@@ -73,6 +73,19 @@ def test_a_repeated_request_makes_no_call_even_after_the_worker_has_gone(serve, 
     assert outcomes(manager) == ["ok", "ok", "error", "error"]
 
 
+@pytest.mark.everywhere
+def test_a_cache_below_the_decorator_works_but_saves_no_call(serve, manager):
+    cache = getattr(gr, "cache", functools.cache)
+
+    def predict(text):
+        return f"{text} {time.monotonic()}"
+
+    visit = serve(SimpleNamespace(demo=gr.Interface(zerogpu_decorator(cache(predict)), "text", "text")))
+
+    assert visit("cat").seen()["result"] == visit("cat").seen()["result"]
+    assert outcomes(manager) == ["ok", "ok"]
+
+
 @pytest.fixture
 def limited(serve):
     """The app with a limit of two calls, at a time that the test sets. `ask` says if a request is served."""

@@ -93,6 +93,9 @@ class UserFunction:
         """Give `wrapper` the name, signature and hints from which Gradio builds its API."""
         target = self.target
         functools.update_wrapper(wrapper, target, updated=("__dict__",) if inspect.isroutine(target) else ())
+        if type(vars(wrapper).get("cache")).__module__.startswith("gradio."):
+            # With this attribute of `gr.cache`, Gradio would look for a hit with a trial call, which fails.
+            del vars(wrapper)["cache"]
         if not hasattr(target, "__name__"):
             # Use the API name that the callable would get with spaces.GPU. That name depends on the platform.
             name = "gradio_handler" if environment.is_zerogpu() else type(target).__name__
