@@ -9,6 +9,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
+from . import notices
 from .scheduler import Lease, Refusal, Scheduler
 
 _PING_S = 0.5
@@ -65,6 +66,11 @@ class _Handler(BaseHTTPRequestHandler):
         duration_s = float(query.get("durationSeconds", 60))
         answer = scheduler.request(query["taskId"], visitor, duration_s, query.get("gpuSize"))
         if isinstance(answer, Refusal):
+            if visitor is None and answer.reason == "quota-exceeded":  # The client blames Gradio's examples.
+                notices.warn(
+                    f"A call with no visitor, as at import, asked for {duration_s:g} s, and "
+                    f"{int(answer.left_s)} s of quota are left. Give more with --quota or --tier."
+                )
             body = {"left": int(answer.left_s), "wait": int(answer.wait_s) or 1}
             self._reply(HTTPStatus.TOO_MANY_REQUESTS, body, headers | {"X-Approve-Result": answer.reason})
         elif answer.granted.is_set():

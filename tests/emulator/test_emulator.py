@@ -178,3 +178,11 @@ def test_no_process_is_left_however_it_ends(end):
         eventually(lambda: not any(alive(member.pid) for member in family))
     finally:
         process.kill()
+
+
+def test_a_call_at_import_that_is_over_the_quota_is_told_which_option_to_raise():
+    source = "import spaces\nspaces.GPU(duration=600)(lambda: None)()"
+
+    status, output = run([*EMULATE, script(source)], **NO_TORCH)
+
+    assert status == 1 and "asked for 900 s, and 300 s of quota are left. Give more with --quota" in output

@@ -6,11 +6,13 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from support.machine import LARGE, SMALL
 from support.waiting import eventually, everything_comes_back, outcomes, states
-from support.work import spin
+from support.work import block_in_c, spin, unblock
 
 from gpu_dash import GPUResourceManager, ResourcesUnavailable, Settings, TimeLimitExceeded, zerogpu_decorator
 from gpu_dash.core.call import Call
@@ -98,10 +100,10 @@ def test_a_call_whose_gpu_fails_is_placed_again(machine, monkeypatch, path_of):
 
 
 def test_a_call_that_will_not_stop_has_its_result_before_it_is_released(manager, clock, path_of):
-    lock = threading.Lock()
-    with ThreadPoolExecutor() as pool, lock:
-        result = pool.submit(zerogpu_decorator(lock.acquire, time_limit=3600, name="f"))
-        eventually(lambda: states(manager) == ["running"])
+    with ThreadPoolExecutor() as pool, ExitStack() as afterwards:
+        result = pool.submit(zerogpu_decorator(block_in_c, time_limit=3600, name="f"))
+        eventually(Path("ready").exists)
+        afterwards.callback(unblock)
         clock.advance(3600)
 
         assert isinstance(result.exception(20), TimeLimitExceeded)
