@@ -202,6 +202,6 @@ def test_the_commands_of_a_shell_sample_exist(code):
         elif words[:1] == ["make"]:
             assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
         else:
-            assert words[0] in ("pip", "python", "pytest", "hf", "cp")
+            assert words[0] in ("pip", "python", "pytest", "hf", "cp", "cd", "export")
         ours = [word for word in words if word.startswith("tests/") or word in ("app.py", "requirements.txt")]
         assert [path for path in ours if not (ROOT / path).exists()] == []

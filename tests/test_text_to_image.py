@@ -1,4 +1,4 @@
-"""A maintainer's journey with the text-to-image example, on the emulator and a tiny pipeline."""
+"""The tutorial's journey with the text-to-image example, on the emulator and a tiny pipeline."""
 
 import contextlib
 import json
@@ -16,7 +16,11 @@ from support.servers import loopback
 from support.stats import link, parts_of, post, words
 from support.waiting import eventually
 
-EXAMPLES = ROOT / "examples"
+from gpu_dash.insights.alerts.messages import Alert
+from gpu_dash.insights.alerts.webhook import post as post_alert
+
+EXAMPLE = ROOT / "examples/text_to_image"
+TUTORIAL = (ROOT / "docs/tutorial.md").read_text()
 SOUND, BROKEN = "height=size,", "height=size * 2 // 3,"
 
 
@@ -53,7 +57,7 @@ def page(client, token, address):
 def test_an_alert_leads_to_the_line_and_the_deploy_that_broke_the_app(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     for name in ("app.py", "tiny_pipeline.py"):
-        shutil.copy(EXAMPLES / "text_to_image" / name, name)
+        shutil.copy(EXAMPLE / name, name)
     status, output = run([sys.executable, "tiny_pipeline.py", "tiny"])
     assert status == 0, output
 
@@ -80,11 +84,10 @@ def test_an_alert_leads_to_the_line_and_the_deploy_that_broke_the_app(monkeypatc
         (edited,) = (number for number, line in enumerate(app.read_text().splitlines(), 1) if BROKEN in line)
 
         with deployed(webhook) as (client, token):
-            for _ in range(5):
-                with pytest.raises(AppError, match="ValueError"):
-                    generate(client)
+            assert run([sys.executable, str(EXAMPLE / "visit.py"), client.src])[1].count("ValueError") == 15
             alert = eventually(lambda: webhook.requests, timeout=60)[0].json
             assert alert["event"] == "failing"
+            assert alert["text"].splitlines()[0] in TUTORIAL and f"`{SOUND}` to `{BROKEN}`" in TUTORIAL
             assert alert["link"].startswith(client.src)
 
             eventually(lambda: "Began in deploy" in words(page(client, token, alert["link"])), timeout=60)
@@ -99,3 +102,10 @@ def test_an_alert_leads_to_the_line_and_the_deploy_that_broke_the_app(monkeypatc
     assert f"Began in deploy {new['id']}" in words(call_page)
     assert "code changed in app.py" in words(deploy_page)
     assert "First seen in this deploy: ValueError" in words(deploy_page)
+
+
+def test_the_tutorials_webhook_prints_an_alert():
+    with serving([sys.executable, str(EXAMPLE / "print_alerts.py")], ready="GPU_DASH_WEBHOOK_URL=") as url:
+        assert post_alert(url, Alert("failing", "failing", "It broke.")).has_arrived
+
+    assert "The app is failing. It broke." in Path("app.log").read_text()
