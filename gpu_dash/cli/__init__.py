@@ -6,6 +6,7 @@ Each subcommand, or family of subcommands, has a module with a function that add
 from __future__ import annotations
 
 import argparse
+import os
 import signal
 from collections.abc import Sequence
 from importlib import metadata
@@ -59,6 +60,10 @@ def make_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser()
     arguments = parser.parse_args(argv)
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        parser.exit(1, "gpu-dash: The current folder has been deleted. Change to another one.\n")
     try:
         exit_status: int = arguments.run(arguments)
     except GPUDashError as error:

@@ -35,11 +35,18 @@ class Attachment:
             self._note_address(engine)
             engine.watch_queue(self.blocks)
             engine.on_serving(gradio_queue.queue_size(self.blocks))
-        if token is not None:
-            app_url = getattr(self.blocks, "local_url", None) or "<the address of the app>"
-            tab = "" if _attachments(self.blocks)[:1] in ([], [self]) else f"?tab={self.tab_id}"
-            link = f"{app_url.rstrip('/')}{PREFIX}/{tab}#gpu-dash-token={quote(token)}"
-            print(f"* {self.label}, as a maintainer: {link}", flush=True)
+        if not environment.is_space():
+            self._print_link(token)
+
+    def _print_link(self, made_token: str | None) -> None:
+        """Print the dashboard's address. A token that the maintainer chose is never printed."""
+        app_url = getattr(self.blocks, "local_url", None) or "<the address of the app>"
+        tab = "" if _attachments(self.blocks)[:1] in ([], [self]) else f"?tab={self.tab_id}"
+        link = f"{app_url.rstrip('/')}{PREFIX}/{tab}"
+        if made_token is None:
+            print(f"* {self.label}, which GPU_DASH_TOKEN opens: {link}", flush=True)
+        else:
+            print(f"* {self.label}, as a maintainer: {link}#gpu-dash-token={quote(made_token)}", flush=True)
 
     def _note_address(self, engine: Engine) -> None:
         """Tell the alerts which page to link to, and `gpu-dash status` where to find the app."""

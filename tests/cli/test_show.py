@@ -10,7 +10,7 @@ from support.profiles import command, current_profiler, spend
 from support.waiting import eventually
 from support.work import fill
 
-from gpu_dash import CallRecord, GPUResourceManager, Settings, zerogpu_decorator
+from gpu_dash import CallRecord, GPUResourceManager, Settings, cli, zerogpu_decorator
 from gpu_dash.dashboard import address
 from gpu_dash.history.rows import Batch
 
@@ -92,3 +92,14 @@ def test_a_later_run_on_the_emulator_is_pointed_out(failed, capsys):
     address.write(Settings(), emulated=True, url="http://emulated.invalid")
     status, printed = command(capsys, "show", failed.id)
     assert status == 0 and "last ran on the emulator" in printed
+
+
+def test_a_command_in_a_deleted_folder_says_so(tmp_path, monkeypatch, capsys):
+    (folder := tmp_path / "gone").mkdir()
+    monkeypatch.chdir(folder)
+    folder.rmdir()
+
+    with pytest.raises(SystemExit):
+        cli.main(["deploys"])
+
+    assert "The current folder has been deleted" in capsys.readouterr().err

@@ -84,6 +84,15 @@ def test_off_a_space_a_token_is_made_kept_and_printed_as_a_link(serve, tmp_path,
     assert post(url, body={"token": token})["role"] == "maintainer"
 
 
+def test_with_a_token_of_ones_own_the_address_is_printed_without_it(launch, monkeypatch, capsys):
+    monkeypatch.setenv("GPU_DASH_TOKEN", "my-own-secret")
+    with gr.Blocks() as demo:
+        stats_tab()
+    url, printed = launch(demo), capsys.readouterr().out
+
+    assert f"which GPU_DASH_TOKEN opens: {url}{OWN_PAGE}\n" in printed and "my-own-secret" not in printed
+
+
 def test_on_a_space_no_token_is_made_and_an_empty_one_opens_nothing(serve, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr("gpu_dash.core.environment.is_space", lambda: True)
     monkeypatch.setenv("GPU_DASH_TOKEN", "")
