@@ -109,6 +109,7 @@ stress: $(VENV)/.dev
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.soak
+	$(BIN)/python -m benchmarks.soak --plain
 
 # Biome, which lints the dashboard's scripts and styles, and axe-core, which its tests use.
 $(NODE_MODULES): package.json package-lock.json

@@ -197,7 +197,7 @@ def soak(seconds: float, seed: int, folder: Path, is_plain: bool, most_mb: float
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=30)
+    parser.add_argument("--minutes", type=float, default=50)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plain", action="store_true", help="run the demo without gpu_dash")
     parser.add_argument("--most-mb", type=float, default=6144, help="stop if the app's processes use more")

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -87,7 +88,9 @@ def test_an_alert_leads_to_the_line_and_the_deploy_that_broke_the_app(monkeypatc
             assert run([sys.executable, str(EXAMPLE / "visit.py"), client.src])[1].count("ValueError") == 15
             alert = eventually(lambda: webhook.requests, timeout=60)[0].json
             assert alert["event"] == "failing"
-            assert alert["text"].splitlines()[0] in TUTORIAL and f"`{SOUND}` to `{BROKEN}`" in TUTORIAL
+            # More calls may have failed by the time that the alert is sent.
+            assert re.sub(r"last \d+", "last 5", alert["text"].splitlines()[0]) in TUTORIAL
+            assert f"`{SOUND}` to `{BROKEN}`" in TUTORIAL
             assert alert["link"].startswith(client.src)
 
             eventually(lambda: "Began in deploy" in words(page(client, token, alert["link"])), timeout=60)

@@ -179,8 +179,8 @@ def test_a_result_that_exits_as_it_crosses_is_named(manager, kind, streams):
 @both_shapes
 @pytest.mark.timeout(30)
 def test_a_fault_in_explaining_an_error_still_ends_the_call(manager, monkeypatch, streams):
-    module = "zerogpu" if environment.is_emulated() else "process"
-    monkeypatch.setattr(f"gpu_dash.runners.{module}._explain", lambda *args: [][0])
+    explain = "zerogpu_failures.explain" if environment.is_emulated() else "process._explain"
+    monkeypatch.setattr(f"gpu_dash.runners.{explain}", lambda *args: [][0])
 
     with pytest.raises(IndexError):
         in_worker(lambda gpu_context: 1 / 0, streams)()
