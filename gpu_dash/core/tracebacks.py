@@ -74,5 +74,5 @@ def _format_frame(frame: traceback.FrameSummary) -> str:
     lines = [] if is_library_file(frame.filename) else statement_at(frame.filename, frame.lineno or 0)
     if len(lines) < 2:
         return traceback.format_list([frame])[0]
-    source = textwrap.indent(without_tokens(textwrap.dedent("\n".join(lines))), "    ")
+    source = "    " + without_tokens(textwrap.dedent("\n".join(lines))).replace("\n", "\n    ")
     return f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}\n{source}\n'
