@@ -103,7 +103,7 @@ class CallChecks:
         # With VRAM, the probe catches its error. So a failed call may have been refused within its limit.
         is_over = not is_vram or (record.peak_memory_mb or 0) > probes.LIMIT_MB
         if ended.value == "sampled" or (record.outcome == "memory_limit" and is_over):
-            return Result("passed", f"A call that took {tried} was stopped, after {record.run_s:.2f} s.")
+            return Result("passed", f"A call that tried {tried} was stopped after {record.run_s:.2f} s.")
         if record.outcome != "ok":
             return ended.failure()
         if ended.value == "no room":

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import os
 import platform
-import textwrap
 import time
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -17,7 +16,6 @@ from ...insights.deploys import packages
 
 _PACKAGES = ("gpu-dash", "gradio", "spaces", "torch")
 _MAX_DETAIL_CHARS = 500
-_WIDTH = 100
 
 
 class Result(NamedTuple):
@@ -47,8 +45,7 @@ def write(started_at: float, notes: Sequence[str], results: Sequence[tuple[str, 
     lines.append("")
     for name, result in results:
         detail = printable(" ".join(without_tokens(result.detail).split()))[:_MAX_DETAIL_CHARS]
-        start = f"{result.status:9}{name:12}"
-        lines += textwrap.wrap(detail, _WIDTH, initial_indent=start, subsequent_indent=" " * len(start))
+        lines.append(f"{result.status:9}{name:12}{detail}")
     return "\n".join(lines)
 
 
