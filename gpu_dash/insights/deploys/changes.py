@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .fingerprint import Facts, digest, may_have_same_models
-from .packages import FROM_GIT
+from .packages import FROM_GIT, short_version
 
 _REQUIREMENTS = "requirements.txt"
 _README = "the front matter of the Space's README"
@@ -36,10 +36,7 @@ class Change(NamedTuple):
         """Return `before` or `after` in a short form."""
         if value is None:
             return "default" if self.kind == "setting" else "none"
-        version, _, source = value.partition(FROM_GIT)
-        if source:
-            return f"{version} ({source.rpartition('@')[2][:7]})"
-        return value[:7] if self.kind == "code" or _HASH.fullmatch(value) else value
+        return value[:7] if self.kind == "code" or _HASH.fullmatch(value) else short_version(value)
 
     def describe(self) -> str:
         if self.kind == "code":

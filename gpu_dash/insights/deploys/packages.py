@@ -26,6 +26,12 @@ def installed() -> dict[str, str]:
     return versions
 
 
+def short_version(version: str) -> str:
+    """Return a version from `installed`, with only the short commit of a repository that it came from."""
+    number, _, source = version.partition(FROM_GIT)
+    return f"{number} ({source.rpartition('@')[2][:7]})" if source else number
+
+
 def _source(package: metadata.Distribution) -> str:
     """Return the repository and commit of a package, whose version stays the same from commit to commit."""
     origin = json.loads(package.read_text("direct_url.json") or "{}")

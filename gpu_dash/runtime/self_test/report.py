@@ -32,7 +32,9 @@ def write(started_at: float, notes: Sequence[str], results: Sequence[tuple[str, 
     """Return the report as plain text. It has no token and nothing from a visitor, so it can be published."""
     installed = packages.installed()
     # The source of a package from git can be a private repository, so only its commit is given.
-    versions = [f"{name} {_without_source(installed.get(name, 'not installed'))}" for name in _PACKAGES]
+    versions = [
+        f"{name} {packages.short_version(installed.get(name, 'not installed'))}" for name in _PACKAGES
+    ]
     when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(started_at))
     lines = [
         f"gpu_dash self-test, {when}: {summary(results)}",
@@ -47,8 +49,3 @@ def write(started_at: float, notes: Sequence[str], results: Sequence[tuple[str, 
         detail = printable(" ".join(without_tokens(result.detail).split()))[:_MAX_DETAIL_CHARS]
         lines.append(f"{result.status:9}{name:12}{detail}")
     return "\n".join(lines)
-
-
-def _without_source(version: str) -> str:
-    number, _, source = version.partition(packages.FROM_GIT)
-    return f"{number} ({source.rpartition('@')[2][:7]})" if source else number
