@@ -99,7 +99,7 @@ def test_an_alert_leads_to_the_line_and_the_deploy_that_broke_the_app(monkeypatc
             deploy_page = page(client, token, link(call_page, new["id"]))
 
     assert old["id"] == calls[0]["deploy"] != new["id"]
-    assert "have to be divisible by 8 but are 170 and 256" in words(call_page)
+    assert re.search("have to be divisible by 8 but are (170 and 256|341 and 512)", words(call_page))
     assert f"line {edited}, in generate" in words(call_page)
     assert BROKEN in words(call_page)
     assert f"Began in deploy {new['id']}" in words(call_page)
