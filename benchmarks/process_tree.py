@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import psutil
 
 from gpu_dash.devices import host
+from gpu_dash.devices.base import MB
 
-MB = 2**20
 _CHECK_EVERY_S = 0.5
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from ..core.records import Source
 from ..core.visitors import Caller
+from .gradio_server import served_blocks
 from .private_names import optional, private_name, warn_missing
 
 _SOURCES: dict[str | None, Source] = {"app": "browser", "mcp": "mcp"}
@@ -46,7 +47,7 @@ def enter_request(http_request: Any) -> None:
     """
     with optional(feature := "the maintainer's own quota in the self-test"):
         _context_variable("request", feature).set(sys.modules["gradio"].Request(http_request))
-        _context_variable("blocks", feature).set(getattr(http_request.app, "blocks", None))
+        _context_variable("blocks", feature).set(served_blocks(http_request.app))
 
 
 def source_of(request: Any) -> Source:

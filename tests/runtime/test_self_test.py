@@ -35,6 +35,17 @@ def self_test(manager):
     return finished(manager)
 
 
+def self_test_beside_a_visitor(manager):
+    done = threading.Event()
+    visitor = threading.Thread(target=zerogpu_decorator(lambda: done.wait(120), manager=manager))
+    visitor.start()
+    eventually(lambda: [call.status.started_at for call in manager._engine.calls()] not in ([], [None]))
+    results = self_test(manager)
+    done.set()
+    visitor.join()
+    return results
+
+
 @pytest.fixture
 def serve(launch):
     def serve(manager):
@@ -129,14 +140,9 @@ def test_limits_that_do_not_hold_are_reported(monkeypatch):
 
 def test_ram_is_not_judged_beside_a_visitors_call_which_is_left_alone(monkeypatch):
     monkeypatch.setattr(probes, "OVER_LIMIT_MB", 256)
-    manager, done = start_manager(), threading.Event()
-    visitor = threading.Thread(target=zerogpu_decorator(lambda: done.wait(120), manager=manager))
-    visitor.start()
-    eventually(lambda: [call.status.started_at for call in manager._engine.calls()] not in ([], [None]))
+    manager = start_manager()
 
-    results = self_test(manager)
-    done.set()
-    visitor.join()
+    results = self_test_beside_a_visitor(manager)
 
     assert results["Memory cap"].startswith("skipped: Another call overlapped")
     assert [record.outcome for record in manager.recent_calls()] == ["ok"]
@@ -186,14 +192,9 @@ def test_a_bucket_that_hangs_fails_its_check_and_only_one_test_runs_at_a_time(tm
 
 
 def test_a_full_queue_is_reported_and_the_apps_call_goes_on():
-    manager, done = start_manager(max_concurrent=1, max_wait_s=0.05), threading.Event()
-    visitor = threading.Thread(target=zerogpu_decorator(lambda: done.wait(120), manager=manager))
-    visitor.start()
-    eventually(manager._engine.calls)
+    manager = start_manager(max_concurrent=1, max_wait_s=0.05)
 
-    results = self_test(manager)
-    done.set()
-    visitor.join()
+    results = self_test_beside_a_visitor(manager)
 
     assert results["GPU call"].startswith("failed: The call ended as busy.")
     assert [record.outcome for record in manager.recent_calls()] == ["ok"]
