@@ -2,6 +2,7 @@
 
 import re
 import threading
+import time
 
 import gradio as gr
 import httpx
@@ -107,6 +108,21 @@ def test_it_takes_one_cold_start_from_the_quota_of_whoever_pressed_the_button(se
     assert tokens == [mine] * 3 and len(workers) == 1
     assert re.search(r"Quota: about [\d.]+ s, under the token from the Hub's page", report)
     assert mine not in report
+
+
+@pytest.mark.zerogpu
+@pytest.mark.fake_gpu
+def test_the_quota_that_it_reports_covers_the_time_around_the_function(monkeypatch):
+    from spaces.zero import api
+
+    release = api.APIClient.release
+    monkeypatch.setattr(
+        api.APIClient, "release", lambda *args, **given: time.sleep(2) or release(*args, **given)
+    )
+    checks = calls.CallChecks(start_manager()._engine)
+
+    assert checks.gpu_call().status == "passed"
+    assert checks.held_s >= 2
 
 
 @pytest.mark.zerogpu

@@ -7,7 +7,7 @@ import time
 from typing import Any, NamedTuple
 
 from ...config.options import Options
-from ...core import recording
+from ...core import clock, recording
 from ...core.call import Call
 from ...core.failures import Failure
 from ...core.records import CallRecord
@@ -31,6 +31,8 @@ class _Ended(NamedTuple):
     record: CallRecord
     value: Any
     was_released: bool
+    held_s: float
+    """How long the call had a GPU of ZeroGPU's, which is the time that is charged."""
     cause: str | None
 
     def failure(self) -> Result:
@@ -54,9 +56,10 @@ class _UnlistedFunction(DecoratedFunction):
         call.receive()
         ((record, failure),) = ends
         call.wait_for_release(time.monotonic() + _RELEASE_WAIT_S)
+        held_s = 0 if call.granted_at is None else clock.now() - call.granted_at
         if failure is None:
-            return _Ended(record, call.take_result(), call.released, None)
-        return _Ended(record, None, call.released, known_errors.cause_of(failure))
+            return _Ended(record, call.take_result(), call.released, held_s, None)
+        return _Ended(record, None, call.released, held_s, known_errors.cause_of(failure))
 
 
 class CallChecks:
@@ -143,7 +146,7 @@ class CallChecks:
             self._function = _UnlistedFunction(UserFunction(probes.run), options, self._engine)
         ended = self._function.call_unrecorded(probe, time_limit, memory_mb)
         self._last = ended.record
-        self.held_s += (ended.record.startup_s or 0) + (ended.record.run_s or 0)
+        self.held_s += ended.held_s
         return ended
 
 
