@@ -1,6 +1,8 @@
 """The emulator itself: its rules, its command, and an app that knows nothing of gpu_dash."""
 
+import importlib.util
 import os
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -186,3 +188,37 @@ def test_a_call_at_import_that_is_over_the_quota_is_told_which_option_to_raise()
     status, output = run([*EMULATE, script(source)], **NO_TORCH)
 
     assert status == 1 and "asked for 900 s, and 300 s of quota are left. Give more with --quota" in output
+
+
+def write_file(path, text=""):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(text)
+    return path
+
+
+@pytest.mark.parametrize("stub", ["app/spaces.py", "app/spaces/__init__.py"])
+def test_a_stub_of_spaces_beside_the_app_is_named_and_the_app_does_not_start(stub):
+    write_file(stub, "GPU = lambda function: function")
+
+    status, output = run([*EMULATE, write_file("app/app.py", "print('it ran')")], **NO_TORCH)
+
+    assert status == 1 and f"{stub} in place of the installed `spaces` package" in output
+    assert "Traceback" not in output and "it ran" not in output
+
+
+def test_a_whole_copy_of_spaces_beside_the_app_runs_with_a_warning():
+    shutil.copytree(Path(importlib.util.find_spec("spaces").origin).parent, "spaces")
+
+    output = python("import spaces\nprint(spaces.GPU(lambda: 6 * 7)(), 'came back')", EMULATE, **NO_TORCH)
+
+    assert "spaces/__init__.py in place of the installed" in output and "42 came back" in output
+
+
+def test_a_folder_of_data_named_spaces_and_a_stub_in_another_folder_hide_nothing():
+    write_file("app/spaces/notes.txt")
+    write_file("spaces.py")
+    app = write_file("app/app.py", "import spaces\nprint(spaces.GPU(lambda: 6 * 7)(), 'came back')")
+
+    status, output = run([*EMULATE, app], **NO_TORCH)
+
+    assert status == 0 and "42 came back" in output and "in place of the installed" not in output

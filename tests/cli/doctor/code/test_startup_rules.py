@@ -93,3 +93,21 @@ def test_each_decorator_has_something_that_it_refuses(expect):
         def swapped(text): ...
     """)
     assert findings[1].cure == "Write duration=45."
+
+
+@pytest.mark.parametrize(
+    ("app_file", "file", "is_found"),
+    [
+        ("app.py", "spaces.py", True),
+        ("app.py", "spaces/__init__.py", True),
+        ("demo/app.py", "demo/spaces.py", True),
+        ("demo/app.py", "spaces.py", False),
+        ("app.py", "spaces/notes.py", False),
+    ],
+)
+def test_a_module_named_spaces_beside_the_app_hides_the_client(load, app_file, file, is_found):
+    project = load({app_file: "import spaces", file: ""}, app_file)
+
+    found = [each.file for each in code.check(project) if each.rule == "shadowed-spaces"]
+
+    assert found == [file] * is_found

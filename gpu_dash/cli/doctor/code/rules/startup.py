@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import posixpath
 import re
 from collections.abc import Iterator
 
@@ -21,11 +22,19 @@ _REPORTS = re.compile(r"^[^#\n]*(\.launch\(|startup_report|spaces\.zero\b)", re.
 
 
 def check(trace: Trace, project: Project) -> Iterator[Finding]:
+    yield from _shadowed_client(project)
     yield from _cuda_before_import(trace)
     yield from _refused_decorators(trace)
     if not trace.stopped_at and not project.findings:  # Otherwise the missing part may be in unread code.
         yield from _no_gpu_function(trace, project)
         yield from _never_launched(trace, project)
+
+
+def _shadowed_client(project: Project) -> Iterator[Finding]:
+    if file := project.file_of(posixpath.join(posixpath.dirname(project.app_file), "spaces")):
+        text = f"Python imports {file} in place of ZeroGPU's `spaces` package, so calls may get no GPU."
+        cure = "Delete or rename it. The real package also works without ZeroGPU."
+        yield Finding("warning", text, cure, "shadowed-spaces", file, 1)
 
 
 def _cuda_before_import(trace: Trace) -> Iterator[Finding]:
