@@ -51,6 +51,6 @@ def _machine_lines(data: dict[str, Any]) -> Iterator[str]:
 
 def _space_lines(data: dict[str, Any]) -> Iterator[str]:
     if data["space_checked"]:
-        yield "Space        README.md, requirements.txt and the app's code were checked for ZeroGPU"
+        yield "Space        its files and code were checked for ZeroGPU"
     elif data["environment"] != "space" or not data["machine_checked"]:
         yield "Space        not checked: this folder has no Space's README.md, and no Gradio app.py"

@@ -165,3 +165,22 @@ def test_a_result_needs_a_path_of_its_own(expect, path, write, is_shared):
             return str(path), "done"
         gr.Interface(run)
     """)
+
+
+def test_a_model_that_is_loaded_into_a_global_is_not_told_to_be_returned(expect):
+    findings = expect("""
+        from transformers import pipeline as load
+        model = None
+        @spaces.GPU
+        def run(text):
+            global model
+            model = load("m")  # warning: lost-write # warning: weights-loaded-in-gpu-call
+        def is_loaded():
+            return model is not None
+        with gr.Blocks() as demo:
+            gr.Button().click(run, gr.Textbox())
+            gr.Button().click(is_loaded, None, gr.Textbox())
+        demo.launch()
+    """)
+
+    assert all("at module level" in found.cure for found in findings)

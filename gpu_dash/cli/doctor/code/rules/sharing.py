@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from ... import Finding
 from ..tracing.handlers import STATE
 from ..tracing.records import Access, Call, GpuCall, Place, Trace
+from ..tracing.tensors import loads_weights
 from ..tracing.values import Constant, Scope, Slot, constant, depends_on_input
 from .wording import finding, first_of_each, run_by
 
@@ -64,9 +65,12 @@ def _lost_writes(trace: Trace, accesses: _Accesses) -> Iterator[Finding]:
         if (call := write.place.gpu_call) and write.target.serial < call.serial
         if write.target not in call.returned and (consequence := _consequence(write, call, trace, accesses))
     ]
+    loading_lines = {call.place[:2] for call in trace.calls if loads_weights(call)}
     for write, call, consequence in first_of_each(lost, lambda found: found[1].function):
         text = f"{call.function.name} changes {write.label} in the GPU worker, which has only a copy of it."
         cure = "Return the new value, and store it outside the decorated function or in a gr.State output."
+        if write.place[:2] in loading_lines:
+            cure = "Load it at module level, where the app and every worker see it."
         yield finding("warning", "lost-write", write.place, f"{text} {consequence}", cure)
 
 
