@@ -27,9 +27,20 @@ def test_chains_follow_as_they_do_under_spaces(page, launch, decorate):
         text = gr.Textbox(label="Text")
         for name, gpu in (("theirs", spaces.GPU), ("ours", decorate)):
             for link in LINKS:
-                first = gr.Button(f"{name} {link}").click(gpu(check), text, gr.Textbox())
+                result = gr.Textbox(elem_id=f"{name}-{link}")
+                first = gr.Button(f"{name} {link}").click(gpu(check), text, result)
                 getattr(first, link)(lambda text: text, text, gr.Textbox(label=f"after {name} {link}"))
-    page.goto(launch(demo))
+    # On ZeroGPU the default queue holds one event, and a click can arrive while a chain's second event waits.
+    page.goto(launch(demo.queue(max_size=32)))
+
+    def click_and_wait(name, link, typed):
+        """One call at a time: the emulator has two GPUs, and refuses a call that waits 2 s for one."""
+        page.get_by_role("button", name=f"{name} {link}").dispatch_event("click")
+        result = page.locator(f"#{name}-{link}")
+        if typed == "good":
+            expect(result.get_by_role("textbox")).to_have_value(typed)
+        else:
+            expect(result.get_by_text("Error", exact=True)).to_be_visible()
 
     def after(name):
         return {link: page.get_by_label(f"after {name} {link}").input_value() for link in LINKS}
@@ -38,8 +49,7 @@ def test_chains_follow_as_they_do_under_spaces(page, launch, decorate):
         page.get_by_label("Text", exact=True).fill(typed)
         for name in ("theirs", "ours"):
             for link in LINKS:
-                page.get_by_role("button", name=f"{name} {link}").dispatch_event("click")
-                page.wait_for_timeout(300)
+                click_and_wait(name, link, typed)
             expect(page.get_by_label(f"after {name} {fires}")).to_have_value(typed)
         eventually(lambda: after("ours") == after("theirs") and after("ours")["then"])
         assert after("ours")["success"] == "good"
