@@ -66,9 +66,9 @@ def test_the_stop_button_ends_a_plain_function_with_no_error_shown(page, launch,
         running = gr.Button("Run").click(decorate(forever), None, gr.Textbox())
         gr.Button("Stop").click(None, cancels=running)
     page.goto(launch(demo))
-    page.get_by_role("button", name="Run").first.click()
+    with page.expect_request("**/queue/data?*"):  # By then the page has the event's id, which Stop sends.
+        page.get_by_role("button", name="Run").first.click()
     eventually(Path("running").exists)
-    page.wait_for_timeout(300)
 
     page.get_by_role("button", name="Stop").click()
 
